@@ -1,0 +1,19 @@
+// The entry points of each back end. Arguments have been checked, and outputs allocated.
+#pragma once
+
+#include "core/context.h"
+#include "core/conv1d_params.h"
+
+namespace causal_conv {
+
+namespace cpu {
+void conv1d_forward(const Conv1dParams& p, Context& context);
+void conv1d_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& context);
+}  // namespace cpu
+
+namespace gpu {
+void conv1d_forward(const Conv1dParams& p, Context& context);
+void conv1d_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& context);
+}  // namespace gpu
+
+}  // namespace causal_conv

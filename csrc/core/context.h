@@ -1,0 +1,40 @@
+// What a launcher may ask of the framework that called it.
+#pragma once
+
+#include <cstdint>
+
+namespace causal_conv {
+
+class Context {
+ public:
+  void* stream = nullptr;  // the GPU stream to launch on
+  int device = 0;
+
+  // Uninitialised memory on the call's device, aligned to 64 bytes, that lives as long as the call.
+  template <class T>
+  T* scratch(int64_t count) {
+    return static_cast<T*>(allocate(count * static_cast<int64_t>(sizeof(T))));
+  }
+
+  // Every kernel is announced before it starts. False means that the call is only being explained,
+  // and the kernel must not run.
+  virtual bool announce(const char* kernel) = 0;
+
+  // Splits [0, count) over the framework's CPU threads, in ranges of `grain` or more.
+  template <class F>
+  void parallel_for(int64_t count, int64_t grain, const F& body) {
+    const RangeFunction call = [](int64_t begin, int64_t end, void* closure) {
+      (*static_cast<const F*>(closure))(begin, end);
+    };
+    run_ranges(count, grain, call, const_cast<F*>(&body));
+  }
+
+ protected:
+  using RangeFunction = void (*)(int64_t begin, int64_t end, void* closure);
+
+  ~Context() = default;
+  virtual void* allocate(int64_t bytes) = 0;
+  virtual void run_ranges(int64_t count, int64_t grain, RangeFunction call, void* closure) = 0;
+};
+
+}  // namespace causal_conv

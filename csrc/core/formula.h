@@ -1,0 +1,95 @@
+// The 1-D operation for one element, with every option, for any strides and dtypes.
+//
+// This is also the recipe that gives a token the same bits on every path: start from the bias or
+// +0, add taps by FMA from the oldest, take a masked input as +0, activate, then gate or add.
+// The build forbids the compiler to contract or reorder any of it.
+#pragma once
+
+#include "core/sequence.h"
+
+namespace causal_conv {
+
+// `Math` brings a back end's conversions, `fma` and `sigmoid`. `Real` is float, or double for fp64.
+template <class Math, class Real>
+struct Formula {
+  const Conv1dParams& p;
+
+  CC_INLINE static Real load(const View& view, int64_t row, int64_t c, int64_t t) {
+    return load_any<Math, Real>(view, row, c, t);
+  }
+
+  CC_INLINE static void store(const View& view, int64_t row, int64_t c, int64_t t, Real value) {
+    store_any<Math>(view, row, c, t, value);
+  }
+
+  CC_INLINE Real weight(int c, int tap) const {
+    return load(p.weight, 0, p.channels_per_filter == 1 ? c : c / p.channels_per_filter, tap);
+  }
+
+  // Where tap `tap` of output `t` reads.
+  CC_INLINE int64_t source(int64_t t, int tap) const { return t + tap * p.dilation - p.pad_left; }
+
+  // u at `t`, which may lie before or after the sequence. State columns come as `Value`.
+  template <class Value = Real>
+  CC_INLINE Value input(const Sequence& s, int c, int64_t t) const {
+    if (t >= s.end) return 0;
+    if (t < s.begin) {
+      const int column = past_column(p.states, s, s.begin - t);
+      return column < 0 ? 0 : load_any<Math, Value>(p.states.initial, s.read_slot, c, column);
+    }
+    const Real x = load(p.x, s.row, c, t);
+    if (!p.gated()) return x;
+    const Real u = x * load(p.in_gate, s.row, c, t);
+    if (p.x.dtype == DType::kHalf) return Math::widen(Math::to_half(static_cast<float>(u)));
+    if (p.x.dtype == DType::kBFloat16) return Math::widen(Math::to_bfloat16(static_cast<float>(u)));
+    return u;
+  }
+
+  CC_INLINE Real preactivation(const Sequence& s, int c, int64_t t) const {
+    Real z = p.bias ? load(p.bias, 0, c, 0) : 0;
+    for (int tap = 0; tap < p.width; ++tap) {
+      const int64_t from = source(t, tap);
+      z = Math::fma(weight(c, tap), same_document(p, s, from, t) ? input(s, c, from) : Real{0}, z);
+    }
+    return z;
+  }
+
+  CC_INLINE Real output(const Sequence& s, int c, int64_t t) const {
+    const Sequence::Kind kind = token_kind(p, s, t);
+    if (kind != Sequence::kLive) return kind == Sequence::kPadding ? 0 : __builtin_nanf("");
+    const Real y = activate<Math>(p.activation, preactivation(s, c, t));
+    if (p.gated()) return y * load(p.out_gate, s.row, c, t);
+    return p.residual ? y + load(p.residual, s.row, c, t) : y;
+  }
+
+  // Whether the input at `t` is carried into the final state.
+  CC_INLINE bool survives(const Sequence& s, int64_t t) const {
+    return s.length() == 0 || same_document(p, s, t, s.end - 1);
+  }
+
+  // Writes one channel of the final state, which may be the very columns that it reads.
+  CC_INLINE void store_state(const Sequence& s, int c) const {
+    if (s.write_slot < 0) return;
+    const States& states = p.states;
+    const bool ring_in_place = states.ring_counts && s.read_slot == s.write_slot;
+    const int count = ring_in_place ? lesser(s.length(), states.final_len) : states.final_len;
+    // Columns move to the right when more are rolled back than appended: then start at the newest.
+    const bool newest_first = s.length() < states.initial_len - s.next_column;
+    for (int i = 0; i < count; ++i) {
+      const int age = newest_first ? i + 1 : count - i;
+      const int64_t t = int64_t{s.end} - age;
+      // As a double, an old column of any dtype moves unchanged.
+      const double value = survives(s, t) ? input<double>(s, c, t) : 0;
+      store_any<Math>(states.final, s.write_slot, c, final_column(states, s, age), value);
+    }
+  }
+
+  // A whole call for a sequence of one token. `y` may be `x`, so it is written last.
+  CC_INLINE void step(const Sequence& s, int c) const {
+    const Real y = output(s, c, 0);
+    store_state(s, c);
+    store(p.y, s.row, c, 0, y);
+  }
+};
+
+}  // namespace causal_conv
