@@ -1,0 +1,44 @@
+// The kernel families of the 1-D operation. conv1d.cu chooses among them.
+#pragma once
+
+#include "gpu/partial_sums.cuh"
+
+namespace causal_conv::gpu {
+
+// A tuned family computes every token but the heads (see head_length), and never touches a state.
+// Its backward leaves `spare_parts` parts unwritten at the end of the sums, for the heads' share.
+
+// Widths up to 8, threads side by side along the channels.
+bool channel_last_serves(const Conv1dParams& p, const Conv1dGrads& g);
+void channel_last_forward(const Conv1dParams& p, Context& context);
+PartialSums<float> channel_last_backward(const Conv1dParams& p, const Conv1dGrads& g,
+                                         int spare_parts, Context& context);
+
+// Widths up to 8, a thread to each aligned pack of a row. No masks and no dilation.
+bool channel_first_serves(const Conv1dParams& p, const Conv1dGrads& g);
+void channel_first_forward(const Conv1dParams& p, Context& context);
+PartialSums<float> channel_first_backward(const Conv1dParams& p, const Conv1dGrads& g,
+                                          int spare_parts, Context& context);
+
+// Widths up to 8 on the other channel-first rows, by way of shared memory.
+bool staged_serves(const Conv1dParams& p, const Conv1dGrads& g);
+void staged_forward(const Conv1dParams& p, Context& context);
+PartialSums<float> staged_backward(const Conv1dParams& p, const Conv1dGrads& g, int spare_parts,
+                                   Context& context);
+
+// Computes the first `tokens` of each sequence from its state, and stores the final state.
+bool step_serves(const Conv1dParams& p);
+void step(const Conv1dParams& p, int tokens, Context& context);
+
+// Any call at all.
+void plain_forward(const Conv1dParams& p, Context& context);
+void plain_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& context);
+
+// What a tuned family leaves out, for any states. Backward runs after the family's kernel, and
+// overwrites the gradients of the tokens that a state touches.
+void plain_edges_forward(const Conv1dParams& p, Context& context);
+int plain_edge_parts(const Conv1dParams& p);
+void plain_edges_backward(const Conv1dParams& p, const Conv1dGrads& g,
+                          const PartialSums<float>& sums, Context& context);
+
+}  // namespace causal_conv::gpu

@@ -1,0 +1,270 @@
+// Every difference between CUDA, HIP and the emulator that the tests use. No other file has any.
+//
+// A "warp" is 32 consecutive threads everywhere: half a wavefront on AMD's gfx9.
+#pragma once
+
+#if defined(CC_EMULATOR)
+#include "emulator/runtime.h"
+#elif defined(CC_HIP)
+#include <hip/hip_fp16.h>
+#include <hip/hip_runtime.h>
+#else
+#define CC_CUDA
+#include <cuda_runtime.h>
+#endif
+
+#include <array>
+#include <atomic>
+#include <stdexcept>
+#include <string>
+
+#include "core/context.h"
+#include "core/portable_half.h"
+
+#define CC_DEVICE __device__ __forceinline__
+
+// The CUDA architecture being compiled for, or 0.
+#if defined(CC_CUDA) && defined(__CUDA_ARCH__)
+#define CC_SM (__CUDA_ARCH__ / 10)
+#else
+#define CC_SM 0
+#endif
+
+// Marks a kernel's struct parameter, so that references to it do not copy it to the stack.
+#ifdef CC_CUDA
+#define CC_PARAM const __grid_constant__
+#else
+#define CC_PARAM const
+#endif
+
+// `blocks` a multiprocessor caps registers on CUDA. HIP reads a second figure in another unit.
+#ifdef CC_CUDA
+#define CC_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+#else
+#define CC_BOUNDS(threads, blocks) __launch_bounds__(threads)
+#endif
+
+namespace causal_conv::gpu {
+
+inline constexpr int kWarp = 32;
+// HIP counts a grid's threads in 32 bits, and kernels count them in an int.
+inline constexpr int64_t kMaxGridThreads = (int64_t{1} << 31) - 1024;
+// What CUDA grants without being asked; AMD's limit is 64 KB.
+inline constexpr int kDefaultSharedBytes = 48 << 10;
+
+// ---- Threads ----
+
+// `value` as lane `source` of this warp holds it. The whole warp must call it.
+template <class T>
+CC_DEVICE T shuffle(T value, int source) {
+#ifdef CC_CUDA
+  return __shfl_sync(0xffffffffu, value, source);
+#else
+  return __shfl(value, source, kWarp);
+#endif
+}
+
+template <class T>
+CC_DEVICE T shuffle_xor(T value, int lane_mask) {
+#ifdef CC_CUDA
+  return __shfl_xor_sync(0xffffffffu, value, lane_mask);
+#else
+  return __shfl_xor(value, lane_mask, kWarp);
+#endif
+}
+
+// Orders a warp's accesses to shared memory.
+CC_DEVICE void sync_warp() {
+#ifdef CC_HIP
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+#else
+  __syncwarp();
+#endif
+}
+
+// From Hopper on, a kernel is set up while the one before it drains. Each calls this before it
+// touches global memory.
+CC_DEVICE void await_prior_kernels() {
+#if CC_SM >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// ---- Memory ----
+
+// The block's shared memory, whose size the launch gives.
+template <class T>
+CC_DEVICE T* shared_memory() {
+#ifdef CC_EMULATOR
+  return static_cast<T*>(emulator::shared_memory());
+#else
+  extern __shared__ uint4 shared_words[];
+  return reinterpret_cast<T*>(shared_words);
+#endif
+}
+
+// One access of sizeof(Vector) bytes, which must be aligned to that size.
+template <class Vector>
+CC_DEVICE Vector load_vector(const void* address) {
+#ifdef CC_EMULATOR
+  return emulator::load_aligned<Vector>(address);
+#else
+  return *static_cast<const Vector*>(address);
+#endif
+}
+
+template <class Vector>
+CC_DEVICE void store_vector(void* address, Vector value) {
+#ifdef CC_EMULATOR
+  emulator::store_aligned(address, value);
+#else
+  *static_cast<Vector*>(address) = value;
+#endif
+}
+
+// ---- Arithmetic ----
+
+CC_DEVICE float half_to_float(uint16_t bits) {
+#if defined(CC_CUDA)
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+#elif defined(CC_HIP)
+  return static_cast<float>(bit_cast<_Float16>(bits));
+#else
+  return portable::widen(Half{bits});
+#endif
+}
+
+// Two floats rounded to T, the first in the low half of the word.
+template <class T>
+CC_DEVICE uint32_t round_pair(float low, float high) {
+  const auto join = [](uint32_t a, uint32_t b) { return a | b << 16; };
+  [[maybe_unused]] uint32_t word;
+  if constexpr (CC_SM >= 80) {
+#if CC_SM >= 80
+    if constexpr (std::is_same_v<T, Half>) {
+      asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
+    } else {
+      asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
+    }
+#endif
+    return word;
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return join(portable::to_bfloat16(low).bits, portable::to_bfloat16(high).bits);
+  } else {
+    const auto round = [](float value) {
+#if defined(CC_CUDA)
+      uint16_t bits;
+      asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+      return bits;
+#elif defined(CC_HIP)
+      // Opaque to the compiler, which would fuse a product into the conversion and round once less.
+      asm("" : "+v"(value));
+      return bit_cast<uint16_t>(static_cast<_Float16>(value));
+#else
+      return portable::to_half(value).bits;
+#endif
+    };
+    return join(round(low), round(high));
+  }
+}
+
+// The hardware's approximations, each good to about 2^-22 over its whole range.
+CC_DEVICE float fast_exp2(float x) {
+#if defined(CC_CUDA)
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2f(x);
+#endif
+}
+
+CC_DEVICE float fast_reciprocal(float x) {
+#if defined(CC_CUDA)
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#elif defined(CC_HIP)
+  return __builtin_amdgcn_rcpf(x);
+#else
+  return 1 / x;
+#endif
+}
+
+// ---- Launching ----
+
+// A one-dimensional launch.
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+#ifndef CC_EMULATOR
+// Written in CUDA's names: hipify translates them.
+inline void check_launch(cudaError_t status, const char* kernel) {
+  if (status == cudaSuccess) return;
+  (void)cudaGetLastError();  // reported once, here
+  std::string message = std::string("causal_conv: ") + kernel + ": " + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    message +=
+        ". This build has no code for this GPU: `python -m causal_conv` shows both. Reinstall with "
+        "the GPU's architecture in TORCH_CUDA_ARCH_LIST (PYTORCH_ROCM_ARCH on ROCm), or with that "
+        "variable unset on this machine.";
+  }
+  throw std::runtime_error(message);
+}
+#endif
+
+#ifdef CC_CUDA
+template <int = 0>
+__global__ void architecture_probe() {}
+
+// The CC_SM of the code that runs on the call's device, which may be older than the device.
+inline int compiled_sm(const Context& context) {
+  static std::array<std::atomic<int>, 128> known{};
+  std::atomic<int>& sm = known.at(context.device);
+  if (sm == 0) {
+    cudaFuncAttributes attributes;
+    check_launch(cudaFuncGetAttributes(&attributes, architecture_probe<>), "loading kernels");
+    sm = attributes.ptxVersion;
+  }
+  return sm;
+}
+#else
+inline int compiled_sm(const Context&) { return 0; }
+#endif
+
+template <class... Params>
+void launch(Context& context, const char* name, void (*kernel)(Params...), Grid grid,
+            const std::type_identity_t<Params>&... args) {
+  if (grid.blocks == 0 || !context.announce(name)) return;
+#if defined(CC_EMULATOR)
+  emulator::launch(name, grid.blocks, grid.threads, grid.shared_bytes, [&] { kernel(args...); });
+#else
+  void* pointers[] = {const_cast<Params*>(&args)...};
+  const void* function = reinterpret_cast<const void*>(kernel);
+  const auto stream = static_cast<cudaStream_t>(context.stream);
+  const dim3 blocks(static_cast<unsigned>(grid.blocks)), threads(grid.threads);
+#if defined(CC_HIP)
+  check_launch(hipLaunchKernel(function, blocks, threads, pointers, grid.shared_bytes, stream),
+               name);
+#else
+  if (grid.shared_bytes > kDefaultSharedBytes) {
+    const auto limit = cudaFuncAttributeMaxDynamicSharedMemorySize;
+    check_launch(cudaFuncSetAttribute(function, limit, grid.shared_bytes), name);
+  }
+  cudaLaunchAttribute early_start;
+  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  const unsigned attributes = compiled_sm(context) >= 90;  // only then do kernels wait
+  const cudaLaunchConfig_t config{blocks, threads,      static_cast<size_t>(grid.shared_bytes),
+                                  stream, &early_start, attributes};
+  check_launch(cudaLaunchKernelExC(&config, function, pointers), name);
+#endif
+#endif
+}
+
+}  // namespace causal_conv::gpu
