@@ -1,0 +1,6 @@
+backend: str
+architectures: str
+compiler: str
+
+def open_trace(dry_run: bool) -> None: ...
+def close_trace() -> list[str]: ...

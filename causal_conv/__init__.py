@@ -1,0 +1,20 @@
+"""Causal convolutions for PyTorch, at the memory's limit."""
+
+from . import reference
+from ._causal import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn, gated_conv1d_update
+from ._explain import Explanation, explain
+from .reference._causal import causal_conv1d_ref, causal_conv1d_update_ref
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Explanation",
+    "causal_conv1d_fn",
+    "causal_conv1d_ref",
+    "causal_conv1d_update",
+    "causal_conv1d_update_ref",
+    "explain",
+    "gated_conv1d_fn",
+    "gated_conv1d_update",
+    "reference",
+]

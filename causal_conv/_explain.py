@@ -1,0 +1,111 @@
+"""Says what a call would run, and what it must cost, without running it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._causal import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn, gated_conv1d_update
+from ._extension import has_kernels, trace_kernels
+
+Arguments = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Kernel names are for people, and may change. Several launches are joined by " + "."""
+
+    kernel: str
+    backward_kernel: str | None  # None for a function that has no gradient
+    flops: int  # forward: a multiply and an add for each tap of each output
+    bytes: int  # forward: each input read once, and each output written once
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _causal_cost(arguments: Arguments, y: Tensor) -> tuple[int, int]:
+    """FLOPs, and the bytes beyond a single pass over each argument and result."""
+    flops, pool = 2 * y.numel() * arguments["weight"].shape[-1], arguments.get("conv_state")
+    if pool is None:
+        return flops, 0
+    boundaries = arguments["cu_seqlens"]
+    sequences = y.shape[0] if boundaries is None else len(boundaries) - 1
+    return flops, 2 * sequences * _size(pool[:1]) - _size(pool)  # only the slots in use move
+
+
+_COSTS: dict[Callable[..., Any], Callable[[Arguments, Tensor], tuple[int, int]]] = {
+    causal_conv1d_fn: _causal_cost,
+    causal_conv1d_update: _causal_cost,
+    gated_conv1d_fn: _causal_cost,
+    gated_conv1d_update: _causal_cost,
+}
+_DESTINATIONS = ("out", "final_states_out")
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """Describes `fn(*args, **kwargs)`, for one of this package's functions.
+
+    The arguments are checked as in a real call, and scratch results are allocated, but no kernel
+    of ours starts and no argument is written.
+    """
+    if fn not in _COSTS:
+        names = ", ".join(known.__name__ for known in _COSTS)
+        raise TypeError(f"causal_conv: fn must be one of {names}, got {fn!r}")
+    bound = inspect.signature(fn).bind(*args, **kwargs)
+    bound.apply_defaults()
+    tensors = {name: value for name, value in bound.arguments.items() if isinstance(value, Tensor)}
+    first = next(iter(tensors.values()), None)
+    on_reference = first is not None and (first.is_meta or not has_kernels(first))
+    aliases = {name: _alias(t.to("meta") if on_reference else t) for name, t in tensors.items()}
+    arguments = {**bound.arguments, **aliases}
+
+    with trace_kernels(dry_run=True) as kernels:
+        results = _as_tuple(fn(**arguments))
+    flops, extra_bytes = _COSTS[fn](arguments, results[0])
+    moved = {id(tensor): _size(tensor) for tensor in (*aliases.values(), *results)}
+    backward = None if "conv_state" in arguments else _backward_kernels(fn, arguments)
+
+    def join(names: list[str]) -> str:
+        if on_reference:
+            return "none" if first is not None and first.is_meta else "reference"
+        return " + ".join(names) or "none"
+
+    return Explanation(
+        join(kernels),
+        None if backward is None else join(backward),
+        flops,
+        sum(moved.values()) + extra_bytes,
+    )
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """The same memory as an ordinary tensor: no history, and a version counter of its own."""
+    with torch.inference_mode(False):
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        offset = int(tensor.storage_offset())
+        return alias.set_(tensor.untyped_storage(), offset, tensor.shape, tensor.stride())
+
+
+def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _backward_kernels(fn: Callable[..., Any], arguments: Arguments) -> list[str]:
+    # A trace belongs to a thread, so autograd must stay on this one.
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        kept = {name: value for name, value in arguments.items() if name not in _DESTINATIONS}
+        weight = kept["weight"] = kept["weight"].detach().requires_grad_()
+        with trace_kernels(dry_run=True):
+            results = _as_tuple(fn(**kept))
+        with trace_kernels(dry_run=True) as kernels:
+            torch.autograd.grad(results, weight, [torch.empty_like(result) for result in results])
+    return kernels

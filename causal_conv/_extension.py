@@ -1,0 +1,68 @@
+"""Loads the compiled module, and knows which tensors it serves."""
+
+import importlib
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch  # before _C, which links against its libraries
+
+if TYPE_CHECKING:
+    from . import _C as _C
+else:
+    try:
+        _C = importlib.import_module("._C", __package__)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"causal_conv has no compiled module for this Python in {Path(__file__).parent}. "
+            "If that is a source checkout, it hides any installed copy: build it there with "
+            "`pip install -e .`, or run from another folder."
+        ) from error
+    except ImportError as error:
+        raise ImportError(
+            f"causal_conv's compiled module does not load beside torch {torch.__version__}. It "
+            "needs torch 2.11 or newer, and ROCm's runtime if it was built for ROCm. Upgrade "
+            f"torch, or install causal_conv again on this machine. The loader said: {error}"
+        ) from error
+
+HAS_GPU_KERNELS = _C.backend in ("cuda", "hip")
+_warned_of_cpu_build = False
+
+
+def has_kernels(x: torch.Tensor) -> bool:
+    """Whether our ops take tensors on the device of `x`. Where not, the reference serves them."""
+    if x.is_cuda:
+        if not HAS_GPU_KERNELS:
+            _warn_of_cpu_build()
+        return HAS_GPU_KERNELS
+    return x.is_cpu or x.is_meta
+
+
+def _warn_of_cpu_build() -> None:
+    global _warned_of_cpu_build
+    if _warned_of_cpu_build or torch.compiler.is_compiling():
+        return
+    _warned_of_cpu_build = True
+    warnings.warn(
+        "causal_conv was built without GPU kernels, so GPU tensors run its slow PyTorch reference. "
+        "To rebuild, put nvcc or hipcc on PATH, unset CAUSAL_CONV_BACKEND, and repeat the install "
+        "with `--no-cache-dir --force-reinstall --no-deps`.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+@contextmanager
+def trace_kernels(*, dry_run: bool = False) -> Iterator[list[str]]:
+    """Gives a list that, on exit, names the kernels that this thread's calls chose.
+
+    In a dry run the calls check their arguments and allocate their results, but start no kernel.
+    """
+    kernels: list[str] = []
+    _C.open_trace(dry_run)
+    try:
+        yield kernels
+    finally:
+        kernels.extend(_C.close_trace())

@@ -1,0 +1,101 @@
+"""Moves the states of an update out of their pool, and back."""
+
+import torch
+from torch import Tensor
+
+from .._arguments import refuse
+from .._torch_private import in_functorch_transform
+
+
+def can_read_values(indices: Tensor) -> bool:
+    """Whether checking them would neither stall a device nor break a trace."""
+    return indices.is_cpu and not torch.compiler.is_compiling() and not in_functorch_transform()
+
+
+class Slots:
+    def __init__(
+        self,
+        pool: Tensor,
+        sizes: tuple[int, int, int],
+        counts: Tensor | None,
+        read: Tensor | None,
+        has_initial: Tensor | None,
+        write: Tensor | None,
+        rollback: Tensor | None,
+    ) -> None:
+        sequences, _, history = sizes
+        slots, _, self.length = pool.shape
+        own = torch.arange(sequences, device=pool.device)
+        self.pool, self.counts = pool, counts
+        self.columns = torch.arange(self.length, device=pool.device)
+        self.read_slots = own if read is None else read.long()
+        self.write_slots = self.read_slots if write is None else write.long()
+        self.dropped = torch.zeros_like(own) if rollback is None else rollback.long()
+        self.padding = self.read_slots < 0
+
+        spare = self.length - history
+        faults = {
+            ("conv_state_indices", f"be under {slots}"): self.read_slots >= slots,
+            ("write_indices", f"be under {slots}"): self.write_slots >= slots,
+            ("rollback", f"be from 0 to {spare}"): (self.dropped < 0) | (self.dropped > spare),
+            ("cache_seqlens", "not be negative"): (own if counts is None else counts) < 0,
+        }
+        self.invalid = torch.stack(list(faults.values())).any(0) & ~self.padding
+        live = ~self.padding & ~self.invalid
+        self.reads = live if has_initial is None else live & has_initial.bool()
+        self.writes = live & (self.write_slots >= 0)
+        if can_read_values(own):
+            for (name, expected), faulty in faults.items():
+                if where := (faulty & self.invalid).nonzero().flatten().tolist():
+                    raise refuse(name, expected, f"another value for sequences {where}")
+            self._check_no_clash(own)
+
+    def _check_no_clash(self, own: Tensor) -> None:
+        written = self.write_slots[:, None]
+        used = (written == self.read_slots) & self.reads | (
+            written == self.write_slots
+        ) & self.writes
+        if clashes := (used & self.writes[:, None] & (own[:, None] != own)).nonzero().tolist():
+            raise refuse(
+                "write_indices and conv_state_indices",
+                "not let one sequence write a slot that another uses",
+                f"sequences {clashes[0]}",
+            )
+
+    def read(self) -> Tensor:
+        """(sequences, dim, state_len), newest last."""
+        if self.pool.numel() == 0:
+            return self.pool.new_zeros(self.reads.shape[0], *self.pool.shape[1:])
+        column = self.columns - self.dropped[:, None]
+        if self.counts is not None:
+            column = (column + self.counts[:, None] % self.length) % self.length
+        wanted = self.reads[:, None] & (column >= 0)
+        slot = torch.where(self.reads, self.read_slots, 0)
+        past = self.pool.mT[slot[:, None], torch.where(wanted, column, 0)]
+        return torch.where(wanted[..., None], past, 0).mT
+
+    def write(self, states: Tensor, tokens: Tensor | int) -> None:
+        if self.pool.numel() == 0 or states.shape[0] == 0:
+            return
+        if self.counts is not None:
+            oldest = self.counts % self.length + tokens
+            column = (self.columns - oldest[:, None]) % self.length
+            states = states.gather(2, column[:, None].expand_as(states))
+        # Those that store nothing repeat the first one that does, or else put slot 0 back as it
+        # is: picking out the others would stall the device.
+        first = self.writes.int().argmax(0, keepdim=True)
+        source = torch.where(self.writes, torch.arange(states.shape[0], device=first.device), first)
+        any_writes = self.writes.any()
+        slots = torch.where(any_writes, self.write_slots[source], 0)
+        self.pool[slots] = torch.where(any_writes, states[source], self.pool[:1])
+
+    def overwrite_unserved(self, y: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+        """`y` with 0 for padding sequences, and NaN for those with an index out of range."""
+        for flags, value in ((self.padding, 0.0), (self.invalid, torch.nan)):
+            tokens = flags[:, None]
+            if cu_seqlens is not None:
+                t = torch.arange(y.shape[2], device=y.device)
+                inside = (cu_seqlens[:-1, None] <= t) & (t < cu_seqlens[1:, None])
+                tokens = (tokens & inside).any(0, keepdim=True)
+            y = y.masked_fill(tokens[:, None], value)
+        return y

@@ -1,0 +1,67 @@
+"""Every input of a call as one table, so that reading a tap or a state is a lookup of rows."""
+
+import torch
+from torch import Tensor
+
+
+def live_tokens(x: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
+    """(batch, seqlen): false at padding."""
+    if seq_idx is not None:
+        return seq_idx >= 0
+    if cu_seqlens is None:
+        return torch.ones(x.shape[0], x.shape[2], dtype=torch.bool, device=x.device)
+    t = torch.arange(x.shape[2], device=x.device)[None]
+    return (t >= cu_seqlens[:1]) & (t < cu_seqlens[-1:])
+
+
+class Timeline:
+    """Addresses inputs as (sequence, position); negative positions lie in the initial state.
+
+    What does not count is looked up in a row of zeros, so no NaN leaks into a value or a gradient.
+    """
+
+    def __init__(
+        self, u: Tensor, past: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None
+    ) -> None:
+        batch, dim, seqlen = u.shape
+        sequences, _, self.columns = past.shape
+        t = torch.arange(seqlen, device=u.device).expand(batch, seqlen)
+        if cu_seqlens is None:
+            boundaries = torch.arange(batch + 1, device=u.device) * seqlen
+            self.sequence = torch.arange(batch, device=u.device)[:, None].expand(batch, seqlen)
+            self.position = t
+        else:
+            boundaries = cu_seqlens.long()
+            self.sequence = (t[..., None] >= boundaries[1:-1]).sum(-1)
+            self.position = t - boundaries[self.sequence]
+        self.starts, self.lengths = boundaries, boundaries[1:] - boundaries[:-1]
+        self.ids = None if seq_idx is None or seqlen == 0 else seq_idx.flatten()
+        self.tokens, self.zero_row = batch * seqlen, batch * seqlen + sequences * self.columns
+        rows = [u.mT.reshape(self.tokens, dim), past.mT.reshape(sequences * self.columns, dim)]
+        self.table = torch.cat([*rows, u.new_zeros(1, dim)])
+
+    def read(self, sequence: Tensor, position: Tensor, reader: Tensor, wanted: Tensor) -> Tensor:
+        """(..., dim): the inputs at `position`, as the token at position `reader` sees them."""
+        start = self.starts[sequence]
+        wanted = wanted & (position >= -self.columns)
+        if self.ids is not None:
+            reader_id = self.ids[start + reader]
+            wanted = (
+                wanted & (reader_id >= 0) & (self.ids[start + position.clamp(min=0)] == reader_id)
+            )
+        in_state = self.tokens + (sequence + 1) * self.columns + position
+        row = torch.where(position < 0, in_state, start + position)
+        return self.table[torch.where(wanted, row, self.zero_row).clamp(0, self.zero_row)]
+
+    def tap(self, distance: int, live: Tensor) -> Tensor:
+        """(batch, dim, seqlen): the input `distance` before each live token."""
+        return self.read(self.sequence, self.position - distance, self.position, live).mT
+
+    def last(self, columns: int) -> Tensor:
+        """(sequences, dim, columns): the newest inputs of each sequence, channel-last."""
+        lengths = self.lengths[:, None]
+        sequence = torch.arange(lengths.shape[0], device=lengths.device)[:, None]
+        position = lengths - columns + torch.arange(columns, device=lengths.device)
+        return self.read(
+            sequence, position, lengths - 1, torch.ones_like(position, dtype=torch.bool)
+        ).mT

@@ -1,0 +1,21 @@
+// The Python module `_C`. Importing it registers the ops; no tensor crosses this file.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "ops/trace.h"
+
+PYBIND11_MODULE(_C, module) {
+  using causal_conv::ops::open_traces;
+
+  module.attr("backend") = CC_BACKEND;
+  module.attr("architectures") = CC_ARCHITECTURES;
+  module.attr("compiler") = CC_COMPILER;
+
+  module.def("open_trace", [](bool dry_run) { open_traces().push_back({dry_run, {}}); });
+  module.def("close_trace", [] {
+    if (open_traces().empty()) throw std::logic_error("no trace is open");
+    const std::vector<std::string> kernels = std::move(open_traces().back().kernels);
+    open_traces().pop_back();
+    return kernels;
+  });
+}

@@ -1,0 +1,208 @@
+#include "ops/causal_call.h"
+
+#include <algorithm>
+
+#include "ops/index_checks.h"
+#include "ops/overlap.h"
+#include "ops/torch_context.h"
+
+namespace causal_conv::ops {
+
+CausalCall::CausalCall(const Argument& x, const Argument& weight, const Argument& bias,
+                       int64_t dilation, int64_t activation, bool gated, bool is_update)
+    : x_(x), is_update_(is_update) {
+  Conv1dParams& p = params;
+  if (x.rank() != 3 && !(is_update && x.rank() == 2)) {
+    const char* dim = gated ? "3 * dim" : "dim";
+    fail(x.name, " must have shape (batch, ", dim, ", seqlen)", is_update ? ", or lack seqlen" : "",
+         ", got ", x.shape());
+  }
+  if (gated && x.size(1) % 3 != 0)
+    fail(x.name, " must have 3 * dim channels, got shape ", x.shape());
+  p.batch = x.size(0);
+  p.dim = gated ? x.size(1) / 3 : x.size(1);
+  p.seqlen = p.out_len = x.rank() == 3 ? x.size(2) : 1;
+  output_sizes_ = {p.batch, p.dim, p.seqlen};
+
+  const bool is_filter = weight.rank() == 2 || (weight.rank() == 3 && weight.size(1) == 1);
+  if (!is_filter || weight.size(0) != p.dim) {
+    fail("weight must have shape (dim, width) or (dim, 1, width) with dim = ", p.dim, ", got ",
+         weight.shape());
+  }
+  p.width = weight.size(weight.rank() - 1);
+  if (p.width < 1 || p.width > kMaxWidth) {
+    fail("weight must have a width from 1 to ", kMaxWidth, ", got shape ", weight.shape());
+  }
+  if (dilation < 1 || dilation > INT32_MAX / std::max(p.width - 1, 1)) {
+    fail("dilation must be at least 1, with (width - 1) * dilation under 2^31, got ", dilation);
+  }
+  if (activation < 0 || activation >= kActivationCount || (gated && activation != 0)) {
+    fail("activation must be the code of one that this op has, got ", activation);
+  }
+  bias.expect_shape({p.dim}, "one value a channel");
+  for (const Argument* tensor : {&x, &weight, &bias}) {
+    tensor->expect_floating();
+    note(*tensor);
+  }
+
+  p.dilation = p.width == 1 ? 1 : static_cast<int>(dilation);
+  p.pad_left = p.history();
+  p.activation = static_cast<Activation>(activation);
+  p.weight = weight.view(-1, 0, weight.rank() - 1);
+  p.bias = bias.view(-1, 0, -1);
+  p.x = x.view(0, 1, 2);
+  if (gated) {
+    const auto [in_gate, out_gate, values] = thirds(x);
+    p.in_gate = in_gate, p.out_gate = out_gate, p.x = values;
+  }
+}
+
+std::array<View, 3> CausalCall::thirds(const Argument& bcx) const {
+  std::array<View, 3> views;
+  for (int third = 0; third < 3; ++third) {
+    views[third] = bcx.view(0, 1, 2);
+    if (bcx.data)
+      views[third].data = bcx.data + third * params.dim * bcx.strides[1] * size_of(bcx.dtype);
+  }
+  return views;
+}
+
+void CausalCall::set_packing(const Argument* seq_idx, const Argument& cu_seqlens) {
+  Conv1dParams& p = params;
+  p.sequences = p.batch;
+  if (seq_idx && *seq_idx) {
+    if (cu_seqlens) fail("give seq_idx or cu_seqlens, got both");
+    seq_idx->expect_shape({p.batch, p.seqlen}, "one id a token");
+    seq_idx->expect_integer();
+    note(*seq_idx);
+    p.seq_idx = seq_idx->view(0, -1, 1);
+  }
+  if (cu_seqlens) {
+    if (x_.rank() != 3 || p.batch != 1) {
+      fail("with cu_seqlens, ", x_.name, " must have a batch of 1 and a token axis, got batch ",
+           p.batch, " in shape ", x_.shape());
+    }
+    if (cu_seqlens.rank() != 1 || cu_seqlens.size(0) < 1) {
+      fail("cu_seqlens must have shape (sequences + 1,), got ", cu_seqlens.shape());
+    }
+    cu_seqlens.expect_integer();
+    note(cu_seqlens);
+    p.sequences = cu_seqlens.size(0) - 1;
+    p.cu_seqlens = cu_seqlens.view(0, -1, -1);
+    if (!runs_gpu_kernels(x_)) check_boundaries(p);
+  }
+  p.states.slots = p.sequences;
+}
+
+void CausalCall::set_residual(const Argument& residual) {
+  if (residual && params.gated()) fail("a gated call takes no residual");
+  params.residual = read_like_output(residual);
+  residual_ = &residual;
+}
+
+void CausalCall::set_initial_states(const Argument& initial_states) {
+  if (!initial_states) return;
+  params.states.initial = read_like_states(initial_states, params.history());
+  params.states.initial_len = initial_states.size(2);
+  initial_states_ = &initial_states;
+}
+
+void CausalCall::set_final_states(const Argument& final_states) {
+  if (!final_states) return;
+  expect_like_states(final_states, params.history());
+  write(final_states, {initial_states_});
+  params.states.final = final_states.view(0, 1, 2);
+  params.states.final_len = final_states.size(2);
+}
+
+void CausalCall::set_state_pool(const Argument& conv_state, const SlotArguments& slots) {
+  Conv1dParams& p = params;
+  const int least_slots = slots.read_slots ? 0 : p.sequences;
+  if (conv_state.rank() != 3 || conv_state.size(0) < least_slots || conv_state.size(1) != p.dim ||
+      conv_state.size(2) < p.history()) {
+    fail("conv_state must have shape (slots, dim, state_len) with slots >= ", least_slots,
+         ", dim = ", p.dim, " and state_len >= ", p.history(), ", got ", conv_state.shape());
+  }
+  conv_state.expect_floating();
+  if (slots.rollback && slots.ring_counts) {
+    fail("give rollback or cache_seqlens, got both: lower cache_seqlens to roll a ring back");
+  }
+  for (const Argument* values :
+       {&slots.read_slots, &slots.write_slots, &slots.rollback, &slots.ring_counts}) {
+    values->expect_integer();
+  }
+  const DType flag = slots.has_initial.dtype;
+  if (slots.has_initial && flag != DType::kBool && flag != DType::kInt32 && flag != DType::kInt64) {
+    fail("has_initial_state must be bool, int32 or int64, got ", slots.has_initial.dtype_name());
+  }
+
+  States& states = p.states;
+  states.read_slots = per_sequence(slots.read_slots);
+  states.write_slots = per_sequence(slots.write_slots);
+  states.has_initial = per_sequence(slots.has_initial);
+  states.rollback = per_sequence(slots.rollback);
+  states.ring_counts = per_sequence(slots.ring_counts);
+  write(conv_state);
+  states.initial = states.final = conv_state.view(0, 1, 2);
+  states.initial_len = states.final_len = conv_state.size(2);
+  states.slots = conv_state.size(0);
+  if (!runs_gpu_kernels(x_)) check_slots(p);
+}
+
+void CausalCall::set_output(const Argument& out) {
+  expect_like_output(out);
+  const bool one_token_each = is_update_ && params.seqlen == 1 && !params.cu_seqlens;
+  write(out, {residual_, one_token_each ? &x_ : nullptr});
+  params.y = out.view(0, 1, 2);
+}
+
+View CausalCall::read_like_output(const Argument& tensor) {
+  expect_like_output(tensor);
+  note(tensor);
+  return tensor.view(0, 1, 2);
+}
+
+View CausalCall::read_like_states(const Argument& states, int least_columns) {
+  expect_like_states(states, least_columns);
+  note(states);
+  return states.view(0, 1, 2);
+}
+
+void CausalCall::write(const Argument& output, std::initializer_list<const Argument*> aliases) {
+  output.expect_device_of(x_);
+  expect_no_self_overlap(output);
+  for (const Argument* other : std::span(tensors_).first(tensor_count_)) {
+    if (std::ranges::count(aliases, other) && same_elements(output, *other)) continue;
+    expect_no_overlap(output, *other);
+  }
+  note(output);
+}
+
+void CausalCall::note(const Argument& tensor) {
+  if (!tensor) return;
+  tensor.expect_device_of(x_);
+  tensors_.at(tensor_count_++) = &tensor;
+}
+
+void CausalCall::expect_like_output(const Argument& tensor) const {
+  tensor.expect_shape(output_sizes(), "that of the result");
+  tensor.expect_dtype_of(x_);
+}
+
+void CausalCall::expect_like_states(const Argument& states, int least_columns) const {
+  if (!states) return;
+  if (states.rank() != 3 || states.size(0) != params.sequences || states.size(1) != params.dim ||
+      states.size(2) < least_columns) {
+    fail(states.name, " must have shape (", params.sequences, ", ", params.dim, ", ", least_columns,
+         " or more), that is (sequences, dim, history), got ", states.shape());
+  }
+  states.expect_floating();
+}
+
+View CausalCall::per_sequence(const Argument& values) {
+  values.expect_shape({params.sequences}, "one value a sequence");
+  note(values);
+  return values.view(0, -1, -1);
+}
+
+}  // namespace causal_conv::ops

@@ -1,0 +1,230 @@
+// The torch ops behind the causal and gated functions. Each comes as one that allocates its
+// results, and one (`_into`) that writes the caller's tensors.
+#include <torch/csrc/stable/library.h>
+
+#include "core/backends.h"
+#include "ops/allocate.h"
+#include "ops/causal_call.h"
+#include "ops/torch_context.h"
+
+namespace causal_conv::ops {
+namespace {
+
+using torch::headeronly::ScalarType;
+
+const char* input_name(bool gated) { return gated ? "bcx" : "x"; }
+
+void run_forward(const Argument& x, const CausalCall& call) {
+  TorchContext context(x);
+  CC_RUN(x, conv1d_forward, call.params, context);
+}
+
+// The inputs that forward and backward share, checked.
+struct SequenceInputs {
+  Argument x, weight, bias, initial_states, residual, seq_idx, cu_seqlens;
+  CausalCall call;
+
+  SequenceInputs(const Tensor& x_, const Tensor& weight_, const OptionalTensor& bias_,
+                 const OptionalTensor& initial_states_, const OptionalTensor& residual_,
+                 const OptionalTensor& seq_idx_, const OptionalTensor& cu_seqlens_,
+                 int64_t dilation, int64_t activation, bool gated)
+      : x(input_name(gated), x_),
+        weight("weight", weight_),
+        bias("bias", bias_),
+        initial_states("initial_states", initial_states_),
+        residual("residual", residual_),
+        seq_idx("seq_idx", seq_idx_),
+        cu_seqlens("cu_seqlens", cu_seqlens_),
+        call(x, weight, bias, dilation, activation, gated) {
+    call.set_packing(&seq_idx, cu_seqlens);
+    call.set_residual(residual);
+    call.set_initial_states(initial_states);
+  }
+};
+
+// The final states have `final_len` columns: `history` or more, or 0 where none are wanted.
+std::tuple<Tensor, Tensor> forward(Tensor x, Tensor weight, OptionalTensor bias,
+                                   OptionalTensor initial_states, OptionalTensor residual,
+                                   OptionalTensor seq_idx, OptionalTensor cu_seqlens,
+                                   int64_t dilation, int64_t activation, bool gated,
+                                   int64_t final_len, std::optional<ScalarType> final_dtype) {
+  SequenceInputs in(x, weight, bias, initial_states, residual, seq_idx, cu_seqlens, dilation,
+                    activation, gated);
+  const Conv1dParams& p = in.call.params;
+  if (final_len < 0) fail("final_len must not be negative, got ", final_len);
+  const int64_t dim = greater(p.dim, 1), columns = greater<int64_t>(final_len, 1);
+  const int64_t sizes[] = {p.sequences, p.dim, final_len}, channel_last[] = {columns * dim, 1, dim};
+  const int32_t dtype =
+      final_dtype ? torch::stable::detail::to<int32_t>(torch::stable::detail::from(*final_dtype))
+                  : in.x.torch_dtype;
+  const Tensor final_states = empty_strided(in.x, sizes, channel_last, dtype);
+  const Tensor y = empty_like(in.x, in.call.output_sizes());
+
+  const Argument final_argument("final_states_out", final_states, Access::kWrite);
+  if (final_len > 0) in.call.set_final_states(final_argument);
+  in.call.params.y = Argument("out", y, Access::kWrite).view(0, 1, 2);
+  run_forward(in.x, in.call);
+  return {y, final_states};
+}
+
+void forward_into(Tensor x, Tensor weight, OptionalTensor bias, OptionalTensor initial_states,
+                  OptionalTensor residual, OptionalTensor seq_idx, OptionalTensor cu_seqlens,
+                  int64_t dilation, int64_t activation, bool gated, Tensor out,
+                  OptionalTensor final_states_out) {
+  SequenceInputs in(x, weight, bias, initial_states, residual, seq_idx, cu_seqlens, dilation,
+                    activation, gated);
+  const Argument y("out", out, Access::kWrite);
+  const Argument final_states("final_states_out", final_states_out, Access::kWrite);
+  in.call.set_final_states(final_states);
+  in.call.set_output(y);
+  run_forward(in.x, in.call);
+}
+
+// Returns dweight, dbias and dinitial_states.
+std::tuple<Tensor, Tensor, Tensor> backward_into(Tensor dy, OptionalTensor dfinal_states, Tensor x,
+                                                 Tensor weight, OptionalTensor bias,
+                                                 OptionalTensor initial_states,
+                                                 OptionalTensor seq_idx, OptionalTensor cu_seqlens,
+                                                 int64_t dilation, int64_t activation, bool gated,
+                                                 Tensor dx) {
+  SequenceInputs in(x, weight, bias, initial_states, {}, seq_idx, cu_seqlens, dilation, activation,
+                    gated);
+  const Argument incoming("dout", dy), dfinal("dfinal_states", dfinal_states);
+  const Argument outgoing("dx", dx, Access::kWrite);
+  Conv1dParams& p = in.call.params;
+  Conv1dGrads g;
+  in.call.read_like_output(incoming);
+  g.dfinal = in.call.read_like_states(dfinal, 0);
+  p.states.final_len = dfinal ? dfinal.size(2) : 0;
+  outgoing.expect_shape(in.x.sizes, "that of the input");
+  outgoing.expect_dtype_of(in.x);
+  in.call.write(outgoing);
+  g.dx = outgoing.view(0, 1, 2);
+  if (gated) {
+    const auto [din_gate, dout_gate, dvalues] = in.call.thirds(outgoing);
+    g.din_gate = din_gate, g.dout_gate = dout_gate, g.dx = dvalues;
+  }
+
+  const Tensor dweight = empty_contiguous(in.weight, in.weight.sizes);
+  const Tensor dbias = in.bias ? empty_contiguous(in.bias, in.bias.sizes) : empty_placeholder(in.x);
+  const Tensor dinitial =
+      in.initial_states ? empty_like(in.initial_states) : empty_placeholder(in.x);
+  g.dweight = Argument("dweight", dweight, Access::kWrite).view(-1, 0, in.weight.rank() - 1);
+  g.dbias = Argument("dbias", dbias, Access::kWrite).view(-1, 0, -1);
+  g.dinitial = Argument("dinitial_states", dinitial, Access::kWrite).view(0, 1, 2);
+
+  TorchContext context(in.x);
+  g.dy = context.in_layout_of(in.x, dy);
+  CC_RUN(in.x, conv1d_backward, p, g, context);
+  return {dweight, dbias, dinitial};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> backward(Tensor dy, OptionalTensor dfinal_states,
+                                                    Tensor x, Tensor weight, OptionalTensor bias,
+                                                    OptionalTensor initial_states,
+                                                    OptionalTensor seq_idx,
+                                                    OptionalTensor cu_seqlens, int64_t dilation,
+                                                    int64_t activation, bool gated) {
+  const Argument input(input_name(gated), x);
+  if (input.rank() != 3) fail(input.name, " must have three dimensions, got shape ", input.shape());
+  const Tensor dx = empty_like(input);
+  return std::tuple_cat(std::tuple(dx),
+                        backward_into(dy, dfinal_states, x, weight, bias, initial_states, seq_idx,
+                                      cu_seqlens, dilation, activation, gated, dx));
+}
+
+Tensor run_update(const Tensor& x_, const Tensor& conv_state_, const Tensor& weight_,
+                  const OptionalTensor& bias_, int64_t activation,
+                  const OptionalTensor& cache_seqlens, const OptionalTensor& conv_state_indices,
+                  bool gated, const OptionalTensor& cu_seqlens_,
+                  const OptionalTensor& has_initial_state, const OptionalTensor& write_indices,
+                  const OptionalTensor& rollback, int64_t dilation, const OptionalTensor& residual_,
+                  const OptionalTensor& out) {
+  const Argument x(input_name(gated), x_), weight("weight", weight_), bias("bias", bias_);
+  const Argument conv_state("conv_state", conv_state_, Access::kWrite);
+  const Argument cu_seqlens("cu_seqlens", cu_seqlens_), residual("residual", residual_);
+  const SlotArguments slots{{"conv_state_indices", conv_state_indices},
+                            {"write_indices", write_indices},
+                            {"has_initial_state", has_initial_state},
+                            {"rollback", rollback},
+                            {"cache_seqlens", cache_seqlens}};
+  CausalCall call(x, weight, bias, dilation, activation, gated, /*is_update=*/true);
+  call.set_packing(nullptr, cu_seqlens);
+  call.set_residual(residual);
+  call.set_state_pool(conv_state, slots);
+  const Tensor y = out ? *out : empty_like(x, call.output_sizes());
+  const Argument y_argument("out", y, Access::kWrite);
+  call.set_output(y_argument);
+  run_forward(x, call);
+  return y;
+}
+
+// A plain decode step. Each argument that it lacks saves host time, which is what decoding costs.
+Tensor decode(Tensor x, Tensor conv_state, Tensor weight, OptionalTensor bias, int64_t activation,
+              bool gated) {
+  return run_update(x, conv_state, weight, bias, activation, {}, {}, gated, {}, {}, {}, {}, 1, {},
+                    {});
+}
+
+Tensor update(Tensor x, Tensor conv_state, Tensor weight, OptionalTensor bias, int64_t activation,
+              OptionalTensor cache_seqlens, OptionalTensor conv_state_indices, bool gated,
+              OptionalTensor cu_seqlens, OptionalTensor has_initial_state,
+              OptionalTensor write_indices, OptionalTensor rollback, int64_t dilation,
+              OptionalTensor residual) {
+  return run_update(x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices,
+                    gated, cu_seqlens, has_initial_state, write_indices, rollback, dilation,
+                    residual, {});
+}
+
+void update_into(Tensor x, Tensor conv_state, Tensor weight, OptionalTensor bias,
+                 int64_t activation, OptionalTensor cache_seqlens,
+                 OptionalTensor conv_state_indices, bool gated, OptionalTensor cu_seqlens,
+                 OptionalTensor has_initial_state, OptionalTensor write_indices,
+                 OptionalTensor rollback, int64_t dilation, OptionalTensor residual, Tensor out) {
+  run_update(x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices, gated,
+             cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual, out);
+}
+
+void implement(torch::stable::detail::StableLibrary& m) {
+  m.impl("causal_forward", TORCH_BOX(&forward));
+  m.impl("causal_forward_into", TORCH_BOX(&forward_into));
+  m.impl("causal_backward", TORCH_BOX(&backward));
+  m.impl("causal_backward_into", TORCH_BOX(&backward_into));
+  m.impl("causal_decode", TORCH_BOX(&decode));
+  m.impl("causal_update", TORCH_BOX(&update));
+  m.impl("causal_update_into", TORCH_BOX(&update_into));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
+  const auto define = [&](const char* name, const std::string& arguments, const char* results) {
+    m.def((name + ("(" + arguments + ") -> ") + results).c_str());
+  };
+  const std::string options =
+      "Tensor? seq_idx, Tensor? cu_seqlens, int dilation, int activation, bool gated";
+  const std::string inputs = "Tensor x, Tensor weight, Tensor? bias, Tensor? initial_states, ";
+  const std::string forward = inputs + "Tensor? residual, " + options;
+  define("causal_forward", forward + ", int final_len, ScalarType? final_dtype",
+         "(Tensor, Tensor)");
+  define("causal_forward_into", forward + ", Tensor(a!) out, Tensor(b!)? final_states_out", "()");
+
+  const std::string backward = "Tensor dout, Tensor? dfinal_states, " + inputs + options;
+  define("causal_backward", backward, "(Tensor, Tensor, Tensor, Tensor)");
+  define("causal_backward_into", backward + ", Tensor(a!) dx", "(Tensor, Tensor, Tensor)");
+
+  const std::string step =
+      "Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias, int activation";
+  const std::string update =
+      step +
+      ", Tensor? cache_seqlens, Tensor? conv_state_indices, bool gated, "
+      "Tensor? cu_seqlens, Tensor? has_initial_state, Tensor? write_indices, "
+      "Tensor? rollback, int dilation, Tensor? residual";
+  define("causal_decode", step + ", bool gated", "Tensor");
+  define("causal_update", update, "Tensor");
+  define("causal_update_into", update + ", Tensor(b!) out", "()");
+}
+
+CC_IMPLEMENT_OPS(implement)
+
+}  // namespace causal_conv::ops
