@@ -1,0 +1,67 @@
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulator",
+        metavar="FOLDER",
+        help="run the GPU kernels on the CPU, with the emulator build in FOLDER",
+    )
+
+
+def pytest_configure(config):
+    if folder := config.getoption("--emulator"):
+        (path,) = Path(folder).glob("_C.*.so")
+        spec = importlib.util.spec_from_file_location("causal_conv._C", path)
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
+    if hasattr(config, "workerinput"):  # xdist's workers would fight over the cores
+        torch.set_num_threads(2)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--emulator"):
+        left_out = [item for item in items if item.get_closest_marker("not_emulated")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if not item.get_closest_marker("not_emulated")]
+
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+@pytest.fixture(scope="session", params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    if "cuda" not in DEVICES:
+        pytest.skip("needs a GPU")
+    return "cuda"
+
+
+@pytest.fixture(scope="session")
+def gpu_kernels(request):
+    """The device whose tensors run the GPU kernels: a GPU, or the CPU under the emulator."""
+    return "cpu" if request.config.getoption("--emulator") else request.getfixturevalue("gpu")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

@@ -1,0 +1,98 @@
+"""What the tests share: tensors in every layout, and comparisons."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from causal_conv._extension import _C, trace_kernels
+
+EMULATED = _C.backend == "emulator"
+TUNED_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+DTYPES = [*TUNED_DTYPES, torch.float64]
+
+# name: (axes from the outermost in memory, elements skipped before and after each innermost run)
+LAYOUTS = {
+    "channel_first": ((0, 1, 2), 0, 0),
+    "channel_last": ((0, 2, 1), 0, 0),
+    "mamba": ((1, 0, 2), 0, 0),
+    "megatron": ((2, 0, 1), 8, 8),
+    "projection_slice": ((0, 2, 1), 8, 16),
+    "even_pitch": ((0, 2, 1), 2, 0),
+    "odd_pitch": ((0, 2, 1), 1, 2),
+    "time_slice": ((0, 1, 2), 3, 2),
+    "batch_innermost": ((1, 2, 0), 1, 0),
+}
+
+
+def lay_out(values, layout, device=None):
+    """A copy of a 3-D tensor in one of LAYOUTS. The memory between its elements holds NaN."""
+    order, before, after = LAYOUTS[layout]
+    *outer, inner = (values.shape[axis] for axis in order)
+    memory = torch.full(
+        (*outer, before + inner + after),
+        torch.nan,
+        dtype=values.dtype,
+        device=device or values.device,
+    )
+    view = memory[..., before : before + inner].permute([order.index(axis) for axis in range(3)])
+    return view.copy_(values)
+
+
+def randn(*shape, dtype=torch.float32, device="cpu", layout=None):
+    values = torch.randn(shape, dtype=torch.float64).to(dtype)
+    return lay_out(values, layout, device) if layout else values.to(device)
+
+
+def assert_gaps_untouched(view):
+    """For a tensor from `lay_out`."""
+    memory = (
+        torch.empty(0, dtype=view.dtype, device=view.device).set_(view.untyped_storage()).clone()
+    )
+    memory.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(torch.nan)
+    assert memory.isnan().all()
+
+
+def to_numpy(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    value = value.detach().cpu()
+    return (value.double() if value.is_floating_point() else value.long()).numpy()
+
+
+def rounding_to(dtype):
+    return lambda array: to_numpy(torch.from_numpy(array).to(dtype))
+
+
+def assert_within_bound(got, expected, terms, *, computed_in=torch.float32, name="result"):
+    """Each element is within a unit in its last place plus (terms + 8) roundings of its sum."""
+    assert got.shape == expected.value.shape, name
+    info, exact = torch.finfo(got.dtype), expected.value
+    finite = np.isfinite(exact)
+    actual = to_numpy(got)
+    np.testing.assert_array_equal(np.isfinite(actual), finite, err_msg=f"{name}: what is finite")
+    unit = info.eps * 2.0 ** np.floor(np.log2(np.maximum(abs(exact[finite]), info.tiny)))
+    size = np.nan_to_num(expected.size[finite])
+    bound = unit + (terms + 8) * torch.finfo(computed_in).eps * size
+    wrong = abs(actual[finite] - exact[finite]) > bound
+    assert not wrong.any(), (
+        f"{name}: {wrong.sum()} of {wrong.size} elements are off, the first at "
+        f"{np.argwhere(finite)[wrong][0]}: {actual[finite][wrong][0]} for {exact[finite][wrong][0]}"
+    )
+
+
+def assert_same_bits(a, b):
+    assert (a.dtype, a.shape) == (b.dtype, b.shape)
+    integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
+    assert torch.equal(a.detach().view(integer), b.detach().view(integer))
+
+
+def runs_gpu_kernels(device):
+    return EMULATED or device != "cpu"
+
+
+@contextmanager
+def kernels_run():
+    """Gives a list that, on exit, names our kernels that ran: in backward passes too."""
+    with torch.autograd.set_multithreading_enabled(False), trace_kernels() as kernels:
+        yield kernels

@@ -1,0 +1,162 @@
+"""Each tuned GPU kernel runs where it should, and is right on both sides of its tiles' edges.
+
+The CPU takes the same calls, with no claim about its kernels.
+"""
+
+import pytest
+import torch
+from calls import Prefill, Update
+from support import TUNED_DTYPES, runs_gpu_kernels
+
+FUSIONS = {
+    "plain": {},
+    "linear": {"activation": None, "bias": False},
+    "residual": {"residual": True},
+    "gated": {"gated": True},
+}
+FAMILY_OF_LAYOUT = {
+    "channel_last": "channel_last",
+    "megatron": "channel_last",
+    "projection_slice": "channel_last",
+    "even_pitch": "channel_last",
+    "odd_pitch": "channel_last",
+    "channel_first": "channel_first",
+    "mamba": "channel_first",
+    "time_slice": "staged",
+}
+each_fusion = pytest.mark.parametrize("fusion", FUSIONS.values(), ids=FUSIONS)
+each_family = pytest.mark.parametrize("layout", ["channel_last", "channel_first", "time_slice"])
+
+
+def check(call, device, *expected):
+    kernels = call.check(device)
+    assert kernels
+    if runs_gpu_kernels(device):
+        assert set(expected) <= set(kernels)
+
+
+def both_ways(family):
+    return f"{family}_forward", f"{family}_backward"
+
+
+@each_fusion
+@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+@pytest.mark.parametrize("layout", FAMILY_OF_LAYOUT)
+def test_every_width(device, layout, dtype, fusion):
+    for width in range(1, 9):
+        call = Prefill(width=width, layout=layout, dtype=dtype, **fusion)
+        check(call, device, *both_ways(FAMILY_OF_LAYOUT[layout]))
+
+
+@each_family
+@pytest.mark.parametrize("width", [4, 7])
+@pytest.mark.parametrize("tile", [8, 16, 32, 64, 128, 256, 512, 1024, 2048])
+def test_lengths_around_tiles(device, layout, width, tile):
+    for seqlen in range(max(tile - width, 2), tile + width + 1):
+        call = Prefill(batch=1, seqlen=seqlen, width=width, layout=layout, gated=seqlen % 3 == 0)
+        check(call, device, *both_ways(FAMILY_OF_LAYOUT[layout]))
+
+
+@each_family
+@pytest.mark.parametrize("shape", [(1, 264, 70), (70, 8, 19), (3, 8, 1500), (5, 136, 2)])
+def test_several_blocks(device, layout, shape):
+    call = Prefill(batch=shape[0], dim=shape[1], seqlen=shape[2], layout=layout)
+    check(call, device, *both_ways(FAMILY_OF_LAYOUT[layout]))
+
+
+@pytest.mark.not_emulated
+@each_family
+@pytest.mark.parametrize("shape", [(2, 2048, 1099), (64, 256, 197)])
+def test_long_tiles_of_large_inputs(gpu, layout, shape):
+    call = Prefill(batch=shape[0], dim=shape[1], seqlen=shape[2], layout=layout)
+    check(call, gpu, *both_ways(FAMILY_OF_LAYOUT[layout]))
+
+
+@each_fusion
+@pytest.mark.parametrize("dilation", [1, 3])
+@pytest.mark.parametrize(
+    "states", [{}, {"initial_spare": 0, "final_spare": 0}], ids=["stateless", "states"]
+)
+@pytest.mark.parametrize(
+    ("layout", "family"), [("channel_last", "channel_last"), ("channel_first", "staged")]
+)
+@pytest.mark.parametrize(
+    "packing",
+    [
+        {"cu_seqlens": [2, 3, 3, 5, 64, 67, 255, 258, 590]},
+        {"seq_idx": [0] * 15 + [1, 0, -1, 0] + [2] * 237 + [-1] * 5 + [3] * 337 + [4, 3]},
+    ],
+    ids=["cu_seqlens", "seq_idx"],
+)
+def test_packing(device, packing, layout, family, states, dilation, fusion):
+    call = Prefill(
+        batch=1, seqlen=600, layout=layout, dilation=dilation, **packing, **states, **fusion
+    )
+    check(call, device, *both_ways(family))
+
+
+@pytest.mark.parametrize(
+    ("layout", "family"), [("channel_last", "channel_last"), ("channel_first", "staged")]
+)
+@pytest.mark.parametrize("dilation", [2, 5, 36])
+@pytest.mark.parametrize("seqlen", [3, 100, 530])
+def test_dilation(device, layout, family, dilation, seqlen):
+    for width in (3, 8):
+        check(
+            Prefill(seqlen=seqlen, width=width, dilation=dilation, layout=layout),
+            device,
+            *both_ways(family),
+        )
+
+
+@each_fusion
+@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+@pytest.mark.parametrize("state_layout", ["channel_first", "channel_last", "odd_pitch"])
+def test_decode_is_one_launch(device, state_layout, dtype, fusion):
+    for width, spare, seqlen in [
+        (4, 1, 1),
+        (4, 0, 1),
+        (3, 1, 2),
+        (2, 0, 8),
+        (8, 1, 1),
+        (4, 5, 3),
+        (1, 4, 1),
+    ]:
+        call = Update(
+            batch=3,
+            width=width,
+            state_spare=spare,
+            seqlen=seqlen,
+            state_layout=state_layout,
+            dtype=dtype,
+            **fusion,
+        )
+        kernels = call.check(device)
+        assert kernels == ["step"] or not runs_gpu_kernels(device)
+
+
+@each_fusion
+@pytest.mark.parametrize("state_layout", ["channel_first", "channel_last"])
+def test_long_chunks_take_the_prefill_kernel(device, state_layout, fusion):
+    call = Update(
+        batch=1,
+        seqlen=310,
+        cu_seqlens=[0, 150, 151, 152, 152, 154, 200, 300],
+        slots=9,
+        conv_state_indices=[4, 0, -1, 2, 4, -1, 7],
+        write_indices=[5, 0, 3, 1, 6, 8, 7],
+        has_initial_state=[1, 1, 1, 1, 1, 1, 0],
+        state_layout=state_layout,
+        **fusion,
+    )
+    check(call, device, "channel_last_forward", "step")
+
+
+@pytest.mark.parametrize("layout", ["channel_last", "channel_first"])
+def test_fp32_weights_keep_the_tuned_kernels(device, layout):
+    check(Prefill(layout=layout, weight_dtype=torch.float32), device, *both_ways(layout))
+
+
+@pytest.mark.parametrize("layout", ["channel_last", "channel_first"])
+def test_fp64_takes_the_plain_kernels(device, layout):
+    check(Prefill(layout=layout, dtype=torch.float64), device, *both_ways("plain"))
