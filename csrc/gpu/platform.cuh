@@ -237,6 +237,16 @@ inline int compiled_sm(const Context& context) {
 inline int compiled_sm(const Context&) { return 0; }
 #endif
 
+// Whether to choose kernels built on gpu/mma.cuh. The emulator stands for a GPU with tensor cores
+// at wavefronts of 32, and for one without them at 64.
+inline bool has_tensor_cores([[maybe_unused]] const Context& context) {
+#ifdef CC_EMULATOR
+  return emulator::wave_size() == kWarp;
+#else
+  return compiled_sm(context) >= 80;
+#endif
+}
+
 template <class... Params>
 void launch(Context& context, const char* name, void (*kernel)(Params...), Grid grid,
             const std::type_identity_t<Params>&... args) {

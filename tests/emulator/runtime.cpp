@@ -47,7 +47,7 @@ class Machine {
  public:
   void run(const char* name, int64_t blocks, int threads, int shared_bytes,
            const std::function<void()>& kernel) {
-    wave_size_ = std::stoi(setting("CAUSAL_CONV_EMULATOR_WAVE", {"32", "64"}));
+    wave_size_ = wave_size();
     order_ = setting("CAUSAL_CONV_EMULATOR_ORDER", {"forward", "backward", "shuffled"});
     random_.seed(blocks);
     kernel_ = &kernel;
@@ -181,6 +181,7 @@ void* shared_memory() { return machine.shared(); }
 void sync_block() { machine.wait(Thread::kAtBarrier); }
 void sync_wave() { machine.wait(Thread::kAtWaveSync); }
 int lane() { return machine.lane(); }
+int wave_size() { return std::stoi(setting("CAUSAL_CONV_EMULATOR_WAVE", {"32", "64"})); }
 uint64_t exchange(uint64_t value, int source) { return machine.exchange(value, source); }
 
 void expect_aligned(const void* address, size_t bytes) {

@@ -39,6 +39,7 @@ void* shared_memory();
 void sync_block();
 void sync_wave();
 int lane();
+int wave_size();
 // Offers `value` to the wavefront, and returns what lane `source` offered.
 uint64_t exchange(uint64_t value, int source);
 void expect_aligned(const void* address, size_t bytes);
