@@ -3,6 +3,7 @@
 from . import reference
 from ._causal import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn, gated_conv1d_update
 from ._explain import Explanation, explain
+from ._light import dynamicconv1d, lightconv1d
 from .reference._causal import causal_conv1d_ref, causal_conv1d_update_ref
 
 __version__ = "0.1.0"
@@ -13,8 +14,10 @@ __all__ = [
     "causal_conv1d_ref",
     "causal_conv1d_update",
     "causal_conv1d_update_ref",
+    "dynamicconv1d",
     "explain",
     "gated_conv1d_fn",
     "gated_conv1d_update",
+    "lightconv1d",
     "reference",
 ]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._causal import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn, gated_conv1d_update
 from ._extension import has_kernels, trace_kernels
+from ._light import dynamicconv1d, lightconv1d
 
 Arguments = Mapping[str, Any]
 
@@ -43,6 +44,8 @@ _COSTS: dict[Callable[..., Any], Callable[[Arguments, Tensor], tuple[int, int]]]
     causal_conv1d_update: _causal_cost,
     gated_conv1d_fn: _causal_cost,
     gated_conv1d_update: _causal_cost,
+    lightconv1d: _causal_cost,
+    dynamicconv1d: lambda arguments, y: (2 * y.numel() * arguments["weight"].shape[2], 0),
 }
 _DESTINATIONS = ("out", "final_states_out")
 

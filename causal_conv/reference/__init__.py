@@ -1,5 +1,13 @@
 """Plain-PyTorch twins of the 1-D functions. They run on any device, and are slow."""
 
 from ._causal import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn, gated_conv1d_update
+from ._light import dynamicconv1d, lightconv1d
 
-__all__ = ["causal_conv1d_fn", "causal_conv1d_update", "gated_conv1d_fn", "gated_conv1d_update"]
+__all__ = [
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "dynamicconv1d",
+    "gated_conv1d_fn",
+    "gated_conv1d_update",
+    "lightconv1d",
+]

@@ -3,17 +3,22 @@
 
 #include "core/context.h"
 #include "core/conv1d_params.h"
+#include "core/dynamic_params.h"
 
 namespace causal_conv {
 
 namespace cpu {
 void conv1d_forward(const Conv1dParams& p, Context& context);
 void conv1d_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& context);
+void dynamic_forward(const DynamicParams& p, Context& context);
+void dynamic_backward(const DynamicParams& p, const DynamicGrads& g, Context& context);
 }  // namespace cpu
 
 namespace gpu {
 void conv1d_forward(const Conv1dParams& p, Context& context);
 void conv1d_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& context);
+void dynamic_forward(const DynamicParams& p, Context& context);
+void dynamic_backward(const DynamicParams& p, const DynamicGrads& g, Context& context);
 }  // namespace gpu
 
 }  // namespace causal_conv

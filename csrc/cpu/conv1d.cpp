@@ -72,11 +72,16 @@ void conv1d_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& conte
         }
       }
       for (int tap = 0; tap < p.width + bool(g.dbias); ++tap) {
+        // A shared filter is summed by its first channel.
+        const int sharers = tap == p.width ? 1 : p.channels_per_filter;
+        if (c % sharers != 0) continue;
         double sum = 0;
-        for_each_token(p, p.out_len, [&](const Sequence& s, int, int t) {
-          sum += formula.add_filter_share(0, s, c, t, tap);
-        });
-        store_any<Math>(tap == p.width ? g.dbias : g.dweight, 0, c, tap % p.width, sum);
+        for (int channel = c; channel < c + sharers; ++channel) {
+          for_each_token(p, p.out_len, [&](const Sequence& s, int, int t) {
+            sum += formula.add_filter_share(0, s, channel, t, tap);
+          });
+        }
+        store_any<Math>(tap == p.width ? g.dbias : g.dweight, 0, c / sharers, tap % p.width, sum);
       }
     });
   });

@@ -1,0 +1,138 @@
+"""lightconv1d and dynamicconv1d, as their callers see them."""
+
+import pytest
+import torch
+from head_calls import FILTER_ORDERS, HeadCall
+from support import DTYPES
+
+import causal_conv
+from causal_conv import dynamicconv1d, explain, lightconv1d, reference
+
+each_kind = pytest.mark.parametrize("order", [None, "fairseq"], ids=["light", "dynamic"])
+each_implementation = pytest.mark.parametrize(
+    "functions", [causal_conv, reference], ids=["kernels", "reference"]
+)
+
+
+def function_of(order, functions=causal_conv):
+    return functions.dynamicconv1d if order else functions.lightconv1d
+
+
+@each_kind
+@each_implementation
+@pytest.mark.parametrize("layout", ["megatron", "channel_first", "odd_pitch", "time_slice"])
+def test_every_padding(device, layout, functions, order):
+    for width in (1, 3, 8, 9):
+        for padding_l in (None, *range(width)):
+            call = HeadCall(
+                seqlen=24, width=width, padding_l=padding_l, layout=layout, filter_order=order
+            )
+            call.check(device, functions)
+
+
+@each_kind
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("weight_dtype", DTYPES, ids=str)
+def test_dtypes_are_independent(device, dtype, weight_dtype, order):
+    for width in (4, 17):
+        call = HeadCall(width=width, dtype=dtype, weight_dtype=weight_dtype, filter_order=order)
+        call.check(device)
+
+
+@each_kind
+@pytest.mark.parametrize("layout", ["channel_last", "channel_first"])
+@pytest.mark.parametrize(("dim", "heads"), [(8, 8), (8, 1), (15, 5), (12, 6), (72, 3)])
+def test_heads(device, dim, heads, layout, order):
+    for width in (3, 17):
+        call = HeadCall(
+            dim=dim, heads=heads, width=width, layout=layout, filter_order=order, bias=width == 3
+        )
+        call.check(device)
+
+
+@each_kind
+@each_implementation
+@pytest.mark.parametrize("shape", [(0, 8, 5), (2, 0, 5), (2, 8, 0), (2, 8, 1), (1, 8, 2)])
+def test_empty_and_short(device, shape, functions, order):
+    sizes = dict(zip(("batch", "dim", "seqlen"), shape, strict=True))
+    for width, padding_l in [(3, None), (3, 1), (31, None), (31, 15)]:
+        call = HeadCall(**sizes, width=width, padding_l=padding_l, filter_order=order)
+        call.check(device, functions)
+
+
+@pytest.mark.parametrize("order", FILTER_ORDERS)
+def test_filter_gradient_is_laid_out_like_the_filters(device, order):
+    x, weight, bias, dy = HeadCall(filter_order=order, layout="channel_last").inputs(device)
+    y = dynamicconv1d(x, weight.requires_grad_(), bias)
+    assert y.stride() == x.stride()
+    assert torch.autograd.grad(y, weight, dy)[0].stride() == weight.stride()
+
+
+def test_one_filter_for_every_token_is_lightconv(device):
+    x, weight, bias, _ = HeadCall(dtype=torch.float32).inputs(device)
+    repeated = weight[None, :, :, None].expand(x.shape[0], -1, -1, x.shape[2])
+    torch.testing.assert_close(dynamicconv1d(x, repeated, bias), lightconv1d(x, weight, bias))
+
+
+@each_kind
+@pytest.mark.not_emulated
+def test_second_derivatives_and_opcheck(device, order):
+    call = HeadCall(dim=4, seqlen=5, width=3, dtype=torch.float64, filter_order=order)
+    inputs = [tensor.requires_grad_() for tensor in call.inputs(device)[:3]]
+    assert torch.autograd.gradgradcheck(function_of(order), inputs, fast_mode=True)
+    op = torch.ops.causal_conv.dynamic_forward if order else torch.ops.causal_conv.light_forward
+    torch.library.opcheck(op.default, (*inputs, 1, 0))
+
+
+@each_kind
+@pytest.mark.not_emulated
+def test_compiles_without_a_graph_break(device, order):
+    function = function_of(order)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for seqlen in (20, 33):
+        *inputs, dy = HeadCall(seqlen=seqlen, width=9, filter_order=order).inputs(device)
+        inputs = [tensor.requires_grad_() for tensor in inputs]
+        ours, eager = compiled(*inputs, padding_l=4), function(*inputs, padding_l=4)
+        assert torch.equal(ours, eager)
+        gradients = (torch.autograd.grad(y, inputs, dy) for y in (ours, eager))
+        assert all(torch.equal(a, b) for a, b in zip(*gradients, strict=True))
+
+
+@each_kind
+def test_explain(device, order):
+    x, weight, bias, _ = HeadCall(filter_order=order).inputs(device)
+    explanation = explain(function_of(order), x, weight, bias)
+    assert "forward" in explanation.kernel
+    assert explanation.backward_kernel not in (None, "none")
+    assert explanation.flops == 2 * x.numel() * 7
+    assert explanation.bytes == 2 * (2 * x.numel() + weight.numel() + bias.numel())
+
+
+@each_kind
+@each_implementation
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": lambda x: x[0]}, "x must have shape"),
+        ({"x": lambda x: x.int()}, "x must be"),
+        ({"x": lambda x: x[:, :15]}, "heads that divides dim = 15"),
+        ({"weight": lambda w: w[None]}, "weight must have shape"),
+        ({"weight": lambda w: w.narrow(w.dim() // 2, 0, 0)}, "width from 1 to 4096"),
+        ({"bias": lambda b: b[:2]}, r"bias must have shape \(16,\)"),
+        ({"padding_l": lambda _: 7}, "padding_l must be from 0 to width - 1 = 6, got 7"),
+        ({"padding_l": lambda _: -1}, "padding_l must be from 0"),
+    ],
+)
+def test_bad_input(device, change, message, functions, order):
+    x, weight, bias, _ = HeadCall(filter_order=order).inputs(device)
+    given = {"x": x, "weight": weight, "bias": bias, "padding_l": None}
+    given |= {name: alter(given[name]) for name, alter in change.items()}
+    with pytest.raises(RuntimeError, match=message):
+        function_of(order, functions)(**given)
+
+
+@each_implementation
+def test_filters_for_other_tokens_are_refused(device, functions):
+    x, weight, _, _ = HeadCall(filter_order="fairseq").inputs(device)
+    with pytest.raises(RuntimeError, match=r"weight must have shape \(2, 2, 7, 37\)"):
+        functions.dynamicconv1d(x, weight[..., 1:])
