@@ -1,9 +1,10 @@
 """Causal convolutions for PyTorch, at the memory's limit."""
 
-from . import reference
+from . import nn, reference
 from ._causal import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn, gated_conv1d_update
 from ._explain import Explanation, explain
 from ._light import dynamicconv1d, lightconv1d
+from ._patch import patch
 from .reference._causal import causal_conv1d_ref, causal_conv1d_update_ref
 
 __version__ = "0.1.0"
@@ -19,5 +20,7 @@ __all__ = [
     "gated_conv1d_fn",
     "gated_conv1d_update",
     "lightconv1d",
+    "nn",
+    "patch",
     "reference",
 ]

@@ -1,0 +1,83 @@
+"""The causal convolution as a module."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import MAX_WIDTH, activation_code, refuse
+from .._causal import causal_conv1d_fn, causal_conv1d_update
+
+
+class CausalConv1d(torch.nn.Module):
+    """A causal depthwise convolution of (batch, dim, seqlen) inputs.
+
+    Its parameters have the shapes and the initial distribution of those of
+    `torch.nn.Conv1d(dim, dim, width, groups=dim)`, so each loads the other's state dict.
+    """
+
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        dim: int,
+        width: int,
+        bias: bool = True,
+        activation: str | None = None,
+        dilation: int = 1,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        activation_code(activation)
+        if dim < 0:
+            raise refuse("dim", "not be negative", dim)
+        if not 1 <= width <= MAX_WIDTH:
+            raise refuse("width", f"be from 1 to {MAX_WIDTH}", width)
+        if dilation < 1:
+            raise refuse("dilation", "be at least 1", dilation)
+        self.dim, self.width, self.activation, self.dilation = dim, width, activation, dilation
+        self.weight = torch.nn.Parameter(torch.empty(dim, 1, width, device=device, dtype=dtype))
+        self.register_parameter(
+            "bias", torch.nn.Parameter(self.weight.new_empty(dim)) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.width**-0.5
+        torch.nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            torch.nn.init.uniform_(self.bias, -bound, bound)
+
+    def forward(self, x: Tensor, **keywords: Any) -> Any:
+        """`causal_conv1d_fn`, with any of its other keywords."""
+        weight, bias, activation, dilation = self.weight, self.bias, self.activation, self.dilation
+        return causal_conv1d_fn(
+            x, weight, bias, activation=activation, dilation=dilation, **keywords
+        )
+
+    def step(self, x: Tensor, conv_state: Tensor, **keywords: Any) -> Tensor:
+        """`causal_conv1d_update`, with any of its other keywords."""
+        return causal_conv1d_update(
+            x,
+            conv_state,
+            self.weight,
+            self.bias,
+            self.activation,
+            dilation=self.dilation,
+            **keywords,
+        )
+
+    def allocate_state(self, slots: int, extra: int = 0) -> Tensor:
+        """Zeros for `step`: (slots, dim, history + extra). `extra` is the most it can roll back."""
+        if slots < 0 or extra < 0:
+            raise refuse("slots and extra", "not be negative", f"{slots} and {extra}")
+        columns = (self.width - 1) * self.dilation + extra
+        # Channel-last, so that a warp's accesses coalesce whatever the number of columns.
+        return self.weight.new_zeros(slots, columns, self.dim).transpose(1, 2)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.dim}, {self.width}, bias={self.bias is not None}, "
+            f"activation={self.activation!r}, dilation={self.dilation}"
+        )
