@@ -1,0 +1,11 @@
+"""The benchmark's suites, a file each."""
+
+from . import decode, gated, short
+from .harness import Suite
+
+SUITES: dict[str, Suite] = {
+    "short": short.SUITE,
+    "neighbours": short.NEIGHBOURS,
+    "decode": decode.SUITE,
+    "gated": gated.SUITE,
+}

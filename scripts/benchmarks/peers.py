@@ -1,0 +1,112 @@
+"""Other implementations of the causal convolution. All are optional but PyTorch's."""
+
+import ctypes
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .harness import Call, Contender
+
+
+@cache
+def causal_conv1d() -> Any:
+    """The original package, and never our stand-in for it."""
+    try:
+        module = importlib.import_module("causal_conv1d")
+    except ImportError:
+        return None
+    return None if "causal.conv" in module.__version__ else module
+
+
+@cache
+def fla() -> Any:
+    os.environ.setdefault("FLA_GLUON", "1")  # its fast back end, for channel-last widths 2 to 4
+    try:
+        return importlib.import_module("fla.modules.causal_conv1d")
+    except ImportError:
+        return None
+
+
+def torch_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    y = F.conv1d(x, weight[:, None], bias, padding=weight.shape[1] - 1, groups=x.shape[1])
+    y = y[..., : x.shape[2]]
+    return F.silu(y) if activation else y
+
+
+def shifted_sum(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    width, seqlen = weight.shape[1], x.shape[2]
+    padded = F.pad(x, (width - 1, 0))
+    y = sum(
+        (weight[:, k, None] * padded[..., k : k + seqlen] for k in range(width)),
+        start=x.new_zeros(()),
+    )
+    y = y if bias is None else y + bias[:, None]
+    return F.silu(y) if activation else y
+
+
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Compiled afresh at its first call, for that call's shapes."""
+    torch.compiler.reset()
+    torch._functorch.config.donated_buffer = False  # backward is run more than once
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+@cache
+def cudnn() -> ctypes.CDLL | None:
+    """cuDNN's own causal convolution, from 9.22 on. Its library works without the rest."""
+    for folder in sys.path:
+        path = Path(folder, "nvidia/cudnn/lib/libcudnn_ext.so.9")
+        if path.exists() and hasattr(
+            library := ctypes.CDLL(str(path)), "cudnnCausalConv1dNwhBackward"
+        ):
+            return library
+    return None
+
+
+def cudnn_contender(activation: str | None) -> Contender:
+    """Forward, or backward if given `dy`. It takes only dense tensors, so it gets those."""
+    codes = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 9}
+
+    def prepare(x: Tensor, weight: Tensor, bias: Tensor, dy: Tensor | None = None) -> Call:
+        channel_last = x.stride(1) == 1
+
+        def dense(tensor: Tensor) -> Tensor:
+            return tensor.mT.contiguous().mT if channel_last else tensor.contiguous()
+
+        x, weight, bias = dense(x), dense(weight.to(x.dtype)), bias.to(x.dtype)
+        dy = None if dy is None else dense(dy)
+
+        def run(direction: str, tensors: list[Tensor], *dtypes: int) -> None:
+            function = getattr(cudnn(), f"cudnnCausalConv1d{'Nwh' * channel_last}{direction}")
+            pointers = [torch.cuda.current_stream().cuda_stream, *(t.data_ptr() for t in tensors)]
+            sizes = (*x.shape, weight.shape[1])
+            if status := function(
+                *map(ctypes.c_void_p, pointers), *sizes, *dtypes, int(bool(activation))
+            ):
+                raise RuntimeError(f"cuDNN status {status}")
+
+        def call() -> Tensor | list[Tensor]:
+            result = torch.empty_like(x)
+            if dy is None:
+                run("Forward", [x, weight, bias, result], codes[x.dtype])
+                return result
+            sums = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (weight, bias)]
+            run(
+                "Backward",
+                [x, weight, bias, dy, result, *sums],
+                codes[x.dtype],
+                codes[torch.float32],
+            )
+            return [result, *(tensor.to(x.dtype) for tensor in sums)]
+
+        return call
+
+    return prepare

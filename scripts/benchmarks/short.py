@@ -1,0 +1,207 @@
+"""Short filters, forward and backward: the shapes of real models, and their neighbours."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import causal_conv
+from causal_conv import _causal_ops
+
+from . import peers
+from .harness import OURS, Call, Floor, Row, Suite, Workload, backward, forward
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch: int
+    dim: int
+    seqlen: int
+    layout: str = "channel_first"  # or channel_last, mamba, megatron
+    pitch: int | None = None  # channels of the projection that x is a slice of
+    width: int = 4
+    activation: str | None = "silu"
+    dtype: torch.dtype = torch.bfloat16
+    weight_dtype: torch.dtype | None = None
+    packing: str | None = None  # seq_idx or cu_seqlens, of 40 sequences
+    dilation: int = 1
+    residual: bool = False
+    strided_dx: bool = False
+
+    def tokens(self, channels: int | None = None) -> Tensor:
+        orders = {
+            "channel_first": (0, 1, 2),
+            "channel_last": (0, 2, 1),
+            "mamba": (1, 0, 2),
+            "megatron": (2, 0, 1),
+        }
+        sizes = (self.batch, channels or self.dim, self.seqlen)
+        memory = torch.empty_permuted(sizes, orders[self.layout], dtype=self.dtype, device="cuda")
+        return memory.normal_()[:, : self.dim]
+
+    def parameters(self) -> tuple[Tensor, Tensor]:
+        randn = partial(torch.randn, dtype=self.weight_dtype or self.dtype, device="cuda")
+        return randn(self.dim, self.width), randn(self.dim)
+
+    def packing_arguments(self) -> dict[str, Tensor]:
+        if self.packing is None:
+            return {}
+        cuts = torch.randperm(self.seqlen - 1, generator=torch.Generator().manual_seed(0))[:39] + 1
+        boundaries = torch.tensor([0, *sorted(cuts.tolist()), self.seqlen])
+        ids = torch.repeat_interleave(boundaries.diff())[None]
+        return {"cu_seqlens": boundaries.int().cuda(), "seq_idx": ids.int().cuda()}
+
+
+def peer_functions(shape: Shape, packing: dict[str, Tensor]) -> dict[str, Callable[..., Tensor]]:
+    """Functions of (x, weight, bias), from the peers that can express the row."""
+    functions: dict[str, Callable[..., Tensor]] = {}
+    if (original := peers.causal_conv1d()) and shape.width <= 4:
+        functions["causal-conv1d"] = partial(
+            original.causal_conv1d_fn, seq_idx=packing.get("seq_idx"), activation=shape.activation
+        )
+    if (fla := peers.fla()) and shape.layout == "channel_last" and shape.width <= 4:
+        options = {"activation": shape.activation, "cu_seqlens": packing.get("cu_seqlens")}
+        functions["fla"] = lambda x, weight, bias: (
+            fla.causal_conv1d(x.mT, weight, bias, **options)[0].mT
+        )
+    if not packing and shape.weight_dtype is None:
+        functions["F.conv1d"] = partial(peers.torch_conv1d, activation=shape.activation)
+        functions["compiled"] = partial(
+            peers.compiled(peers.shifted_sum), activation=shape.activation
+        )
+    return functions
+
+
+def workload(shape: Shape, is_backward: bool) -> Workload:
+    packing = shape.packing_arguments()
+    options: dict[str, Any] = {"activation": shape.activation, "dilation": shape.dilation}
+    if shape.packing:
+        options[shape.packing] = packing[shape.packing]
+
+    def make_inputs() -> tuple[Tensor, ...]:
+        last = [shape.tokens() for wanted in (shape.residual, is_backward) if wanted]
+        return shape.tokens(shape.pitch), *shape.parameters(), *last
+
+    def call_with(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda x, weight, bias, residual=None: function(
+            x, weight, bias, residual=residual, **options
+        )
+
+    direction = backward if is_backward else forward
+    contenders = {OURS: direction(call_with(causal_conv.causal_conv1d_fn))}
+    if shape.strided_dx:
+        contenders[OURS] = partial(into_strided_dx, shape)
+    elif shape.dilation == 1 and not shape.residual:
+        contenders |= {name: direction(f) for name, f in peer_functions(shape, packing).items()}
+        if peers.cudnn() and not packing:
+            contenders["cuDNN"] = peers.cudnn_contender(shape.activation)
+    expected = direction(call_with(causal_conv.reference.causal_conv1d_fn))
+    passes = 2 + is_backward + shape.residual
+    return Workload(
+        make_inputs,
+        contenders,
+        expected,
+        Floor(shape.batch * shape.dim * shape.seqlen, shape.dtype, passes),
+    )
+
+
+def into_strided_dx(shape: Shape, x: Tensor, weight: Tensor, bias: Tensor, dy: Tensor) -> Call:
+    """As mamba_ssm calls it: dx is a slice of the projection's gradient."""
+    dx = shape.tokens(shape.pitch)
+    arguments = (
+        dy,
+        None,
+        x,
+        weight,
+        bias,
+        None,
+        None,
+        None,
+        1,
+        int(bool(shape.activation)),
+        False,
+        dx,
+    )
+    return lambda: (dx, *_causal_ops.backward_into(*arguments)[:2])
+
+
+def forward_row(name: str, shape: Shape, target: float | None = None) -> Row:
+    return Row(f"{name} forward", partial(workload, shape, False), target)
+
+
+def backward_row(name: str, shape: Shape, target: float | None = None) -> Row:
+    return Row(f"{name} backward", partial(workload, shape, True), target)
+
+
+MAMBA1 = Shape(8, 4096, 2048)
+MAMBA2 = Shape(4, 5376, 4096, "channel_last", pitch=10576)
+QWEN3NEXT = Shape(2, 8192, 4096, "channel_last")
+PACKED = Shape(1, 8192, 16384, "channel_last")
+MODELS = {
+    "mamba1": (MAMBA1, 0.97, 0.93),
+    "mamba2": (MAMBA2, 0.96, 0.85),
+    "qwen3next": (QWEN3NEXT, 0.96, 0.90),
+    "packed seq_idx": (replace(PACKED, packing="seq_idx"), 0.94, 0.85),
+    "packed cu_seqlens": (replace(PACKED, packing="cu_seqlens"), 0.94, 0.85),
+    "prefill512": (Shape(1, 8192, 512, "channel_last"), 0.95, 0.75),
+    "lfm5k": (Shape(1, 2048, 5003, width=3, activation=None), 0.95, 0.80),
+    "vision197": (Shape(128, 768, 197), 0.95, 0.75),
+    "long128k": (Shape(1, 768, 131072), 0.97, 0.90),
+}
+SUITE = Suite(
+    [forward_row(name, shape, target) for name, (shape, target, _) in MODELS.items()]
+    + [backward_row(name, shape, target) for name, (shape, _, target) in MODELS.items()]
+)
+
+
+def neighbours_of(model: str, both_ways: dict[str, Any], forward_only: dict[str, Any]) -> list[Row]:
+    """No cliff: each must reach nine tenths of the model's own target."""
+    shape, forward_target, backward_target = MODELS[model]
+    rows = []
+    for name, changes in (both_ways | forward_only).items():
+        rows.append(forward_row(f"{model} {name}", replace(shape, **changes), 0.9 * forward_target))
+        if name in both_ways:
+            rows.append(
+                backward_row(f"{model} {name}", replace(shape, **changes), 0.9 * backward_target)
+            )
+    return rows
+
+
+def option_rows(model: str) -> list[Row]:
+    shape = MODELS[model][0]
+    return [
+        forward_row(f"{model} dilation 3", replace(shape, dilation=3), 0.85),
+        backward_row(f"{model} dilation 3", replace(shape, dilation=3)),
+        forward_row(f"{model} residual", replace(shape, residual=True), 0.85),
+    ]
+
+
+VARIANTS = {
+    "fp16": {"dtype": torch.float16},
+    "fp32": {"dtype": torch.float32},
+    "fp32 weights": {"weight_dtype": torch.float32},
+    "width 2": {"width": 2},
+    "width 3": {"width": 3},
+}
+WIDER = {"width 5": {"width": 5}, "width 8": {"width": 8}}
+NEIGHBOURS = Suite(
+    [
+        *neighbours_of("mamba1", {**VARIANTS, "mamba_ssm strides": {"layout": "mamba"}}, WIDER),
+        *option_rows("mamba1"),
+        *neighbours_of("qwen3next", VARIANTS, WIDER),
+        *option_rows("qwen3next"),
+        *neighbours_of(
+            "mamba2",
+            {
+                "Megatron strides": {"layout": "megatron"},
+                "pitch 3352": {"batch": 8, "dim": 1792, "pitch": 3352},
+            },
+            {},
+        ),
+        backward_row("mamba2 strided dx", replace(MAMBA2, strided_dx=True), 0.9 * 0.85),
+        forward_row("pitch 514", Shape(32, 384, 4096, "channel_last", pitch=514), 0.75),
+    ]
+)
