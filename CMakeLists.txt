@@ -51,13 +51,13 @@ include_directories(${CSRC})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${HOST_FLAGS}>")
 
 file(GLOB OPS_SOURCES CONFIGURE_DEPENDS ${CSRC}/ops/*.cpp)
-file(GLOB CPU_SOURCES CONFIGURE_DEPENDS ${CSRC}/cpu/*.cpp)
 file(GLOB GPU_SOURCES CONFIGURE_DEPENDS ${CSRC}/gpu/*.cu)
+include(cmake/cpu.cmake)
 
-Python_add_library(_C MODULE WITH_SOABI ${CSRC}/module.cpp ${OPS_SOURCES} ${CPU_SOURCES})
+Python_add_library(_C MODULE WITH_SOABI ${CSRC}/module.cpp ${OPS_SOURCES})
 target_include_directories(_C SYSTEM PRIVATE ${PYBIND11_INCLUDE} ${TORCH_ROOT}/include)
 target_link_directories(_C PRIVATE ${TORCH_ROOT}/lib)
-target_link_libraries(_C PRIVATE torch_cpu ${CMAKE_DL_LIBS})
+target_link_libraries(_C PRIVATE cpu_kernels torch_cpu ${CMAKE_DL_LIBS})
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)  # keeps our CUDA runtime apart from torch's
 endif()

@@ -74,6 +74,8 @@ def describe(device: torch.device) -> None:
     print(f"causal_conv {causal_conv.__version__} on torch {torch.__version__}")
     kernels = "CPU only" if _C.backend == "cpu" else f"CPU and {_C.backend} {_C.architectures}"
     print(f"build:  {kernels.strip()} ({_C.compiler})")
+    usable = ", ".join(_C.cpu_instruction_sets())
+    print(f"cpu:    {_C.cpu_instruction_set()} kernels (this processor runs {usable})")
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         architecture = gpu.gcnArchName if torch.version.hip else f"{gpu.major}.{gpu.minor}"

@@ -1,6 +1,7 @@
 """Loads the compiled module, and knows which tensors it serves."""
 
 import importlib
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,9 @@ else:
             "needs torch 2.11 or newer, and ROCm's runtime if it was built for ROCm. Upgrade "
             f"torch, or install causal_conv again on this machine. The loader said: {error}"
         ) from error
+
+if _instruction_set := os.environ.get("CAUSAL_CONV_CPU"):
+    _C.use_cpu_instruction_set(_instruction_set)
 
 HAS_GPU_KERNELS = _C.backend in ("cuda", "hip")
 _warned_of_cpu_build = False

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "cpu/instruction_set.h"
 #include "ops/trace.h"
 
 PYBIND11_MODULE(_C, module) {
@@ -10,6 +11,10 @@ PYBIND11_MODULE(_C, module) {
   module.attr("backend") = CC_BACKEND;
   module.attr("architectures") = CC_ARCHITECTURES;
   module.attr("compiler") = CC_COMPILER;
+
+  module.def("cpu_instruction_sets", causal_conv::cpu::instruction_sets);
+  module.def("cpu_instruction_set", causal_conv::cpu::instruction_set);
+  module.def("use_cpu_instruction_set", causal_conv::cpu::use_instruction_set);
 
   module.def("open_trace", [](bool dry_run) { open_traces().push_back({dry_run, {}}); });
   module.def("close_trace", [] {

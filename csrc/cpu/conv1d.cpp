@@ -1,90 +1,93 @@
-// The formulas of core/ on torch's threads.
-#include <cmath>
-
+// The launchers of the 1-D operation on the CPU.
 #include "core/backends.h"
-#include "core/gradient_formula.h"
-#include "core/portable_half.h"
+#include "cpu/instruction_set.h"
+#include "cpu/launch.h"
+#include "cpu/scalar.h"
 
 namespace causal_conv::cpu {
 namespace {
 
-struct Math {
-  static float widen(Half value) { return portable::widen(value); }
-  static float widen(BFloat16 value) { return portable::widen(value); }
-  static Half to_half(float value) { return portable::to_half(value); }
-  static BFloat16 to_bfloat16(float value) { return portable::to_bfloat16(value); }
-
-  template <class Real>
-  static Real fma(Real a, Real b, Real c) {
-    return a * b + c;
-  }
-  template <class Real>
-  static Real sigmoid(Real z) {
-    return 1 / (1 + std::exp(-z));
-  }
-};
-
-// A thread takes whole channels, so no result depends on the number of threads.
-template <class F>
-void for_each_channel(const Conv1dParams& p, const char* kernel, Context& context, F body) {
-  if (!context.announce(kernel)) return;
-  const int64_t work = greater<int64_t>(int64_t{p.batch} * p.seqlen * p.width, 1);
-  context.parallel_for(p.dim, ceil_div(int64_t{1} << 15, work), [&](int64_t begin, int64_t end) {
-    for (int64_t c = begin; c < end; ++c) body(static_cast<int>(c));
-  });
+Plan plan_tokens(const Conv1dParams& p, int length, int halos) {
+  const int mean_length = p.cu_seqlens ? length / greater(p.sequences, 1) : length;
+  return make_plan(p, prefers_time(p.x, p.dim, mean_length), length, halos);
 }
 
-template <class F>
-void for_each_token(const Conv1dParams& p, int length, F body) {
-  for (int row = 0; row < p.batch; ++row) {
-    for (int t = 0; t < length; ++t) body(sequence_of(p, row, t), row, t);
-  }
+double token_work(const Conv1dParams& p, const Plan& plan) {
+  return static_cast<double>(plan.tokens) * p.dim * (p.width + kElementWork);
+}
+
+double state_work(const Conv1dParams& p, int columns) {
+  return static_cast<double>(p.sequences) * p.dim * columns * kStateWork;
+}
+
+// Adds up, in a fixed order, the spans of each channel and the channels that share a filter.
+template <class Real>
+void sum_filter_gradients(const Conv1dParams& p, const Conv1dGrads& g, const Real* partial_sums,
+                          int64_t spans, Context& context) {
+  const auto total = [&](int tap, int64_t channel, int channels) {
+    double sum = 0;
+    for (int64_t span = 0; span < spans; ++span) {
+      const Real* sums = partial_sums + (span * (p.width + 1) + tap) * p.dim + channel;
+      for (int c = 0; c < channels; ++c) sum += sums[c];
+    }
+    return sum;
+  };
+  const int shared = p.channels_per_filter;
+  const int64_t work = (spans + 1) * (p.width + 1) * shared * kElementWork;
+  context.parallel_for(
+      p.filters(), ceil_div(kWorkPerThread, work), [&](int64_t begin, int64_t end) {
+        for (int tap = 0; tap < p.width; ++tap) {
+          for (int64_t filter = begin; filter < end; ++filter) {
+            store_any<Scalar>(g.dweight, 0, filter, tap, total(tap, filter * shared, shared));
+          }
+        }
+        if (!g.dbias) return;
+        for (int64_t c = begin * shared; c < end * shared; ++c) {
+          store_any<Scalar>(g.dbias, 0, c, 0, total(p.width, c, 1));
+        }
+      });
 }
 
 }  // namespace
 
 void conv1d_forward(const Conv1dParams& p, Context& context) {
-  dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
-    const Formula<Math, Real> formula{p};
-    for_each_channel(p, "cpu_forward", context, [&](int c) {
-      if (p.seqlen == 1 && !p.cu_seqlens) {
-        for (int index = 0; index < p.sequences; ++index) formula.step(sequence_at(p, index), c);
-        return;
-      }
-      for_each_token(p, p.out_len, [&](const Sequence& s, int row, int t) {
-        formula.store(p.y, row, c, t, formula.output(s, c, t));
-      });
-      for (int index = 0; index < p.sequences; ++index)
-        formula.store_state(sequence_at(p, index), c);
-    });
-  });
+  const Kernels& kernels = kernels_for(p.x.dtype);
+  const Plan plan = plan_tokens(p, p.out_len, 1);
+  const double states = state_work(p, p.states.final_len);
+  if (announce(context, kernels, plan, is_step(p) ? "step" : "forward")) {
+    launch(context, kernels, plan, plan.items(), token_work(p, plan) + (is_step(p) ? states : 0),
+           [&](const Share& share) { kernels.forward(p, share); });
+  }
+
+  // A pass of its own, for it may overwrite the columns that the first tokens read.
+  if (!p.states.final || is_step(p)) return;
+  const Plan columns = make_plan(p, /*along_time=*/false, 1, 0);
+  if (announce(context, kernels, columns, "final_states")) {
+    launch(context, kernels, columns, p.sequences * columns.blocks, states,
+           [&](const Share& share) { kernels.final_states(p, share); });
+  }
 }
 
 void conv1d_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& context) {
-  dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
-    const GradientFormula<Math, Real> formula{p, g};
-    for_each_channel(p, "cpu_backward", context, [&](int c) {
-      for_each_token(p, p.seqlen,
-                     [&](const Sequence& s, int row, int t) { formula.store_token(s, row, c, t); });
-      for (int index = 0; index < p.sequences; ++index) {
-        for (int column = 0; column < p.states.initial_len; ++column) {
-          formula.store_initial(sequence_at(p, index), c, column);
-        }
-      }
-      for (int tap = 0; tap < p.width + bool(g.dbias); ++tap) {
-        // A shared filter is summed by its first channel.
-        const int sharers = tap == p.width ? 1 : p.channels_per_filter;
-        if (c % sharers != 0) continue;
-        double sum = 0;
-        for (int channel = c; channel < c + sharers; ++channel) {
-          for_each_token(p, p.out_len, [&](const Sequence& s, int, int t) {
-            sum += formula.add_filter_share(0, s, channel, t, tap);
-          });
-        }
-        store_any<Math>(tap == p.width ? g.dbias : g.dweight, 0, c / sharers, tap % p.width, sum);
-      }
+  if (p.dim == 0) return;
+  const Kernels& kernels = kernels_for(p.x.dtype);
+  const Plan plan = plan_tokens(p, greater(p.seqlen, p.out_len), 2);
+  if (announce(context, kernels, plan, "backward")) {
+    dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
+      Real* partial_sums = context.scratch<Real>(plan.spans * (p.width + 1) * p.dim);
+      launch(context, kernels, plan, plan.items(), 2 * token_work(p, plan),
+             [&](const Share& share) { kernels.backward(p, g, partial_sums, share); });
+      sum_filter_gradients(p, g, partial_sums, plan.spans, context);
     });
-  });
+  }
+
+  if (!g.dinitial) return;
+  const int length = p.states.initial_len;
+  const Plan columns = make_plan(p, prefers_time(p.x, p.dim, length), length, 2);
+  if (announce(context, kernels, columns, "initial_gradients")) {
+    launch(context, kernels, columns, p.sequences * columns.blocks, 2 * state_work(p, length),
+           [&](const Share& share) { kernels.initial_gradients(p, g, share); });
+  }
 }
 
 }  // namespace causal_conv::cpu

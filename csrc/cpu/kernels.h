@@ -1,0 +1,33 @@
+// The only door between baseline code and the builds of simd/kernels.cpp.
+#pragma once
+
+#include "core/conv1d_params.h"
+#include "cpu/plan.h"
+
+namespace causal_conv::cpu {
+
+struct Kernels {
+  const char* name;
+  int real_size;  // bytes of the type that arithmetic is done in
+
+  void (*forward)(const Conv1dParams&, const Share&);
+  // Leaves each span's filter gradient in `partial_sums`: (span, tap, channel), the bias's last.
+  void (*backward)(const Conv1dParams&, const Conv1dGrads&, void* partial_sums, const Share&);
+  // The items of these two are (sequence, block).
+  void (*final_states)(const Conv1dParams&, const Share&);
+  void (*initial_gradients)(const Conv1dParams&, const Conv1dGrads&, const Share&);
+};
+
+// With one token a sequence, `y` may be `x`. Then `forward` stores each state itself, before `y`.
+CC_INLINE bool is_step(const Conv1dParams& p) {
+  return p.states.final && p.seqlen == 1 && !p.cu_seqlens;
+}
+
+// clang-format off
+namespace baseline { extern const Kernels kKernels; }  // SSE2, NEON, or what the compiler targets
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
+namespace fp64 { extern const Kernels kKernels; }  // on the baseline's instructions
+// clang-format on
+
+}  // namespace causal_conv::cpu

@@ -1,0 +1,49 @@
+#include "cpu/launch.h"
+
+#include <cstring>
+
+namespace causal_conv::cpu {
+
+bool prefers_time(const View& x, int dim, int64_t length) {
+  if (length < 12) return false;  // gathering channels beats vectors that are mostly empty
+  return dim < 8 || x.channel_stride == 0 || x.time_stride <= x.channel_stride;
+}
+
+Plan make_plan(const Conv1dParams& p, bool along_time, int length, int halos) {
+  Plan plan;
+  plan.along_time = along_time;
+  plan.length = length;
+  plan.tokens = int64_t{p.batch} * length;
+
+  // A wider filter revisits more tokens, so fewer channels of them fit the first-level cache.
+  const int channels = along_time ? 32 : p.width <= 8 ? 128 : p.width <= 32 ? 64 : 32;
+  plan.block = lesser<int64_t>(channels, round_up<int64_t>(greater(p.dim, 1), kLaneGroup));
+  plan.blocks = ceil_div<int64_t>(p.dim, plan.block);
+
+  // Each tile stages its halo afresh, so it should be several halos long.
+  const int64_t halo = lesser(p.history(), 256);
+  const int64_t tile_tokens = greater<int64_t>(along_time ? 512 : 32, round_up(4 * halo, 32));
+  plan.tile_tokens = clamp<int64_t>(length, 1, tile_tokens);
+
+  // A span loads its filters and writes its partial sums once, so it should be many filters long.
+  const int64_t span = greater(along_time ? 4096 : 256, 16 * p.width);
+  const int64_t even_spans = greater<int64_t>(ceil_div(plan.tokens, span), 1);
+  plan.span = round_up(greater<int64_t>(ceil_div(plan.tokens, even_spans), 1), kLaneGroup);
+  plan.spans = ceil_div(plan.tokens, plan.span);
+
+  const int64_t reach = int64_t{p.width - 1} * lesser(p.dilation, plan.tile_tokens);
+  const int64_t elements = (plan.tile_tokens + halos * reach) * (along_time ? 1 : plan.block);
+  plan.tile_size = round_up(elements, kLaneGroup) + kLaneGroup;
+  plan.filter_size = (p.width + 1) * plan.block;
+  return plan;
+}
+
+bool announce(Context& context, const Kernels& kernels, const Plan& plan, const char* kernel) {
+  char name[64];
+  char* end = stpcpy(name, kernels.name);
+  end = stpcpy(end, plan.along_time ? "_channel_first_" : "_channel_last_");
+  stpcpy(end, kernel);
+  return context.announce(name);
+}
+
+}  // namespace causal_conv::cpu

@@ -1,0 +1,19 @@
+// Compiled once for each instruction set, and once for fp64: see vector.h and cmake/cpu.cmake.
+#include "cpu/kernels.h"
+
+#include "cpu/simd/backward.h"
+#include "cpu/simd/forward.h"
+
+namespace causal_conv::cpu::CC_BUILD {
+
+// A constant, so that no code of this build runs before the processor has been asked.
+constinit const Kernels kKernels = {
+    .name = CC_SET_NAME,
+    .real_size = sizeof(Real),
+    .forward = forward,
+    .backward = backward,
+    .final_states = final_states,
+    .initial_gradients = initial_gradients,
+};
+
+}  // namespace causal_conv::cpu::CC_BUILD
