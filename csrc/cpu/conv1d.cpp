@@ -7,9 +7,13 @@
 namespace causal_conv::cpu {
 namespace {
 
+Extent extent(const Conv1dParams& p, int length) {
+  return {p.batch, p.dim, length, p.width, p.dilation};
+}
+
 Plan plan_tokens(const Conv1dParams& p, int length, int halos) {
   const int mean_length = p.cu_seqlens ? length / greater(p.sequences, 1) : length;
-  return make_plan(p, prefers_time(p.x, p.dim, mean_length), length, halos);
+  return make_plan(extent(p, length), prefers_time(p.x, p.dim, mean_length), halos);
 }
 
 double token_work(const Conv1dParams& p, const Plan& plan) {
@@ -61,7 +65,7 @@ void conv1d_forward(const Conv1dParams& p, Context& context) {
 
   // A pass of its own, for it may overwrite the columns that the first tokens read.
   if (!p.states.final || is_step(p)) return;
-  const Plan columns = make_plan(p, /*along_time=*/false, 1, 0);
+  const Plan columns = make_plan(extent(p, 1), /*along_time=*/false, 0);
   if (announce(context, kernels, columns, "final_states")) {
     launch(context, kernels, columns, p.sequences * columns.blocks, states,
            [&](const Share& share) { kernels.final_states(p, share); });
@@ -83,7 +87,7 @@ void conv1d_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& conte
 
   if (!g.dinitial) return;
   const int length = p.states.initial_len;
-  const Plan columns = make_plan(p, prefers_time(p.x, p.dim, length), length, 2);
+  const Plan columns = make_plan(extent(p, length), prefers_time(p.x, p.dim, length), 2);
   if (announce(context, kernels, columns, "initial_gradients")) {
     launch(context, kernels, columns, p.sequences * columns.blocks, 2 * state_work(p, length),
            [&](const Share& share) { kernels.initial_gradients(p, g, share); });

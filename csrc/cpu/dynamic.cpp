@@ -1,66 +1,47 @@
-// The formulas of dynamic convolution on torch's threads.
+// The launchers of dynamic convolution on the CPU.
 #include "core/backends.h"
-#include "core/dynamic_formula.h"
-#include "core/portable_half.h"
+#include "cpu/instruction_set.h"
+#include "cpu/launch.h"
+#include "cpu/scalar.h"
 
 namespace causal_conv::cpu {
 namespace {
 
-struct Math {
-  static float widen(Half value) { return portable::widen(value); }
-  static float widen(BFloat16 value) { return portable::widen(value); }
-  static Half to_half(float value) { return portable::to_half(value); }
-  static BFloat16 to_bfloat16(float value) { return portable::to_bfloat16(value); }
+// An item is one head, whose filters serve all its channels, `block` of them at a time.
+Plan plan_heads(const DynamicParams& p, int length) {
+  const bool along_time = prefers_time(p.x, p.channels_per_head, length);
+  Plan plan = make_plan({p.batch, p.channels_per_head, length, p.width}, along_time, 1);
+  plan.blocks = p.heads;
+  plan.filter_size = p.width * round_up<int64_t>(plan.tile_tokens, kLaneGroup) + plan.block;
+  return plan;
+}
 
-  template <class Real>
-  static Real fma(Real a, Real b, Real c) {
-    return a * b + c;
-  }
-};
-
-// Calls `body(line, row, t)`. A thread takes whole lines, so no result depends on their number.
-template <class F>
-void for_each_token(const DynamicParams& p, int lines, int length, Context& context, F body) {
-  const int64_t work = greater<int64_t>(int64_t{p.batch} * length * p.width, 1);
-  context.parallel_for(lines, ceil_div(int64_t{1} << 15, work), [&](int64_t begin, int64_t end) {
-    for (int line = static_cast<int>(begin); line < end; ++line) {
-      for (int row = 0; row < p.batch; ++row) {
-        for (int t = 0; t < length; ++t) body(line, row, t);
-      }
-    }
-  });
+double work(const DynamicParams& p, const Plan& plan) {
+  return static_cast<double>(plan.tokens) * p.dim * (p.width + kElementWork);
 }
 
 }  // namespace
 
 void dynamic_forward(const DynamicParams& p, Context& context) {
-  if (!context.announce("cpu_dynamic_forward")) return;
-  dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
-    const DynamicFormula<Math, Real> formula{p};
-    for_each_token(p, p.dim, p.out_len, context, [&](int c, int row, int t) {
-      store_any<Math>(p.y, row, c, t, formula.output(row, c, t));
-    });
-  });
+  const Kernels& kernels = kernels_for(p.x.dtype);
+  const Plan plan = plan_heads(p, p.out_len);
+  if (!announce(context, kernels, plan, "dynamic_forward")) return;
+  launch(context, kernels, plan, plan.items(), work(p, plan),
+         [&](const Share& share) { kernels.dynamic_forward(p, share); });
 }
 
 void dynamic_backward(const DynamicParams& p, const DynamicGrads& g, Context& context) {
-  if (!context.announce("cpu_dynamic_backward")) return;
+  const Kernels& kernels = kernels_for(p.x.dtype);
+  const Plan plan = plan_heads(p, p.seqlen);
+  if (!announce(context, kernels, plan, "dynamic_backward")) return;
   dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
-    const DynamicFormula<Math, Real> formula{p};
-    for_each_token(p, p.dim, p.seqlen, context, [&](int c, int row, int t) {
-      store_any<Math>(g.dx, row, c, t, formula.dx(g.dy, row, c, t));
-    });
-    for_each_token(p, p.heads, p.out_len, context, [&](int head, int row, int t) {
-      for (int tap = 0; tap < p.width; ++tap) {
-        store_any<Math>(g.dweight.tap(tap), row, head, t, formula.dweight(g.dy, row, head, tap, t));
-      }
-    });
+    Real* partial_sums = g.dbias ? context.scratch<Real>(plan.spans * p.dim) : nullptr;
+    launch(context, kernels, plan, plan.items(), 2 * work(p, plan),
+           [&](const Share& share) { kernels.dynamic_backward(p, g, partial_sums, share); });
     for (int c = 0; g.dbias && c < p.dim; ++c) {
       double sum = 0;
-      for (int row = 0; row < p.batch; ++row) {
-        for (int t = 0; t < p.out_len; ++t) sum += formula.load(g.dy, row, c, t);
-      }
-      store_any<Math>(g.dbias, 0, c, 0, sum);
+      for (int64_t span = 0; span < plan.spans; ++span) sum += partial_sums[span * p.dim + c];
+      store_any<Scalar>(g.dbias, 0, c, 0, sum);
     }
   });
 }

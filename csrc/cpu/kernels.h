@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/conv1d_params.h"
+#include "core/dynamic_params.h"
 #include "cpu/plan.h"
 
 namespace causal_conv::cpu {
@@ -16,6 +17,11 @@ struct Kernels {
   // The items of these two are (sequence, block).
   void (*final_states)(const Conv1dParams&, const Share&);
   void (*initial_gradients)(const Conv1dParams&, const Conv1dGrads&, const Share&);
+
+  // A block of these two is a head. `partial_sums` is the bias's gradient: (span, channel).
+  void (*dynamic_forward)(const DynamicParams&, const Share&);
+  void (*dynamic_backward)(const DynamicParams&, const DynamicGrads&, void* partial_sums,
+                           const Share&);
 };
 
 // With one token a sequence, `y` may be `x`. Then `forward` stores each state itself, before `y`.

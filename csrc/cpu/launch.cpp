@@ -9,32 +9,33 @@ bool prefers_time(const View& x, int dim, int64_t length) {
   return dim < 8 || x.channel_stride == 0 || x.time_stride <= x.channel_stride;
 }
 
-Plan make_plan(const Conv1dParams& p, bool along_time, int length, int halos) {
+Plan make_plan(const Extent& extent, bool along_time, int halos) {
+  const auto [batch, dim, length, width, dilation] = extent;
   Plan plan;
   plan.along_time = along_time;
   plan.length = length;
-  plan.tokens = int64_t{p.batch} * length;
+  plan.tokens = int64_t{batch} * length;
 
   // A wider filter revisits more tokens, so fewer channels of them fit the first-level cache.
-  const int channels = along_time ? 32 : p.width <= 8 ? 128 : p.width <= 32 ? 64 : 32;
-  plan.block = lesser<int64_t>(channels, round_up<int64_t>(greater(p.dim, 1), kLaneGroup));
-  plan.blocks = ceil_div<int64_t>(p.dim, plan.block);
+  const int channels = along_time ? 32 : width <= 8 ? 128 : width <= 32 ? 64 : 32;
+  plan.block = lesser<int64_t>(channels, round_up<int64_t>(greater(dim, 1), kLaneGroup));
+  plan.blocks = ceil_div<int64_t>(dim, plan.block);
 
   // Each tile stages its halo afresh, so it should be several halos long.
-  const int64_t halo = lesser(p.history(), 256);
+  const int64_t halo = lesser((width - 1) * dilation, 256);
   const int64_t tile_tokens = greater<int64_t>(along_time ? 512 : 32, round_up(4 * halo, 32));
   plan.tile_tokens = clamp<int64_t>(length, 1, tile_tokens);
 
   // A span loads its filters and writes its partial sums once, so it should be many filters long.
-  const int64_t span = greater(along_time ? 4096 : 256, 16 * p.width);
+  const int64_t span = greater(along_time ? 4096 : 256, 16 * width);
   const int64_t even_spans = greater<int64_t>(ceil_div(plan.tokens, span), 1);
   plan.span = round_up(greater<int64_t>(ceil_div(plan.tokens, even_spans), 1), kLaneGroup);
   plan.spans = ceil_div(plan.tokens, plan.span);
 
-  const int64_t reach = int64_t{p.width - 1} * lesser(p.dilation, plan.tile_tokens);
+  const int64_t reach = int64_t{width - 1} * lesser(dilation, plan.tile_tokens);
   const int64_t elements = (plan.tile_tokens + halos * reach) * (along_time ? 1 : plan.block);
   plan.tile_size = round_up(elements, kLaneGroup) + kLaneGroup;
-  plan.filter_size = (p.width + 1) * plan.block;
+  plan.filter_size = (width + 1) * plan.block;
   return plan;
 }
 

@@ -19,8 +19,12 @@ inline constexpr int kElementWork = 8, kStateWork = 6;
 // Whether vectors should run along the tokens of `x`, in sequences of about `length`.
 bool prefers_time(const View& x, int dim, int64_t length);
 
-// For rows of `length` tokens. A tile has room for `halos` times the filter's reach beside its own.
-Plan make_plan(const Conv1dParams& p, bool along_time, int length, int halos);
+struct Extent {
+  int batch, dim, length, width, dilation = 1;
+};
+
+// A tile gets room for `halos` times the filter's reach beside its own tokens.
+Plan make_plan(const Extent& extent, bool along_time, int halos);
 
 // Announces a kernel as, for example, "avx2_channel_last_forward".
 bool announce(Context& context, const Kernels& kernels, const Plan& plan, const char* kernel);

@@ -2,6 +2,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/simd/backward.h"
+#include "cpu/simd/dynamic.h"
 #include "cpu/simd/forward.h"
 
 namespace causal_conv::cpu::CC_BUILD {
@@ -14,6 +15,8 @@ constinit const Kernels kKernels = {
     .backward = backward,
     .final_states = final_states,
     .initial_gradients = initial_gradients,
+    .dynamic_forward = dynamic_forward,
+    .dynamic_backward = dynamic_backward,
 };
 
 }  // namespace causal_conv::cpu::CC_BUILD

@@ -15,20 +15,33 @@ struct Factors {
   Factors reversed() const { return {first + (count - 1) * stride, -stride, count}; }
 };
 
-template <int kVectors>
-CC_INLINE void sum_along_time(Real* to, Vector start, Factors factors, const Real* from, int step) {
+template <int kVectors, class Start, class Factor>
+CC_INLINE void sum_vectors(Real* to, int i, Start start, Factor factor, int terms, const Real* from,
+                           int64_t step) {
   Vector sums[kVectors];
   CC_UNROLL
-  for (int v = 0; v < kVectors; ++v) sums[v] = start;
-  for (int k = 0; k < factors.count; ++k, from += step) {
-    const Vector factor = splat(factors.first[k * factors.stride]);
+  for (int v = 0; v < kVectors; ++v) sums[v] = start(i + v * kLanes);
+  from += i;
+  for (int k = 0; k < terms; ++k, from += step) {
     CC_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      sums[v] = multiply_add(factor, load(from + v * kLanes), sums[v]);
+      sums[v] = multiply_add(factor(k, int64_t{i} + v * kLanes), load(from + v * kLanes), sums[v]);
     }
   }
   CC_UNROLL
-  for (int v = 0; v < kVectors; ++v) store(to + v * kLanes, sums[v]);
+  for (int v = 0; v < kVectors; ++v) store(to + i + v * kLanes, sums[v]);
+}
+
+// The vector of `to` at i is `start(i)` plus the sum of `factor(k, i)` times `from` at i + k *
+// step.
+template <class Start, class Factor>
+CC_INLINE void sum_line(Real* to, int length, Start start, Factor factor, int terms,
+                        const Real* from, int64_t step) {
+  int i = 0;
+  for (; i + 6 * kLanes < length; i += 8 * kLanes) {
+    sum_vectors<8>(to, i, start, factor, terms, from, step);
+  }
+  for (; i < length; i += 2 * kLanes) sum_vectors<2>(to, i, start, factor, terms, from, step);
 }
 
 // `kRows` rows of `to`: row r is `start`, or +0, plus the sum of factor k times the row of `from`
@@ -76,13 +89,8 @@ inline void apply_filter(const Strip& strip, Real* to, int tokens, const Real* b
                               strip.size(window.step));
   }
   const Vector start = splat(bias ? *bias : 0);
-  int i = 0;
-  for (; i + 6 * kLanes < tokens; i += 8 * kLanes) {
-    sum_along_time<8>(to + i, start, taps, window.tile + i, window.step);
-  }
-  for (; i < tokens; i += 2 * kLanes) {
-    sum_along_time<2>(to + i, start, taps, window.tile + i, window.step);
-  }
+  const auto tap = [&](int k, int64_t) { return splat(taps.first[k * taps.stride]); };
+  sum_line(to, tokens, [&](int) { return start; }, tap, taps.count, window.tile, window.step);
 }
 
 // sums[k] = the sum of a[i] * b[k][i] over `length` elements, whatever lies beyond them.
