@@ -22,7 +22,7 @@ FAMILY_OF_LAYOUT = {
     "odd_pitch": "channel_last",
     "channel_first": "channel_first",
     "mamba": "channel_first",
-    "time_slice": "staged",
+    "time_slice": "unaligned",
 }
 each_fusion = pytest.mark.parametrize("fusion", FUSIONS.values(), ids=FUSIONS)
 each_family = pytest.mark.parametrize("layout", ["channel_last", "channel_first", "time_slice"])
@@ -78,7 +78,7 @@ def test_long_tiles_of_large_inputs(gpu, layout, shape):
     "states", [{}, {"initial_spare": 0, "final_spare": 0}], ids=["stateless", "states"]
 )
 @pytest.mark.parametrize(
-    ("layout", "family"), [("channel_last", "channel_last"), ("channel_first", "staged")]
+    ("layout", "family"), [("channel_last", "channel_last"), ("channel_first", "unaligned")]
 )
 @pytest.mark.parametrize(
     "packing",
@@ -96,7 +96,7 @@ def test_packing(device, packing, layout, family, states, dilation, fusion):
 
 
 @pytest.mark.parametrize(
-    ("layout", "family"), [("channel_last", "channel_last"), ("channel_first", "staged")]
+    ("layout", "family"), [("channel_last", "channel_last"), ("channel_first", "unaligned")]
 )
 @pytest.mark.parametrize("dilation", [2, 5, 36])
 @pytest.mark.parametrize("seqlen", [3, 100, 530])
@@ -132,7 +132,7 @@ def test_decode_is_one_launch(device, state_layout, dtype, fusion):
             **fusion,
         )
         kernels = call.check(device)
-        assert kernels == ["step"] or not runs_gpu_kernels(device)
+        assert kernels in (["step"], ["decode"]) or not runs_gpu_kernels(device)
 
 
 @each_fusion
@@ -160,3 +160,19 @@ def test_fp32_weights_keep_the_tuned_kernels(device, layout):
 @pytest.mark.parametrize("layout", ["channel_last", "channel_first"])
 def test_fp64_takes_the_plain_kernels(device, layout):
     check(Prefill(layout=layout, dtype=torch.float64), device, *both_ways("plain"))
+
+
+@each_fusion
+@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+@pytest.mark.parametrize("state_layout", ["channel_first", "channel_last", "projection_slice"])
+@pytest.mark.parametrize(
+    "slots", [{}, {"slots": 5, "conv_state_indices": [4, -1, 0]}], ids=["own", "pool"]
+)
+def test_decode_as_models_call_it(device, slots, state_layout, dtype, fusion):
+    for width, spare in [(4, 1), (4, 0), (3, 1), (3, 0)]:
+        shape = {"batch": 3, "dim": 520, "width": width, "state_spare": spare}
+        check(
+            Update(**shape, state_layout=state_layout, dtype=dtype, **slots, **fusion),
+            device,
+            "decode",
+        )

@@ -22,6 +22,11 @@ struct Sequence {
   CC_INLINE int length() const { return end - begin; }
 };
 
+CC_INLINE bool has_slot_indices(const States& states) {
+  return states.read_slots || states.write_slots || states.has_initial || states.rollback ||
+         states.ring_counts;
+}
+
 CC_INLINE Sequence sequence_at(const Conv1dParams& p, int index) {
   Sequence s;
   s.index = index;
@@ -93,8 +98,9 @@ CC_INLINE int past_column(const States& states, const Sequence& s, int64_t age) 
 // Once the sequence's tokens are appended: the column of the input `age` before the next token.
 CC_INLINE int final_column(const States& states, const Sequence& s, int age) {
   if (!states.ring_counts) return states.final_len - age;
-  const int64_t column = int64_t{s.next_column} + s.length() - age + states.final_len;
-  return static_cast<int>(column % states.final_len);
+  const uint32_t turned = static_cast<uint32_t>(s.next_column) + s.length();
+  const int column = static_cast<int>(turned % states.final_len) - age;
+  return column < 0 ? column + states.final_len : column;
 }
 
 // How many of a sequence's first tokens read its initial state. Tuned kernels leave these heads

@@ -52,8 +52,7 @@ struct RowPacking {
 
 template <class T>
 CC_DEVICE T* token_address(const View& view, int channel, const RowPacking::Place& place) {
-  return static_cast<T*>(view.data) + channel * view.channel_stride +
-         place.row * view.batch_stride + place.token;
+  return element<T>(view, place.row, channel) + place.token;
 }
 
 // Zeroes the values that lie outside the row. The first one is token `first`.
@@ -92,12 +91,12 @@ struct PackWindow {
   CC_DEVICE void load(const Conv1dParams& p, int channel, const RowPacking::Place& place) {
     const bool inside = place.token < p.seqlen, follows = inside && place.token > 0;
     const T* x = token_address<T>(p.x, channel, place);
-    own.x = own.x.load_if(inside, x);
-    before.x = before.x.load_if(follows, x - kTaps);
+    own.x = own.x.fetch(inside, x);
+    before.x = before.x.fetch(follows, x - kTaps);
     if constexpr (kGated) {
       const T* gate = token_address<T>(p.in_gate, channel, place);
-      own.gate = own.gate.load_if(inside, gate);
-      before.gate = before.gate.load_if(follows, gate - kTaps);
+      own.gate = own.gate.fetch(inside, gate);
+      before.gate = before.gate.fetch(follows, gate - kTaps);
     }
   }
 
@@ -117,10 +116,9 @@ struct PackWindow {
     auto z = splat<kTokens>(filter.bias[0]);
 #pragma unroll
     for (int lag = kTaps - 1; lag >= 0; --lag) {
-      if (lag >= width && lag > 0) continue;
 #pragma unroll
       for (int i = 0; i < kTokens; ++i)
-        z[i] = Math::fma(filter.taps[lag][0], u[kTaps + i - lag], z[i]);
+        z[i] = fma_if(has_tap<kTaps>(width, lag), filter.taps[lag][0], u[kTaps + i - lag], z[i]);
     }
     return z;
   }

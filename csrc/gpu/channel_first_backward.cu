@@ -6,6 +6,12 @@ namespace {
 
 constexpr int kThreads = 128;
 
+// As many as fit a multiprocessor before registers spill: the loads in flight grow with them.
+template <class T, int kTaps, bool kGated>
+constexpr int kBlocks = kTaps == 4                 ? (kGated ? 4 : 8)
+                        : kGated || sizeof(T) == 4 ? 3
+                                                   : 5;
+
 template <class T, int kTaps, bool kGated>
 struct LoadedPack {
   using Window = PackWindow<T, kTaps, kGated>;
@@ -13,15 +19,16 @@ struct LoadedPack {
 
   RowPacking::Place place;
   Window window;
-  Tokens dy, out_gate;
+  Tokens dy, out_gate{};
 
   CC_DEVICE LoadedPack(const Conv1dParams& p, const Conv1dGrads& g, const RowPacking& packing,
                        int channel, int index)
       : place(packing.place<Window::kTokens>(p, channel, index)) {
     const bool inside = place.token < p.seqlen;
     window.load(p, channel, place);
-    dy = Tokens::load_if(inside, token_address<T>(g.dy, channel, place));
-    out_gate = Tokens::load_if(kGated && inside, token_address<T>(p.out_gate, channel, place));
+    dy = Tokens::fetch(inside, token_address<T>(g.dy, channel, place));
+    if constexpr (kGated)
+      out_gate = Tokens::fetch(inside, token_address<T>(p.out_gate, channel, place));
   }
 };
 
@@ -29,7 +36,7 @@ struct LoadedPack {
 // in flight. An input's gradient needs dz of the tokens after it: those come from the next lane,
 // and for the last lane from the step before. Each warp leaves one part of the sums.
 template <class T, int kTaps, bool kGated>
-__global__ void CC_BOUNDS(kThreads, 1)
+__global__ void CC_BOUNDS(kThreads, (kBlocks<T, kTaps, kGated>))
     backward_kernel(CC_PARAM Conv1dParams p, CC_PARAM Conv1dGrads g, CC_PARAM RowPacking packing,
                     CC_PARAM PartialSums<float> sums) {
   using Loaded = LoadedPack<T, kTaps, kGated>;
@@ -83,11 +90,10 @@ __global__ void CC_BOUNDS(kThreads, 1)
     Floats<kTokens> du{};
 #pragma unroll
     for (int lag = 0; lag < kTaps; ++lag) {
-      if (lag >= p.width && lag > 0) continue;
 #pragma unroll
       for (int i = 0; i < kTokens; ++i) {
         const float later = i + lag < kTokens ? dz[i + lag] : after[i + lag - kTokens];
-        du[i] = Math::fma(filter.taps[lag][0], later, du[i]);
+        du[i] = fma_if(has_tap<kTaps>(p.width, lag), filter.taps[lag][0], later, du[i]);
         dfilter[lag] = Math::fma(dz[i], u[kTaps + i - lag], dfilter[lag]);
         if (lag == 0) dfilter[kTaps] += dz[i];
       }
@@ -105,9 +111,9 @@ __global__ void CC_BOUNDS(kThreads, 1)
 
 // Long stretches spend least on their sums; short ones fill the GPU on a small input.
 int choose_warp_steps(const Conv1dParams& p, int pack_tokens) {
-  constexpr int64_t kWarpsWanted = 1 << 13;
+  constexpr int64_t kWarpsWanted = 1 << 14;
   const int64_t steps = int64_t{p.batch} * p.dim * RowPacking::count_packs(p, pack_tokens) / kWarp;
-  return static_cast<int>(clamp<int64_t>(steps / kWarpsWanted, 4, 8));
+  return static_cast<int>(clamp<int64_t>(steps / kWarpsWanted, 4, 16));
 }
 
 }  // namespace

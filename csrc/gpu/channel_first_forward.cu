@@ -14,7 +14,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
     forward_kernel(CC_PARAM Conv1dParams p, CC_PARAM RowPacking packing) {
   using Window = PackWindow<T, kTaps, kFusion == Fusion::kGate>;
   constexpr int kTokens = Window::kTokens;
-  const int thread = blockIdx.x * kThreads + threadIdx.x;
+  const unsigned thread = blockIdx.x * kThreads + threadIdx.x;
   const auto [channel, stretch] = packing.warps_per_channel.divide(thread / kWarp);
   if (channel >= p.dim) return;
 
@@ -29,7 +29,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
     windows[step].load(p, channel, place);
     if constexpr (kFusion != Fusion::kNone) {
       const T* side = token_address<T>(side_input<kFusion>(p), channel, place);
-      sides[step] = sides[step].load_if(place.token < p.seqlen, side);
+      sides[step] = sides[step].fetch(place.token < p.seqlen, side);
     }
   }
   const Filter<kTaps, 1> filter(p, channel);
@@ -46,7 +46,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
 }  // namespace
 
 bool channel_first_serves(const Conv1dParams& p, const Conv1dGrads& g) {
-  if (p.width > kMaxShortWidth || p.dilation != 1 || p.lead() != 0 || p.out_len != p.seqlen ||
+  if (!has_short_filter(p) || p.dilation != 1 || p.lead() != 0 || p.out_len != p.seqlen ||
       needs_tap_masks(p)) {
     return false;
   }

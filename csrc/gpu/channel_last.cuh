@@ -32,38 +32,57 @@ struct StrandTiling {
   }
 };
 
-// One thread's channels of one tensor, along a strand. Beyond the row it reads zeros.
+// The steps of a strand that a thread may touch: those inside the row, and within its own limits.
+class StepRange {
+ public:
+  // Step 0 is token `token` of a row of `length`. The limits are steps [begin, end).
+  CC_DEVICE StepRange(int token, int length, int dilation, int begin, int end)
+      : dilation_(dilation) {
+    const int low = greater(token + begin * dilation, 0);
+    offset_ = token - low;
+    count_ = greater(lesser(token + end * dilation, length) - low, 0);
+  }
+
+  CC_DEVICE bool holds(int step) const {
+    return static_cast<unsigned>(offset_ + step * dilation_) < count_;
+  }
+
+  CC_DEVICE void move(int steps) { offset_ += steps * dilation_; }
+
+ private:
+  int offset_, dilation_;
+  unsigned count_;
+};
+
+// One thread's channels of one tensor, along a strand.
 template <class T, int kChannels>
 class Strand {
  public:
   using Row = Pack<T, kChannels>;
 
-  CC_DEVICE Strand(const View& view, int row, int channel, int token, int length, int dilation)
-      : origin_(reinterpret_cast<char*>(view.at<T>(row, channel, token))),
-        step_bytes_(static_cast<int>(view.time_stride * dilation * sizeof(T))),
-        token_(token),
-        length_(length),
-        dilation_(dilation) {}
-
-  CC_DEVICE bool holds(int step) const {
-    return static_cast<unsigned>(token_ + step * dilation_) < static_cast<unsigned>(length_);
+  CC_DEVICE Strand(const View& view, uint32_t row, uint32_t channel, int token, int dilation) {
+    const T* first =
+        kChannels > 1 ? element<T>(view, row, 0) + channel : element<T>(view, row, channel);
+    const int token_bytes = static_cast<int>(view.time_stride * sizeof(T));
+    origin_ = offset_by(first, token, token_bytes);
+    step_bytes_ = token_bytes * dilation;
   }
 
-  CC_DEVICE Row load(int step, bool wanted = true) const {
-    return Row::load_if(wanted && holds(step), address(step));
+  CC_DEVICE Row load(int step, bool wanted) const { return Row::fetch(wanted, address(step)); }
+
+  CC_DEVICE void store(int step, bool wanted, const Row& row) const {
+    row.put(wanted, address(step));
   }
 
-  CC_DEVICE void store(int step, const Row& row, bool wanted = true) const {
-    if (wanted && holds(step)) row.store(address(step));
-  }
+  CC_DEVICE void prefetch(int step, bool wanted) const { prefetch_if(wanted, address(step)); }
+
+  CC_DEVICE void move(int steps) { origin_ = address(steps); }
 
  private:
-  CC_DEVICE T* address(int step) const {
-    return reinterpret_cast<T*>(origin_ + int64_t{step} * step_bytes_);
-  }
+  CC_DEVICE char* address(int step) const { return offset_by(origin_, step, step_bytes_); }
 
   char* origin_;
-  int step_bytes_, token_, length_, dilation_;
+  int step_bytes_;
 };
 
 // The masks of `kSteps` tokens from `step` on, which is a multiple of `kSteps`.
@@ -72,7 +91,7 @@ CC_DEVICE Pack<uint8_t, kSteps> load_masks(const TapMasks& masks, int strand, in
   Pack<uint8_t, kSteps> pack;
 #pragma unroll
   for (uint32_t& word : pack.words) word = all_taps(width) * 0x01010101u;
-  if (masks.data && step < masks.pitch) pack = pack.load(masks.strand(strand) + step);
+  load_global_if<kSteps>(masks.data && step < masks.pitch, masks.strand(strand) + step, pack.words);
   return pack;
 }
 

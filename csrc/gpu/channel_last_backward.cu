@@ -4,12 +4,13 @@
 namespace causal_conv::gpu {
 namespace {
 
+constexpr int kPrefetchSteps = 16;
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 
 // As many as leave room in the registers for the rows in flight.
 template <class T, int kTaps, bool kGated>
-constexpr int kMostChannels = lesser<int>((kGated ? 4 : 8) / sizeof(T), 16 / kTaps);
+constexpr int kMostChannels = lesser<int>(8 / sizeof(T), 16 / kTaps);
 
 // The walk is over the newest input of each window, and must pass every input and every output.
 CC_INLINE int walk_begin(const Conv1dParams& p) { return lesser(p.lead(), 0); }
@@ -17,138 +18,157 @@ CC_INLINE int walk_length(const Conv1dParams& p) {
   return greater(p.seqlen, p.out_len + p.lead()) - walk_begin(p);
 }
 
-// One thread's walk along its tile, `kTaps` steps at a time so that the window turns in place.
-// Each step recomputes one pre-activation, and scatters its gradient to the taps and to the
-// inputs of the window. The oldest of those inputs is then complete.
+// One thread's walk along its tile. Each step recomputes one pre-activation, and scatters its
+// gradient to the taps and to the inputs of the window. The oldest of those inputs is then
+// complete.
 template <class T, int kTaps, int kChannels, bool kGated>
-class Walker {
+class Walk {
  public:
   using Values = Floats<kChannels>;
-  using Row = Pack<T, kChannels>;
-  static constexpr int kHalo = kTaps - 1;
 
-  CC_DEVICE Walker(const Conv1dParams& p, const Conv1dGrads& g, const TapMasks& masks,
-                   StrandTiling::Tile tile, int tile_steps, int channel)
-      : p_(p), g_(g), masks_(masks), tile_(tile), channel_(channel) {
-    const int steps_left = ceil_div(walk_length(p) - tile.first_token, p.dilation);
-    steps_ = lesser(tile_steps, round_up(steps_left, kTaps));
+  Values dfilter[kTaps + 1]{};  // by lag, then the bias
+
+  CC_DEVICE Walk(const Conv1dParams& p, const Conv1dGrads& g, const StrandTiling::Tile& tile,
+                 int steps, int channel)
+      : p_(p),
+        x_(p.x, tile.row, channel, input(p, tile), p.dilation),
+        in_gate_(p.in_gate, tile.row, channel, input(p, tile), p.dilation),
+        dx_(g.dx, tile.row, channel, input(p, tile), p.dilation),
+        din_gate_(g.din_gate, tile.row, channel, input(p, tile), p.dilation),
+        dy_(g.dy, tile.row, channel, output(p, tile), p.dilation),
+        out_gate_(p.out_gate, tile.row, channel, output(p, tile), p.dilation),
+        dout_gate_(g.dout_gate, tile.row, channel, output(p, tile), p.dilation),
+        inputs_(input(p, tile), p.seqlen, p.dilation, 1 - p.width, steps + kTaps),
+        outputs_(output(p, tile), p.out_len, p.dilation, 0, steps + kTaps),
+        owned_(input(p, tile), p.seqlen, p.dilation, 0, steps) {
+#pragma unroll
+    for (int lag = 0; lag < kHalo; ++lag) raw_[lag] = load_input(-1 - lag, inputs_.holds(-1 - lag));
   }
 
-  // Calls `keep(lag, sums)` with the tile's share of each tap, and of the bias as lag `kTaps`.
-  template <class Keep>
-  CC_DEVICE void run(Keep keep) {
+  // Apart from the constructor, so that its loads are in flight with the filter's.
+  CC_DEVICE void unpack_halo() {
 #pragma unroll
-    for (int lag = 1; lag < kTaps; ++lag) raw_[kTaps - lag] = load_input(-lag, lag < p_.width);
-    Group next = load_group(0);
-    const Filter<kTaps, kChannels> filter(p_, channel_);
-#pragma unroll
-    for (int i = 1; i < kTaps; ++i) u_[i] = raw_[i].widen();
+    for (int lag = 0; lag < kHalo; ++lag) u_[lag] = raw_[lag].widen();
+  }
 
-    for (int first = 0; first <= steps_; first += kTaps) {
-      const Group group = next;
-      next = load_group(first + kTaps);
-      // The last group lies in the next tile, and is walked only to finish our last inputs.
-      if (first == steps_) {
+  // Sends `kTaps` rows from `ahead` steps on to L2. A warp's packs lie side by side, so its lanes
+  // can split the rows between them and still touch every sector.
+  CC_DEVICE void prefetch(int ahead) const {
+    const int step = ahead + threadIdx.x % kTaps;
+    x_.prefetch(step, inputs_.holds(step));
+    dy_.prefetch(step, outputs_.holds(step));
+    if constexpr (kGated) {
+      in_gate_.prefetch(step, inputs_.holds(step));
+      out_gate_.prefetch(step, outputs_.holds(step));
+    }
+  }
+
+  // `kTaps` steps, after which the window is back in the registers where it began.
+  CC_DEVICE void advance(const Filter<kTaps, kChannels>& filter, Pack<uint8_t, kTaps> masks) {
+    if (all_regular(masks, p_.width) && outputs_.holds(0) && inputs_.holds(0) &&
+        outputs_.holds(kHalo) && inputs_.holds(kHalo)) {
+      Token tokens[kTaps];
 #pragma unroll
-        for (int lag = 0; lag <= kTaps; ++lag) keep(lag, dfilter_[lag]);
-      }
+      for (int i = 0; i < kTaps; ++i) tokens[i] = load_token(i, true, true);
+      with_activation(kGated ? Activation::kNone : p_.activation, [&](auto activation) CC_INLINED {
 #pragma unroll
-      for (int i = 0; i < kTaps; ++i) advance(filter, group, first, i);
+        for (int i = 0; i < kTaps; ++i) step<true>(filter, activation.value, tokens[i], 0, i);
+      });
+      return move(kTaps);
+    }
+    uint64_t rest = masks.words[0] | uint64_t{masks.words[kTaps / 8]} << 32;
+#pragma unroll 1
+    for (int i = 0; i < kTaps; ++i, rest >>= 8) {
+      const uint32_t mask =
+          outputs_.holds(0) && is_live(static_cast<uint32_t>(rest)) ? rest & 0xff : 0;
+      step<false>(filter, p_.activation, load_token(0, inputs_.holds(0), outputs_.holds(0)), mask,
+                  0);
+      move(1);
     }
   }
 
  private:
-  struct Group {
-    Input<T, kChannels, kGated> inputs[kTaps];
-    Row dy[kTaps], out_gates[kTaps];
-    Pack<uint8_t, kTaps> masks;
+  static constexpr int kHalo = kTaps - 1;
+  using Row = Pack<T, kChannels>;
+  using Raw = Input<T, kChannels, kGated>;
+  struct Token {
+    Raw input;
+    Row dy, out_gate;
   };
 
-  CC_DEVICE Strand<T, kChannels> inputs(const View& view) const {
-    return {view, tile_.row, channel_, tile_.first_token + walk_begin(p_), p_.seqlen, p_.dilation};
+  static CC_DEVICE int input(const Conv1dParams& p, const StrandTiling::Tile& tile) {
+    return tile.first_token + walk_begin(p);
+  }
+  static CC_DEVICE int output(const Conv1dParams& p, const StrandTiling::Tile& tile) {
+    return input(p, tile) - p.lead();
   }
 
-  CC_DEVICE Strand<T, kChannels> outputs(const View& view) const {
-    const int token = tile_.first_token + walk_begin(p_) - p_.lead();
-    return {view, tile_.row, channel_, token, p_.out_len, p_.dilation};
+  CC_DEVICE Raw load_input(int i, bool wanted) const {
+    return {x_.load(i, wanted), kGated ? in_gate_.load(i, wanted) : Row{}};
   }
 
-  CC_DEVICE Input<T, kChannels, kGated> load_input(int step, bool wanted) const {
-    return {inputs(p_.x).load(step, wanted), inputs(p_.in_gate).load(step, kGated && wanted)};
+  CC_DEVICE Token load_token(int i, bool has_input, bool has_output) const {
+    return {load_input(i, has_input), dy_.load(i, has_output),
+            kGated ? out_gate_.load(i, has_output) : Row{}};
   }
 
-  CC_DEVICE Group load_group(int first) const {
-    Group group;
+  CC_DEVICE void move(int steps) {
+    x_.move(steps), in_gate_.move(steps), dx_.move(steps), din_gate_.move(steps);
+    dy_.move(steps), out_gate_.move(steps), dout_gate_.move(steps);
+    inputs_.move(steps), outputs_.move(steps), owned_.move(steps);
+  }
+
+  // With `kRegular` every tap counts, and `mask` is not read.
+  template <bool kRegular>
+  CC_DEVICE void step(const Filter<kTaps, kChannels>& filter, Activation activation,
+                      const Token& token, uint32_t mask, int i) {
+    const bool live = kRegular || is_live(mask);
+    const auto counted = [&](int lag) {
+      return kRegular ? has_tap<kTaps>(p_.width, lag) : counts(mask, lag);
+    };
 #pragma unroll
-    for (int i = 0; i < kTaps; ++i) {
-      const bool wanted = first <= steps_ - (i == kHalo);
-      group.inputs[i] = load_input(first + i, wanted);
-      group.dy[i] = outputs(g_.dy).load(first + i, wanted);
-      group.out_gates[i] = outputs(p_.out_gate).load(first + i, kGated && wanted);
-    }
-    group.masks = load_masks<kTaps>(masks_, tile_.strand, tile_.first_step + first, p_.width);
-    return group;
-  }
+    for (int lag = kHalo; lag > 0; --lag)
+      raw_[lag] = raw_[lag - 1], u_[lag] = u_[lag - 1], du_[lag] = du_[lag - 1];
+    raw_[0] = live ? token.input : Raw{};  // padding may hold NaN, which its du of 0 would not hide
+    u_[0] = token.input.widen();
+    du_[0] = {};
 
-  CC_DEVICE void advance(const Filter<kTaps, kChannels>& filter, const Group& group, int first,
-                         int i) {
-    const int step = first + i;
-    const auto slot = [i](int lag) { return (i + kTaps - lag) % kTaps; };
-    const uint32_t mask =
-        is_live(group.masks[i]) && outputs(g_.dy).holds(step) ? group.masks[i] : 0;
-    u_[i] = group.inputs[i].widen();
-    // A padding token's gradients are 0 times these, and it may hold NaN.
-    if constexpr (kGated) raw_[i] = is_live(mask) ? group.inputs[i] : Input<T, kChannels, kGated>{};
-
-    Values dz = group.dy[i].widen();
-    if (kGated || p_.activation != Activation::kNone) {
-      Values z = multiply_add(filter.taps[0], u_[i], filter.bias);
+    Values dz = token.dy.widen();
+    if (kGated || activation != Activation::kNone) {
+      Values z = filter.bias;
 #pragma unroll
-      for (int lag = 1; lag < kTaps; ++lag) {
-        if (counts(mask, lag)) z = multiply_add(filter.taps[lag], u_[slot(lag)], z);
-      }
-      if constexpr (kGated) {
-        outputs(g_.dout_gate)
-            .store(step, Row::narrow(keep_if(is_live(mask), dz * z)), first < steps_);
-        dz = dz * group.out_gates[i].widen();
-      } else {
-        dz = activation_gradients(p_.activation, z, dz);
-      }
+      for (int lag = 0; lag < kTaps; ++lag)
+        z = multiply_add_if(counted(lag), filter.taps[lag], u_[lag], z);
+      if constexpr (kGated)
+        dout_gate_.store(i, owned_.holds(i), Row::narrow(keep_if(live, dz * z)));
+      dz = kGated ? dz * token.out_gate.widen() : activation_gradients(activation, z, dz);
     }
 
-    du_[i] = {};
-    if (is_live(mask)) dfilter_[kTaps] = dfilter_[kTaps] + dz;
+    dfilter[kTaps] = dfilter[kTaps] + keep_if(live, dz);
 #pragma unroll
     for (int lag = 0; lag < kTaps; ++lag) {
-      if (!counts(mask, lag)) continue;
-      dfilter_[lag] = multiply_add(dz, u_[slot(lag)], dfilter_[lag]);
-      du_[slot(lag)] = multiply_add(dz, filter.taps[lag], du_[slot(lag)]);
+      // The sums of taps that the filter lacks are never stored, so they need no mask.
+      dfilter[lag] = multiply_add_if(kRegular || counted(lag), dz, u_[lag], dfilter[lag]);
+      du_[lag] = multiply_add_if(counted(lag), dz, filter.taps[lag], du_[lag]);
     }
 
-    const int oldest = slot(kHalo);
-    const bool ours = i == kHalo ? first < steps_ : first > 0;
-    if constexpr (kGated) {
-      inputs(g_.dx).store(step - kHalo, Row::narrow(du_[oldest] * raw_[oldest].gate.widen()), ours);
-      inputs(g_.din_gate)
-          .store(step - kHalo, Row::narrow(du_[oldest] * raw_[oldest].x.widen()), ours);
-    } else {
-      inputs(g_.dx).store(step - kHalo, Row::narrow(du_[oldest]), ours);
-    }
+    const bool owned = owned_.holds(i - kHalo);
+    dx_.store(i - kHalo, owned,
+              Row::narrow(kGated ? du_[kHalo] * raw_[kHalo].gate.widen() : du_[kHalo]));
+    if constexpr (kGated)
+      din_gate_.store(i - kHalo, owned, Row::narrow(du_[kHalo] * raw_[kHalo].x.widen()));
   }
 
   const Conv1dParams& p_;
-  const Conv1dGrads& g_;
-  const TapMasks& masks_;
-  StrandTiling::Tile tile_;
-  int channel_, steps_;
-  Input<T, kChannels, kGated> raw_[kTaps]{};  // the window, by step modulo kTaps
+  Strand<T, kChannels> x_, in_gate_, dx_, din_gate_, dy_, out_gate_, dout_gate_;
+  StepRange inputs_, outputs_, owned_;
+  Raw raw_[kTaps]{};  // the window, by lag
   Values u_[kTaps]{}, du_[kTaps]{};
-  Values dfilter_[kTaps + 1]{};
 };
 
 // A block takes 32 packs of channels through `kWarps` tiles, a warp each, and leaves one part.
 template <class T, int kTaps, int kChannels, bool kGated>
-__global__ void CC_BOUNDS(kThreads, 1)
+__global__ void CC_BOUNDS(kThreads, kGated ? 3 : 4)
     backward_kernel(CC_PARAM Conv1dParams p, CC_PARAM Conv1dGrads g, CC_PARAM StrandTiling tiling,
                     CC_PARAM Divisor columns, CC_PARAM TapMasks masks,
                     CC_PARAM PartialSums<float> sums) {
@@ -162,18 +182,43 @@ __global__ void CC_BOUNDS(kThreads, 1)
   await_prior_kernels();
   if (warp < tiles && channel < p.dim) {
     const auto tile = tiling.tile(part * kWarps + warp, p.dilation);
-    float* ours = warp_sums + warp * kSumsPerWarp + lane * kChannels;
-    Walker<T, kTaps, kChannels, kGated>(p, g, masks, tile, tiling.tile_steps, channel)
-        .run([&](int lag, const Floats<kChannels>& values) {
-          Pack<float, kChannels>::narrow(values).store(ours + lag * kBlockChannels);
-        });
+    const int steps_left = ceil_div(walk_length(p) - tile.first_token, p.dilation);
+    const int steps = lesser(tiling.tile_steps, round_up(steps_left, kTaps));
+    const auto masks_at = [&](int step) {
+      return load_masks<kTaps>(masks, tile.strand, tile.first_step + step, p.width);
+    };
+    Walk<T, kTaps, kChannels, kGated> walk(p, g, tile, steps, channel);
+#pragma unroll
+    for (int ahead = 0; ahead < kPrefetchSteps; ahead += kTaps) walk.prefetch(ahead);
+    auto next_masks = masks_at(0);
+    const Filter<kTaps, kChannels> filter(p, channel);
+    walk.unpack_halo();
+
+#pragma unroll 1
+    for (int step = 0; step <= steps; step += kTaps) {
+      // The last steps lie in the next tile, and are walked only to finish our last inputs.
+      if (step == steps) {
+        float* ours = warp_sums + warp * kSumsPerWarp + lane * kChannels;
+#pragma unroll
+        for (int lag = 0; lag <= kTaps; ++lag) {
+          Pack<float, kChannels>::narrow(walk.dfilter[lag]).store(ours + lag * kBlockChannels);
+        }
+      }
+      const auto group_masks = next_masks;
+      next_masks = masks_at(step + kTaps);
+      walk.prefetch(kPrefetchSteps);
+      walk.advance(filter, group_masks);
+    }
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < kSumsPerWarp; i += kThreads) {
+#pragma unroll 1
+  for (unsigned i = threadIdx.x; i < kSumsPerWarp; i += kThreads) {
     const int target = first_channel + i % kBlockChannels;
     if (target >= p.dim) continue;
     float sum = 0;
-    for (int other = 0; other < tiles; ++other) sum += warp_sums[other * kSumsPerWarp + i];
+#pragma unroll
+    for (int other = 0; other < kWarps; ++other)
+      if (other < tiles) sum += warp_sums[other * kSumsPerWarp + i];
     sums.store_by_lag(part, i / kBlockChannels, kTaps, target, sum);
   }
 }

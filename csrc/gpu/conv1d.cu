@@ -19,7 +19,7 @@ struct Family {
 const Family* choose_family(const Conv1dParams& p, const Conv1dGrads& g) {
   static const Family families[] = {
       {channel_first_serves, channel_first_forward, channel_first_backward},
-      {staged_serves, staged_forward, staged_backward},
+      {unaligned_serves, unaligned_forward, unaligned_backward},
       {channel_last_serves, channel_last_forward, channel_last_backward},
   };
   // Tuned kernels count tokens in an int, and look a tile and a history beyond both ends.
@@ -39,6 +39,7 @@ const Family* choose_family(const Conv1dParams& p, const Conv1dGrads& g) {
 
 void conv1d_forward(const Conv1dParams& p, Context& context) {
   if (p.dim == 0) return;
+  if (decode_serves(p)) return decode(p, context);
   const bool stateful = p.states.initial || p.states.final;
   const bool steps = stateful && step_serves(p);
   if (steps && !p.cu_seqlens && p.seqlen <= kMaxStepTokens) return step(p, p.seqlen, context);

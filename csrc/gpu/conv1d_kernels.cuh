@@ -20,11 +20,15 @@ void channel_first_forward(const Conv1dParams& p, Context& context);
 PartialSums<float> channel_first_backward(const Conv1dParams& p, const Conv1dGrads& g,
                                           int spare_parts, Context& context);
 
-// Widths up to 8 on the other channel-first rows, by way of shared memory.
-bool staged_serves(const Conv1dParams& p, const Conv1dGrads& g);
-void staged_forward(const Conv1dParams& p, Context& context);
-PartialSums<float> staged_backward(const Conv1dParams& p, const Conv1dGrads& g, int spare_parts,
-                                   Context& context);
+// Widths up to 8 on the other channel-first rows.
+bool unaligned_serves(const Conv1dParams& p, const Conv1dGrads& g);
+void unaligned_forward(const Conv1dParams& p, Context& context);
+PartialSums<float> unaligned_backward(const Conv1dParams& p, const Conv1dGrads& g, int spare_parts,
+                                      Context& context);
+
+// One token a sequence, as models and servers lay it out.
+bool decode_serves(const Conv1dParams& p);
+void decode(const Conv1dParams& p, Context& context);
 
 // Computes the first `tokens` of each sequence from its state, and stores the final state.
 bool step_serves(const Conv1dParams& p);

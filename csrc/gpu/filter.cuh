@@ -14,57 +14,85 @@ void dispatch_taps(int width, F&& f) {
   dispatch_value<4, kMaxShortWidth>(width <= 4 ? 4 : kMaxShortWidth, f);
 }
 
-// The filters of `kChannels` neighbouring channels.
+// Spelled out so that the compiler tests only the lags that some width of the class lacks.
+template <int kTaps>
+CC_DEVICE bool has_tap(int width, int lag) {
+  return lag <= (kTaps == 4 ? 0 : 4) || lag < width;
+}
+
+// Whether a Filter can load the call's weight and bias.
+inline bool has_short_filter(const Conv1dParams& p) {
+  constexpr int64_t kMaxStride = INT32_MAX / 4 / (2 * kMaxShortWidth);
+  return p.width <= kMaxShortWidth && p.weight.dtype != DType::kDouble &&
+         p.bias.dtype != DType::kDouble &&
+         greater(greater(p.weight.channel_stride, p.weight.time_stride), p.bias.channel_stride) <=
+             kMaxStride;
+}
+
+// The filters of `kChannels` neighbouring channels, read through their run-time dtypes.
+// Constructing one waits for its loads, so issue the others first.
 template <int kTaps, int kChannels>
 struct Filter {
   // By lag: 0 is the newest tap. Unused ones are -0, which times a masked +0 changes no sum.
   Floats<kChannels> taps[kTaps];
   Floats<kChannels> bias;
 
-  CC_DEVICE Filter(const Conv1dParams& p, int channel) {
-    with_element_type(p.weight.dtype, [&](auto tag) { load_taps(tag, p, channel); });
-    bias = {};
-    if (!p.bias) return;
-    with_element_type(p.bias.dtype, [&](auto tag) {
-      const auto* first = p.bias.at<typename decltype(tag)::type>(0, channel, 0);
+  CC_DEVICE Filter(const Conv1dParams& p, uint32_t channel) {
+    const bool wide = p.bias.dtype == DType::kFloat;
+    const int stride = static_cast<int>(p.bias.channel_stride) * (wide ? 4 : 2);
+    const char* first = offset_by(p.bias.data, channel, stride);
+    uint32_t bits[kChannels]{};
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c) bias[c] = Math::widen(first[c * p.bias.channel_stride]);
-    });
+    for (int c = 0; c < kChannels; ++c) {
+      const char* address = c ? offset_by(first, c, stride) : first;
+      load_global_if<4>(p.bias && wide, address, bits + c);
+      load_global_if<2>(p.bias && !wide, address, bits + c);
+    }
+
+    if (p.weight.dtype == DType::kBFloat16) {
+      load_taps<BFloat16>(p, channel);
+    } else if (p.weight.dtype == DType::kFloat) {
+      load_taps<float>(p, channel);
+    } else {
+      load_taps<Half>(p, channel);
+    }
+
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) {
+      bias[c] = p.bias.dtype == DType::kHalf ? half_to_float(static_cast<uint16_t>(bits[c]))
+                                             : bit_cast<float>(bits[c] << (wide ? 0 : 16));
+    }
   }
 
  private:
-  // One branch around all the loads, so that they are in flight together.
-  template <class F>
-  static CC_DEVICE void with_element_type(DType dtype, F f) {
-    if (dtype == DType::kBFloat16) return f(Tag<BFloat16>{});
-    if (dtype == DType::kFloat) return f(Tag<float>{});
-    if (dtype == DType::kHalf) return f(Tag<Half>{});
-    f(Tag<double>{});
-  }
-
   template <class W>
-  CC_DEVICE void load_taps(Tag<W>, const Conv1dParams& p, int channel) {
+  CC_DEVICE void load_taps(const Conv1dParams& p, uint32_t channel) {
     const View& weight = p.weight;
     const bool shared = p.channels_per_filter != 1;  // then by all of these channels
-    const W* first = weight.at<W>(0, shared ? channel / p.channels_per_filter : channel, 0);
-    if constexpr (sizeof(W) <= 4) {
-      if (!shared && p.width == kTaps && weight.time_stride == 1 &&
-          weight.channel_stride == kTaps && reinterpret_cast<uintptr_t>(weight.data) % 16 == 0) {
-        const auto dense = Pack<W, kTaps * kChannels>::load(first).widen();
+    const int filter_stride = static_cast<int>(weight.channel_stride * sizeof(W));
+    const int tap_stride = static_cast<int>(weight.time_stride * sizeof(W));
+    if (!shared && p.width == kTaps && tap_stride == sizeof(W) &&
+        filter_stride == kTaps * sizeof(W) && reinterpret_cast<uintptr_t>(weight.data) % 16 == 0) {
+      const auto dense = Pack<W, kTaps * kChannels>::load(static_cast<const W*>(weight.data) +
+                                                          size_t{channel} * kTaps)
+                             .widen();
 #pragma unroll
-        for (int i = 0; i < kTaps * kChannels; ++i)
-          taps[kTaps - 1 - i % kTaps][i / kTaps] = dense[i];
-        return;
-      }
+      for (int i = 0; i < kTaps * kChannels; ++i) taps[kTaps - 1 - i % kTaps][i / kTaps] = dense[i];
+      return;
     }
-    const int64_t channel_stride = shared ? 0 : weight.channel_stride;
+    if (shared) channel /= p.channels_per_filter;
+    const char* newest =
+        offset_by(weight.data, channel, filter_stride) + (p.width - 1) * tap_stride;
+    const Pack<W, 1> unused{sizeof(W) == 4 ? 0x80000000u : 0x8000u};
 #pragma unroll
-    for (int lag = 0; lag < kTaps; ++lag) {
-      const W* tap = first + greater(p.width - 1 - lag, 0) * weight.time_stride;
+    for (int c = 0; c < kChannels; ++c) {
+      const char* ours = c ? offset_by(newest, c, shared ? 0 : filter_stride) : newest;
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c) {
-        const float value = Math::widen(tap[c * channel_stride]);
-        taps[lag][c] = lag < p.width ? value : -0.0f;
+      for (int lag = 0; lag < kTaps; ++lag) {
+        Pack<W, 1> tap = unused;
+        load_global_if<sizeof(W)>(lag < p.width, lag ? offset_by(ours, -lag, tap_stride) : ours,
+                                  tap.words);
+        taps[lag][c] = tap.widen()[0];
       }
     }
   }

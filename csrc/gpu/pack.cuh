@@ -37,6 +37,14 @@ CC_DEVICE Floats<N> multiply_add(const Floats<N>& a, const Floats<N>& b, Floats<
 }
 
 template <int N>
+CC_DEVICE Floats<N> multiply_add_if(bool wanted, const Floats<N>& a, const Floats<N>& b,
+                                    Floats<N> c) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) c[i] = fma_if(wanted, a[i], b[i], c[i]);
+  return c;
+}
+
+template <int N>
 CC_DEVICE Floats<N> splat(float value) {
   Floats<N> result;
 #pragma unroll
@@ -54,16 +62,19 @@ CC_DEVICE Floats<N> keep_if(bool keep, Floats<N> a) {
 
 template <int N>
 CC_DEVICE Floats<N> activate_all(Activation activation, Floats<N> z) {
-  if (activation == Activation::kNone) return z;
+  with_activation(activation, [&](auto constant) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) z[i] = activate<Math>(activation, z[i]);
+    for (int i = 0; i < N; ++i) z[i] = activate<Math>(constant.value, z[i]);
+  });
   return z;
 }
 
 template <int N>
 CC_DEVICE Floats<N> activation_gradients(Activation activation, const Floats<N>& z, Floats<N> dy) {
+  with_activation(activation, [&](auto constant) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) dy[i] = activation_gradient<Math>(activation, z[i], dy[i]);
+    for (int i = 0; i < N; ++i) dy[i] = activation_gradient<Math>(constant.value, z[i], dy[i]);
+  });
   return dy;
 }
 
@@ -72,6 +83,7 @@ template <class T, int N>
 struct Pack {
   static constexpr int kBytes = N * sizeof(T);
   static constexpr int kWords = ceil_div(kBytes, 4);
+  static constexpr int kAccessBytes = lesser(kBytes & -kBytes, 16);  // and so its alignment
 
   uint32_t words[kWords];
 
@@ -117,6 +129,24 @@ struct Pack {
     }
   }
 
+  // Global memory only, and never a branch. What is not loaded is zero.
+  static CC_DEVICE Pack fetch(bool wanted, const void* address) {
+    Pack pack{};
+#pragma unroll
+    for (int i = 0; i < kBytes; i += kAccessBytes) {
+      load_global_if<kAccessBytes>(wanted, static_cast<const char*>(address) + i,
+                                   pack.words + i / 4);
+    }
+    return pack;
+  }
+
+  CC_DEVICE void put(bool wanted, void* address) const {
+#pragma unroll
+    for (int i = 0; i < kBytes; i += kAccessBytes) {
+      store_global_if<kAccessBytes>(wanted, static_cast<char*>(address) + i, words + i / 4);
+    }
+  }
+
   CC_DEVICE T operator[](int i) const {
     if constexpr (sizeof(T) == 4) {
       return bit_cast<T>(words[i]);
@@ -125,6 +155,21 @@ struct Pack {
     } else {
       return static_cast<T>(words[i / 4] >> i % 4 * 8);
     }
+  }
+
+  // The pack whose element `i` is `element(i)`, bit for bit.
+  template <class F>
+  static CC_DEVICE Pack gather(F element) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (sizeof(T) == 4) {
+        pack.words[i] = bit_cast<uint32_t>(element(i));
+      } else {
+        pack.words[i] = element(2 * i).bits | uint32_t{element(2 * i + 1).bits} << 16;
+      }
+    }
+    return pack;
   }
 
   CC_DEVICE Floats<N> widen() const {
@@ -153,6 +198,12 @@ struct Pack {
     return pack;
   }
 };
+
+// `View::at` for indices that are not negative, which halves the multiplications.
+template <class T>
+CC_DEVICE T* element(const View& view, uint32_t row, uint32_t channel, uint32_t t = 0) {
+  return view.at<T>(row, channel, t);
+}
 
 inline bool is_aligned(const void* address, int64_t bytes) {
   return reinterpret_cast<uintptr_t>(address) % bytes == 0;

@@ -22,6 +22,8 @@
 #include "core/portable_half.h"
 
 #define CC_DEVICE __device__ __forceinline__
+// For a lambda that takes registers by reference: a real call would move them to the stack.
+#define CC_INLINED __attribute__((always_inline))
 
 // The CUDA architecture being compiled for, or 0.
 #if defined(CC_CUDA) && defined(__CUDA_ARCH__)
@@ -124,7 +126,108 @@ CC_DEVICE void store_vector(void* address, Vector value) {
 #endif
 }
 
+// `base + index * stride` bytes. Left alone, nvcc spends three to five instructions on this one.
+CC_DEVICE char* offset_by(const void* base, int index, int stride) {
+#ifdef CC_CUDA
+  char* address;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
+  return address;
+#else
+  return const_cast<char*>(static_cast<const char*>(base)) + int64_t{index} * stride;
+#endif
+}
+
+template <int kBytes>
+using VectorOf = std::conditional_t<
+    kBytes == 16, uint4,
+    std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+
+// An instruction under a predicate, which is operand `n`. An `if` would often become a branch, and
+// a branch keeps the compiler from overlapping one token's work with the next one's.
+#define CC_PTX_IF(n, instruction) "{.reg .pred p; setp.ne.u32 p, %" #n ", 0; @p " instruction ";}"
+
+// Moves 2, 4, 8 or 16 aligned bytes of global memory into `words`, or leaves those as they are.
+template <int kBytes>
+CC_DEVICE void load_global_if(bool wanted, const void* address, uint32_t* words) {
+#ifdef CC_CUDA
+  const uint32_t flag = wanted;
+  if constexpr (kBytes == 2) {
+    asm volatile(CC_PTX_IF(2, "ld.global.u16 %0, [%1]")
+                 : "+r"(words[0])
+                 : "l"(address), "r"(flag)
+                 : "memory");
+  } else if constexpr (kBytes == 4) {
+    asm volatile(CC_PTX_IF(2, "ld.global.u32 %0, [%1]")
+                 : "+r"(words[0])
+                 : "l"(address), "r"(flag)
+                 : "memory");
+  } else if constexpr (kBytes == 8) {
+    asm volatile(CC_PTX_IF(3, "ld.global.v2.u32 {%0, %1}, [%2]")
+                 : "+r"(words[0]), "+r"(words[1])
+                 : "l"(address), "r"(flag)
+                 : "memory");
+  } else {
+    asm volatile(CC_PTX_IF(5, "ld.global.v4.u32 {%0, %1, %2, %3}, [%4]")
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "l"(address), "r"(flag)
+                 : "memory");
+  }
+#else
+  if (!wanted) return;
+  const auto vector = load_vector<VectorOf<kBytes>>(address);
+  if constexpr (kBytes == 2) {
+    words[0] = vector;
+  } else {
+    __builtin_memcpy(words, &vector, kBytes);
+  }
+#endif
+}
+
+template <int kBytes>
+CC_DEVICE void store_global_if(bool wanted, void* address, const uint32_t* words) {
+#ifdef CC_CUDA
+  const uint32_t flag = wanted;
+  if constexpr (kBytes == 2) {
+    asm volatile(CC_PTX_IF(0, "st.global.u16 [%1], %2")::"r"(flag), "l"(address), "r"(words[0])
+                 : "memory");
+  } else if constexpr (kBytes == 4) {
+    asm volatile(CC_PTX_IF(0, "st.global.u32 [%1], %2")::"r"(flag), "l"(address), "r"(words[0])
+                 : "memory");
+  } else if constexpr (kBytes == 8) {
+    asm volatile(CC_PTX_IF(0, "st.global.v2.u32 [%1], {%2, %3}")::"r"(flag), "l"(address),
+                 "r"(words[0]), "r"(words[1])
+                 : "memory");
+  } else {
+    asm volatile(CC_PTX_IF(0, "st.global.v4.u32 [%1], {%2, %3, %4, %5}")::"r"(flag), "l"(address),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+  }
+#else
+  if (!wanted) return;
+  VectorOf<kBytes> vector;
+  __builtin_memcpy(static_cast<void*>(&vector), words, kBytes);
+  store_vector(address, vector);
+#endif
+}
+
+// Starts to bring the memory at `address` into L2. It takes no register, so it can run far ahead.
+CC_DEVICE void prefetch_if([[maybe_unused]] bool wanted, [[maybe_unused]] const void* address) {
+#ifdef CC_CUDA
+  asm volatile(CC_PTX_IF(0, "prefetch.global.L2 [%1]")::"r"(uint32_t{wanted}), "l"(address));
+#endif
+}
+
 // ---- Arithmetic ----
+
+// a * b + c, or c.
+CC_DEVICE float fma_if(bool wanted, float a, float b, float c) {
+#ifdef CC_CUDA
+  asm(CC_PTX_IF(3, "fma.rn.f32 %0, %1, %2, %0") : "+f"(c) : "f"(a), "f"(b), "r"(uint32_t{wanted}));
+  return c;
+#else
+  return wanted ? __builtin_fmaf(a, b, c) : c;
+#endif
+}
 
 CC_DEVICE float half_to_float(uint16_t bits) {
 #if defined(CC_CUDA)

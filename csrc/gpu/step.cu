@@ -1,5 +1,5 @@
-// Decode, and the heads and final states of longer calls. A thread holds the whole state of its
-// channels in registers: it has read its slot before it writes one, so nothing can race.
+// Short updates, and the heads and final states of longer calls. A thread holds the whole state of
+// its channels in registers: it has read its slot before it writes one, so nothing can race.
 #include "core/sequence.h"
 #include "gpu/conv1d_kernels.cuh"
 #include "gpu/filter.cuh"
@@ -8,7 +8,7 @@ namespace causal_conv::gpu {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kPackChannels = 2;
+constexpr int kPackChannels = 4;
 constexpr int kMaxColumns = 8;
 
 // How a thread moves its channels of a slot.
@@ -18,34 +18,39 @@ enum class StateAccess : uint8_t {
   kByElement,
 };
 
-// The last `kColumns` inputs of a thread's channels, newest first.
+// The last `kColumns` inputs of a thread's channels. Loading and unpacking are apart, so that all
+// of a thread's loads are in flight together: at batch 1, their latency is the kernel's time.
 template <class T, int kColumns, int kChannels, StateAccess kAccess>
-struct Window {
-  using Whole = Pack<T, kColumns * kChannels>;
-  using Column = Pack<T, kChannels>;
+class Window {
+ public:
+  Floats<kChannels> past[kColumns];  // newest first
 
-  Floats<kChannels> past[kColumns]{};
-
-  CC_DEVICE void load(const States& states, const Sequence& s, int channel) {
+  CC_DEVICE Window(const States& states, const Sequence& s, int channel) {
     const View& pool = states.initial;
+    const T* first = element<T>(pool, s.read_slot, channel);
     if constexpr (kAccess == StateAccess::kWhole) {
-      const auto all =
-          Whole::load_if(s.read_slot >= 0, pool.at<T>(s.read_slot, channel, 0)).widen();
-#pragma unroll
-      for (int i = 0; i < kColumns * kChannels; ++i)
-        past[kColumns - 1 - i % kColumns][i / kColumns] = all[i];
+      whole_ = Whole::fetch(s.read_slot >= 0, first);
     } else {
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) {
         const int column = past_column(states, s, i + 1);
         if constexpr (kAccess == StateAccess::kByColumn) {
-          past[i] = Column::load_if(column >= 0, pool.at<T>(s.read_slot, channel, column)).widen();
-        } else if (column >= 0) {
-#pragma unroll
-          for (int c = 0; c < kChannels; ++c)
-            past[i][c] = load_any<Math, float>(pool, s.read_slot, channel + c, column);
+          columns_[i] = Column::fetch(column >= 0, offset_by(first, column, column_bytes(pool)));
+        } else {
+          past[i][0] = column >= 0 ? load_any<Math, float>(pool, s.read_slot, channel, column) : 0;
         }
       }
+    }
+  }
+
+  CC_DEVICE void unpack() {
+    if constexpr (kAccess == StateAccess::kWhole) {
+      const auto all = whole_.widen();
+#pragma unroll
+      for (int i = 0; i < kElements; ++i) past[kColumns - 1 - i % kColumns][i / kColumns] = all[i];
+    } else if constexpr (kAccess == StateAccess::kByColumn) {
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) past[i] = columns_[i].widen();
     }
   }
 
@@ -57,28 +62,38 @@ struct Window {
 
   CC_DEVICE void store(const States& states, const Sequence& s, int channel) const {
     const View& pool = states.final;
+    T* first = element<T>(pool, s.write_slot, channel);
     if constexpr (kAccess == StateAccess::kWhole) {
-      Floats<kColumns * kChannels> all;
+      Floats<kElements> all;
 #pragma unroll
-      for (int i = 0; i < kColumns * kChannels; ++i)
-        all[i] = past[kColumns - 1 - i % kColumns][i / kColumns];
-      Whole::narrow(all).store(pool.at<T>(s.write_slot, channel, 0));
+      for (int i = 0; i < kElements; ++i) all[i] = past[kColumns - 1 - i % kColumns][i / kColumns];
+      Whole::narrow(all).put(true, first);
     } else {
       int column = final_column(states, s, 1);
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) {
-        if (i >= states.final_len) break;
         if constexpr (kAccess == StateAccess::kByColumn) {
-          Column::narrow(past[i]).store(pool.at<T>(s.write_slot, channel, column));
-        } else {
-#pragma unroll
-          for (int c = 0; c < kChannels; ++c)
-            store_any<Math>(pool, s.write_slot, channel + c, column, past[i][c]);
+          Column::narrow(past[i]).put(i < states.final_len,
+                                      offset_by(first, column, column_bytes(pool)));
+        } else if (i < states.final_len) {
+          store_any<Math>(pool, s.write_slot, channel, column, past[i][0]);
         }
         column = (column == 0 ? states.final_len : column) - 1;
       }
     }
   }
+
+ private:
+  static constexpr int kElements = kColumns * kChannels;
+  using Whole = Pack<T, kElements>;
+  using Column = Pack<T, kChannels>;
+
+  static CC_DEVICE int column_bytes(const View& pool) {
+    return static_cast<int>(pool.time_stride * sizeof(T));
+  }
+
+  Whole whole_;
+  Column columns_[kColumns];
 };
 
 // One thread a sequence and a pack of channels.
@@ -92,25 +107,31 @@ __global__ void CC_BOUNDS(kThreads, 1)
 
   await_prior_kernels();
   const Sequence s = sequence_at(p, index);
+  const auto address = [&, channel](const View& view, int t) {
+    return kChannels > 1 ? element<T>(view, s.row, 0, t) + channel
+                         : element<T>(view, s.row, channel, t);
+  };
   const View& side = p.gated() ? p.out_gate : p.residual;
   struct Token {
     Input<T, kChannels, true> input;
     Row side;
   };
   const auto load_token = [&](int t) {
-    const auto load = [&](const View& view) {
-      return Row::load_if(view && t < s.end, view.at<T>(s.row, channel, t));
-    };
-    return Token{{load(p.x), load(p.in_gate)}, load(side)};
+    Token token{{Row::fetch(t < s.end, address(p.x, t)), {}}, {}};
+    if (side) {
+      token.input.gate = Row::fetch(p.gated() && t < s.end, address(p.in_gate, t));
+      token.side = Row::fetch(t < s.end, address(side, t));
+    }
+    return token;
   };
   const auto widen = [&](const Token& token) {
     return p.gated() ? token.input.widen() : token.input.x.widen();
   };
 
   Token token = load_token(s.begin);
-  Window<T, kColumns, kChannels, kAccess> window;
-  window.load(p.states, s, channel);
+  Window<T, kColumns, kChannels, kAccess> window(p.states, s, channel);
   const Filter<kColumns, kChannels> filter(p, channel);
+  window.unpack();
 
   const int head_end = s.begin + lesser(tokens, s.length());
 #pragma unroll 1
@@ -119,14 +140,14 @@ __global__ void CC_BOUNDS(kThreads, 1)
     Floats<kChannels> y = filter.bias;
 #pragma unroll
     for (int lag = kColumns - 1; lag >= 0; --lag) {
-      y = multiply_add(filter.taps[lag], keep_if(lag < p.width, window.past[lag]), y);
+      y = multiply_add_if(lag == 0 || lag < p.width, filter.taps[lag], window.past[lag], y);
     }
     y = activate_all(p.activation, y);
     if (side) y = p.gated() ? y * token.side.widen() : y + token.side.widen();
     if (s.kind != Sequence::kLive)
       y = splat<kChannels>(s.kind == Sequence::kPadding ? 0 : __builtin_nanf(""));
     if (t + 1 < head_end) token = load_token(t + 1);
-    Row::narrow(y).store(p.y.at<T>(s.row, channel, t));
+    Row::narrow(y).put(true, address(p.y, t));
   }
 
   if (s.write_slot < 0) return;
@@ -158,8 +179,9 @@ StateAccess choose_access(const Conv1dParams& p, int columns, int channels) {
     return StateAccess::kByElement;
   }
   if (!states.rollback && !states.ring_counts && both(whole)) return StateAccess::kWhole;
-  const bool by_column =
-      both([&](const View& pool, int) { return packs_channels(pool, channels); });
+  const bool by_column = both([&](const View& pool, int) {
+    return packs_channels(pool, channels) && pool.time_stride <= INT32_MAX / 4;
+  });
   return by_column ? StateAccess::kByColumn : StateAccess::kByElement;
 }
 
@@ -169,8 +191,8 @@ int columns_needed(const Conv1dParams& p) { return greater(p.width, p.states.fin
 
 bool step_serves(const Conv1dParams& p) {
   const bool any_double = p.x.dtype == DType::kDouble || p.states.initial.dtype == DType::kDouble;
-  return !any_double && p.dilation == 1 && !p.seq_idx && columns_needed(p) <= kMaxColumns &&
-         p.sequences <= kMaxGridThreads / p.dim;
+  return has_short_filter(p) && !any_double && p.dilation == 1 && !p.seq_idx &&
+         columns_needed(p) <= kMaxColumns && p.sequences <= kMaxGridThreads / p.dim;
 }
 
 void step(const Conv1dParams& p, int tokens, Context& context) {

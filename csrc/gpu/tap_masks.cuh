@@ -4,7 +4,7 @@
 // `lag` taps back counts, so bit 0 is set. The even values are the constants below.
 #pragma once
 
-#include "core/conv1d_params.h"
+#include "core/sequence.h"
 #include "gpu/pack.cuh"
 
 namespace causal_conv::gpu {
@@ -15,7 +15,16 @@ inline constexpr uint32_t kInvalidToken = 4;
 
 CC_INLINE uint32_t all_taps(int width) { return (1u << width) - 1; }
 CC_DEVICE bool is_live(uint32_t mask) { return mask & 1; }
-CC_DEVICE bool counts(uint32_t mask, int lag) { return mask >> lag & 1; }
+CC_DEVICE bool counts(uint32_t mask, int lag) { return mask & 1u << lag; }
+
+// Whether every tap of each of these tokens counts.
+template <int N>
+CC_DEVICE bool all_regular(const Pack<uint8_t, N>& masks, int width) {
+  uint32_t difference = 0;
+#pragma unroll
+  for (const uint32_t word : masks.words) difference |= word ^ all_taps(width) * 0x01010101u;
+  return difference == 0;
+}
 
 // `y` for a live token, 0 for padding and NaN for an invalid one.
 template <class T, int N>
@@ -39,8 +48,7 @@ struct TapMasks {
 };
 
 inline bool needs_tap_masks(const Conv1dParams& p) {
-  return p.seq_idx || p.cu_seqlens || p.states.initial || p.states.read_slots ||
-         p.states.write_slots || p.states.rollback || p.states.ring_counts;
+  return p.seq_idx || p.cu_seqlens || p.states.initial || has_slot_indices(p.states);
 }
 
 // Launches nothing where the call needs no masks.

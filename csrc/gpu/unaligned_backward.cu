@@ -1,6 +1,5 @@
-// Channel-first rows that packs cannot cover: dilated, masked, non-causal, or aligned differently
-// from one tensor to the next. A warp stages a tile of one row in shared memory, where a tap can
-// lie at any distance. Its lanes take every 32nd token, so each access is coalesced.
+// The backward of unaligned_forward.cu. A warp stages a tile of one row in shared memory, where a
+// tap can lie at any distance. Its lanes take every 32nd token, so each access is coalesced.
 #include "gpu/conv1d_kernels.cuh"
 #include "gpu/filter.cuh"
 #include "gpu/tap_masks.cuh"
@@ -11,7 +10,7 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kMaxHistory = 256;
-constexpr int kForwardSteps = 16, kBackwardSteps = 8;  // tokens a lane takes from a tile
+constexpr int kBackwardSteps = 8;  // tokens a lane takes from a tile
 
 // One row of one tensor. Beyond its ends it reads zeros.
 template <class T>
@@ -20,17 +19,15 @@ struct Row {
   int length;
 
   CC_DEVICE Row(const View& view, int row, int channel, int length)
-      : data(view.at<T>(row, channel, 0)), length(length) {}
+      : data(element<T>(view, row, channel)), length(length) {}
 
   CC_DEVICE bool holds(int t) const {
     return static_cast<unsigned>(t) < static_cast<unsigned>(length);
   }
   CC_DEVICE Pack<T, 1> load(int t, bool wanted = true) const {
-    return Pack<T, 1>::load_if(wanted && holds(t), data + t);
+    return Pack<T, 1>::fetch(wanted & holds(t), data + t);
   }
-  CC_DEVICE void store(int t, const Pack<T, 1>& value) const {
-    if (holds(t)) value.store(data + t);
-  }
+  CC_DEVICE void store(int t, const Pack<T, 1>& value) const { value.put(holds(t), data + t); }
 };
 
 // Puts u of tokens [first - before, first + kSteps * 32 + after) at tile[-before] onwards.
@@ -40,7 +37,7 @@ CC_DEVICE void stage_inputs(const Conv1dParams& p, int row, int channel, int fir
   const int lane = threadIdx.x % kWarp;
   const Row<T> x(p.x, row, channel, p.seqlen), gate(p.in_gate, row, channel, p.seqlen);
   const auto load = [&](int i) {
-    return Input<T, 1, kGated>{x.load(first + i), gate.load(first + i, kGated)};
+    return Input<T, 1, kGated>{x.load(first + i), kGated ? gate.load(first + i) : Pack<T, 1>{}};
   };
   Input<T, 1, kGated> inputs[kSteps];
 #pragma unroll
@@ -78,49 +75,6 @@ CC_DEVICE uint32_t load_mask(const Conv1dParams& p, const TapMasks& masks, int r
 
 CC_DEVICE uint32_t live_taps(uint32_t mask) { return is_live(mask) ? mask : 0; }
 
-// A warp a tile.
-template <class T, int kTaps, Fusion kFusion, bool kMasked>
-__global__ void CC_BOUNDS(kThreads, 1)
-    forward_kernel(CC_PARAM Conv1dParams p, CC_PARAM Divisor tiles_per_row,
-                   CC_PARAM Divisor channels, CC_PARAM TapMasks masks) {
-  constexpr int kSteps = kForwardSteps, kTile = kSteps * kWarp;
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  const auto [line, place] = tiles_per_row.divide(blockIdx.x * kWarps + warp);
-  const auto [row, channel] = channels.divide(line);
-  if (row >= p.batch) return;
-  const int first = place * kTile;
-  float* tile = shared_memory<float>() + warp * (p.history() + kTile) + p.history();
-  const Row<T> y(p.y, row, channel, p.out_len),
-      side(side_input<kFusion>(p), row, channel, p.out_len);
-
-  await_prior_kernels();
-  Pack<T, 1> sides[kSteps];
-  uint32_t token_masks[kSteps];
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    const int t = first + step * kWarp + lane;
-    sides[step] = side.load(t, kFusion != Fusion::kNone);
-    token_masks[step] = kMasked ? load_mask(p, masks, row, t) : all_taps(p.width) | 1;
-  }
-  stage_inputs<T, kFusion == Fusion::kGate, kSteps>(p, row, channel, first + p.lead(), p.history(),
-                                                    0, tile);
-  const Filter<kTaps, 1> filter(p, channel);
-
-  Floats<kSteps> z;
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    z[step] =
-        convolve(filter, tile + step * kWarp + lane, p.dilation, live_taps(token_masks[step]))[0];
-  }
-  z = activate_all(p.activation, z);
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    const auto result = finish<kFusion>(Activation::kNone, Floats<1>{z[step]}, sides[step]);
-    const uint32_t mask = token_masks[step];
-    if (mask != kHeadToken) y.store(first + step * kWarp + lane, masked_output<T>(mask, result));
-  }
-}
-
 // Tiles count by the newest input of each window, and must cover every input and every output.
 struct BackwardTiling {
   static constexpr int kTile = kBackwardSteps * kWarp, kTilesPerWarp = 4;
@@ -139,7 +93,7 @@ struct BackwardTiling {
 
 // A warp takes a few tiles of one channel in turn, and leaves one part of the sums.
 template <class T, int kTaps, bool kGated>
-__global__ void CC_BOUNDS(kThreads, 1)
+__global__ void CC_BOUNDS(kThreads, kTaps == 4 ? 8 : 5)
     backward_kernel(CC_PARAM Conv1dParams p, CC_PARAM Conv1dGrads g, CC_PARAM BackwardTiling tiling,
                     CC_PARAM TapMasks masks, CC_PARAM PartialSums<float> sums) {
   constexpr int kSteps = kBackwardSteps, kTile = BackwardTiling::kTile;
@@ -167,7 +121,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
     };
     const auto load_output = [&](int i) {
       const int t = first + i - p.lead();
-      return Output{outputs(g.dy).load(t), outputs(p.out_gate).load(t, kGated),
+      return Output{outputs(g.dy).load(t), kGated ? outputs(p.out_gate).load(t) : Pack<T, 1>{},
                     load_mask(p, masks, row, t)};
     };
     // `ours` is false beyond the tile, where dz is needed only to finish our last inputs.
@@ -233,36 +187,17 @@ __global__ void CC_BOUNDS(kThreads, 1)
 
 }  // namespace
 
-bool staged_serves(const Conv1dParams& p, const Conv1dGrads& g) {
+bool unaligned_serves(const Conv1dParams& p, const Conv1dGrads& g) {
   for (const View* view : {&p.x, &p.residual, &p.y, &g.dy, &g.dx}) {
     if (*view && view->time_stride != 1) return false;
   }
   const int64_t tiles = int64_t{p.batch} * BackwardTiling(p).tiles_per_row.value();
-  return p.width <= kMaxShortWidth && p.history() <= kMaxHistory &&
+  return has_short_filter(p) && p.history() <= kMaxHistory &&
          tiles <= kMaxGridThreads / kWarp / p.dim;
 }
 
-void staged_forward(const Conv1dParams& p, Context& context) {
-  constexpr int kTile = kForwardSteps * kWarp;
-  const TapMasks masks = build_tap_masks(p, 1, context);
-  const Divisor tiles_per_row(ceil_div(p.out_len, kTile));
-  const Grid grid{ceil_div(int64_t{p.batch} * p.dim * tiles_per_row.value(), kWarps), kThreads,
-                  kWarps * (p.history() + kTile) * int{sizeof(float)}};
-  dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
-    dispatch_taps(p.width, [&](auto taps) {
-      dispatch_fusion(p, [&](auto fusion) {
-        dispatch_value<false, true>(masks.data != nullptr, [&](auto masked) {
-          launch(context, "staged_forward",
-                 forward_kernel<T, taps.value, fusion.value, masked.value>, grid, p, tiles_per_row,
-                 Divisor(p.dim), masks);
-        });
-      });
-    });
-  });
-}
-
-PartialSums<float> staged_backward(const Conv1dParams& p, const Conv1dGrads& g, int spare_parts,
-                                   Context& context) {
+PartialSums<float> unaligned_backward(const Conv1dParams& p, const Conv1dGrads& g, int spare_parts,
+                                      Context& context) {
   const TapMasks masks = build_tap_masks(p, 1, context);
   const BackwardTiling tiling(p);
   const int64_t parts = tiling.warps_per_channel.value();
@@ -272,8 +207,8 @@ PartialSums<float> staged_backward(const Conv1dParams& p, const Conv1dGrads& g, 
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
       dispatch_value<false, true>(p.gated(), [&](auto gated) {
-        launch(context, "staged_backward", backward_kernel<T, taps.value, gated.value>, grid, p, g,
-               tiling, masks, sums);
+        launch(context, "unaligned_backward", backward_kernel<T, taps.value, gated.value>, grid, p,
+               g, tiling, masks, sums);
       });
     });
   });

@@ -1,0 +1,165 @@
+// One token a sequence, in the layouts that models and servers use. A small batch runs one warp to
+// a scheduler, where each instruction costs about 3 ns of a 1.5 us launch: so the shape of the
+// state is a template parameter here, and the launcher does what arithmetic it can. step.cu takes
+// every other update.
+#include "core/sequence.h"
+#include "gpu/conv1d_kernels.cuh"
+#include "gpu/filter.cuh"
+
+namespace causal_conv::gpu {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kChannels = 4;
+
+// A (rows, channels) tensor. Strides count bytes.
+struct Matrix {
+  char* data;
+  int row_stride;
+
+  explicit Matrix(const View& view)
+      : data(static_cast<char*>(view.data)),
+        row_stride(static_cast<int>(view.batch_stride * size_of(view.dtype))) {}
+
+  CC_DEVICE char* at(int row, uint32_t bytes) const {
+    return offset_by(data, row, row_stride) + bytes;
+  }
+};
+
+struct DecodeParams {
+  Matrix x, y, pool;
+  const char *weight, *bias;
+  Divisor packs;
+  int batch, slots, column_stride;
+  Activation activation;
+  Matrix in_gate,
+      side;  // `side` is the output gate if there is an input gate, or else the residual
+  View slot_indices;
+};
+
+// One thread a sequence and four channels. A state keeps either each channel's columns together,
+// or, `kByColumn`, each column's channels.
+template <class T, int kWidth, int kColumns, bool kByColumn>
+__global__ void CC_BOUNDS(kThreads, 1) decode_kernel(CC_PARAM DecodeParams p) {
+  using Row = Pack<T, kChannels>;
+  using Whole = Pack<T, kChannels * kColumns>;
+  const auto [row, pack] = p.packs.divide(blockIdx.x * kThreads + threadIdx.x);
+  if (row >= p.batch) return;
+  const uint32_t bytes = pack * Row::kBytes;
+
+  await_prior_kernels();
+  Input<T, kChannels, true> input{Row::fetch(true, p.x.at(row, bytes)), {}};
+  const auto weights = Pack<T, kChannels * kWidth>::fetch(true, p.weight + bytes * kWidth);
+  const auto bias = Row::fetch(p.bias, p.bias + bytes);
+  const int64_t slot = p.slot_indices ? p.slot_indices.integer(row) : row;
+  const bool live = static_cast<uint64_t>(slot) < static_cast<uint64_t>(p.slots);
+  char* state = p.pool.at(static_cast<int>(slot), kByColumn ? bytes : bytes * kColumns);
+  const auto column = [&](int i) { return i ? offset_by(state, i, p.column_stride) : state; };
+  Row columns[kColumns];
+  Whole whole;
+  if constexpr (kByColumn) {
+    // The oldest of `kWidth` columns is only dropped.
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i)
+      columns[i] = Row::fetch(live && i > kColumns - kWidth, column(i));
+  } else {
+    whole = Whole::fetch(live, state);
+  }
+  Row side{};
+  if (p.side.data) {
+    side = Row::fetch(true, p.side.at(row, bytes));
+    if (p.in_gate.data) {
+      input.gate = Row::fetch(true, p.in_gate.at(row, bytes));
+      input.x = Row::narrow(input.widen());
+    }
+  }
+
+  // Column `kColumns` is the new token.
+  const auto past = [&](int c, int i) {
+    return i == kColumns ? input.x[c] : kByColumn ? columns[i][c] : whole[c * kColumns + i];
+  };
+  Floats<kChannels> y = bias.widen();
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) {
+#pragma unroll
+    for (int tap = 0; tap < kWidth; ++tap) {
+      y[c] = Math::fma(Math::widen(weights[c * kWidth + tap]),
+                       Math::widen(past(c, kColumns + 1 - kWidth + tap)), y[c]);
+    }
+  }
+  y = activate_all(p.activation, y);
+  if (p.side.data) y = p.in_gate.data ? y * side.widen() : y + side.widen();
+  if (!live) y = splat<kChannels>(slot < 0 ? 0 : __builtin_nanf(""));
+  Row::narrow(y).put(true, p.y.at(row, bytes));
+
+  if constexpr (kByColumn) {
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i)
+      (i + 1 < kColumns ? columns[i + 1] : input.x).put(live, column(i));
+  } else {
+    Whole::gather([&](int i) { return past(i / kColumns, i % kColumns + 1); }).put(live, state);
+  }
+}
+
+// Whether `view` holds rows of `count` elements back to back, from an aligned address.
+bool is_dense(const View& view, int count) {
+  return view.time_stride == 1 && view.channel_stride == count && is_aligned(view.data, 16) &&
+         view.batch_stride * size_of(view.dtype) % 16 == 0;
+}
+
+}  // namespace
+
+bool decode_serves(const Conv1dParams& p) {
+  const States& states = p.states;
+  const View& pool = states.initial;
+  const bool in_place =
+      pool && pool.data == states.final.data && states.initial_len == states.final_len;
+  if (p.seqlen != 1 || !in_place || p.cu_seqlens || p.seq_idx || states.write_slots ||
+      states.has_initial || states.rollback || states.ring_counts || p.dilation != 1 ||
+      (p.width != 3 && p.width != 4) || states.initial_len > p.width ||
+      p.x.dtype == DType::kDouble || p.dim % kChannels != 0 || p.dim > 1 << 24 ||
+      p.batch > kMaxGridThreads / p.dim) {
+    return false;
+  }
+  const auto fits = [&](const View& view) {
+    return !view || (view.dtype == p.x.dtype &&
+                     greater(view.batch_stride, view.time_stride) <= INT32_MAX / 4);
+  };
+  for (const View* view : {&p.x, &p.y, &p.in_gate, &p.out_gate, &p.residual, &p.bias}) {
+    if (!fits(*view) || !packs_channels(*view, kChannels)) return false;
+  }
+  return fits(p.weight) && is_dense(p.weight, p.width) && fits(pool) &&
+         (is_dense(pool, states.initial_len) || packs_channels(pool, kChannels));
+}
+
+void decode(const Conv1dParams& p, Context& context) {
+  const View& pool = p.states.initial;
+  const DecodeParams params{
+      .x = Matrix(p.x),
+      .y = Matrix(p.y),
+      .pool = Matrix(pool),
+      .weight = static_cast<const char*>(p.weight.data),
+      .bias = static_cast<const char*>(p.bias.data),
+      .packs = Divisor(p.dim / kChannels),
+      .batch = p.batch,
+      .slots = p.states.slots,
+      .column_stride = static_cast<int>(pool.time_stride * size_of(pool.dtype)),
+      .activation = p.activation,
+      .in_gate = Matrix(p.in_gate),
+      .side = Matrix(p.gated() ? p.out_gate : p.residual),
+      .slot_indices = p.states.read_slots,
+  };
+  const Grid grid{ceil_div(int64_t{p.batch} * params.packs.value(), kThreads), kThreads};
+  dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
+    dispatch_value<3, 4>(p.width, [&](auto width) {
+      dispatch_value<width.value - 1, width.value>(p.states.initial_len, [&](auto columns) {
+        dispatch_value<false, true>(pool.channel_stride == 1, [&](auto by_column) {
+          launch(context, "decode", decode_kernel<T, width.value, columns.value, by_column.value>,
+                 grid, params);
+        });
+      });
+    });
+  });
+}
+
+}  // namespace causal_conv::gpu

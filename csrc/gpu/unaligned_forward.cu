@@ -1,0 +1,166 @@
+// Channel-first rows whose taps do not fall on aligned packs: dilated, non-causal, masked, or
+// aligned differently from one tensor to the next. Packs are aligned to y, and each tap's inputs
+// are cut out of the two aligned packs that hold them. All but the first tap read from L1.
+#include "gpu/conv1d_kernels.cuh"
+#include "gpu/filter.cuh"
+#include "gpu/tap_masks.cuh"
+
+namespace causal_conv::gpu {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kSteps = 2;  // packs a thread
+
+// 16 bytes from any address. It may touch the 16 bytes on either side of them.
+template <class T>
+class UnalignedPack {
+ public:
+  static constexpr int kTokens = 16 / sizeof(T);
+  using Aligned = Pack<T, kTokens>;
+
+  UnalignedPack() = default;
+
+  CC_DEVICE UnalignedPack(bool wanted, const T* address)
+      : skew_(reinterpret_cast<uintptr_t>(address) % 16) {
+    const char* aligned = reinterpret_cast<const char*>(address) - skew_;
+    low_ = Aligned::fetch(wanted, aligned);
+    high_ = Aligned::fetch(wanted && skew_ != 0, aligned + 16);
+  }
+
+  // Registers cannot be indexed at run time, but a warp is on one row and agrees on the branch.
+  CC_DEVICE Aligned get() const {
+    if (skew_ == 0) return low_;
+    if (skew_ < 8) return skew_ < 4 ? from_word<0>() : from_word<1>();
+    return skew_ < 12 ? from_word<2>() : from_word<3>();
+  }
+
+ private:
+  template <int kFirst>
+  CC_DEVICE Aligned from_word() const {
+    const auto word = [&](int i) { return i < 4 ? low_.words[i] : high_.words[i - 4]; };
+    Aligned pack;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint64_t pair = uint64_t{word(kFirst + i + 1)} << 32 | word(kFirst + i);
+      pack.words[i] = static_cast<uint32_t>(pair >> (sizeof(T) == 2 ? skew_ % 4 * 8 : 0));
+    }
+    return pack;
+  }
+
+  Aligned low_{}, high_{};
+  uint32_t skew_ = 0;
+};
+
+// A warp takes `kSteps` runs of 32 packs from one row.
+template <class T, int kTaps, Fusion kFusion>
+__global__ void CC_BOUNDS(kThreads, 1)
+    forward_kernel(CC_PARAM Conv1dParams p, CC_PARAM Divisor warps_per_row,
+                   CC_PARAM Divisor channels, CC_PARAM TapMasks masks) {
+  using Unaligned = UnalignedPack<T>;
+  constexpr int kTokens = Unaligned::kTokens, kRun = kWarp * kTokens;
+  constexpr bool kGated = kFusion == Fusion::kGate, kFused = kFusion != Fusion::kNone;
+  const int lane = threadIdx.x % kWarp;
+  const auto [line, stretch] = warps_per_row.divide((blockIdx.x * kThreads + threadIdx.x) / kWarp);
+  const auto [row, channel] = channels.divide(line);
+  if (row >= p.batch) return;
+  T* y = element<T>(p.y, row, channel);
+  const T* side = element<T>(side_input<kFusion>(p), row, channel);
+  const T* x = element<T>(p.x, row, channel) + p.lead();  // indexed by output, at the newest tap
+  const T* gate = element<T>(p.in_gate, row, channel) + p.lead();
+  const uint8_t* row_masks = masks.data ? masks.strand(row) : nullptr;
+  const int skew = static_cast<int>(reinterpret_cast<uintptr_t>(y) / sizeof(T) % kTokens);
+  const int first = stretch * kSteps * kRun - skew;
+
+  await_prior_kernels();
+  // A pack is whole if all its taps count and all its loads stay in the row.
+  bool whole[kSteps];
+  Unaligned sides[kSteps];
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    const int t = first + step * kRun + lane * kTokens;
+    whole[step] =
+        t >= p.pad_left + kTokens && t + 2 * kTokens <= lesser(p.out_len, p.seqlen - p.lead());
+    prefetch_if(whole[step], x + t);
+    if (row_masks && whole[step]) {
+#pragma unroll
+      for (int i = 0; i < kTokens; ++i) whole[step] &= row_masks[t + i] == all_taps(p.width);
+    }
+    if constexpr (kFused) sides[step] = Unaligned(whole[step], side + t);
+  }
+  const Filter<kTaps, 1> filter(p, channel);
+
+  Floats<kTokens> z[kSteps];
+#pragma unroll
+  for (auto& sums : z) sums = splat<kTokens>(filter.bias[0]);
+#pragma unroll
+  for (int lag = kTaps - 1; lag >= 0; --lag) {
+    if (!has_tap<kTaps>(p.width, lag)) continue;
+    Unaligned inputs[kSteps], gates[kSteps];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const int from = first + lane * kTokens - lag * p.dilation;
+      inputs[step] = Unaligned(whole[step], x + from + step * kRun);
+      if constexpr (kGated) gates[step] = Unaligned(whole[step], gate + from + step * kRun);
+    }
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const Input<T, kTokens, kGated> input{inputs[step].get(), gates[step].get()};
+      z[step] = multiply_add(splat<kTokens>(filter.taps[lag][0]), input.widen(), z[step]);
+    }
+  }
+  uint32_t unfinished = 0;
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    const auto result = finish<kFusion>(p.activation, z[step], sides[step].get());
+    Unaligned::Aligned::narrow(result).put(whole[step], y + first + step * kRun + lane * kTokens);
+    unfinished |= uint32_t{!whole[step]} << step;
+  }
+
+  // The warp shares out the other packs, a token to each lane.
+  const bool at_edge = first < p.pad_left + kTokens ||
+                       first + kSteps * kRun + kTokens > lesser(p.out_len, p.seqlen - p.lead());
+  if (!at_edge && !row_masks) return;
+#pragma unroll 1
+  for (int offset = lane; offset < kSteps * kRun; offset += kWarp) {
+    const int t = first + offset;
+    if (t - lane >= p.out_len) break;
+    const bool ours = shuffle(unfinished, offset / kTokens % kWarp) >> offset / kRun & 1;
+    if (!ours || t < 0 || t >= p.out_len) continue;
+    const uint32_t mask = row_masks ? row_masks[t] : all_taps(p.width);
+    Floats<1> sum = filter.bias;
+#pragma unroll
+    for (int lag = kTaps - 1; lag >= 0; --lag) {
+      const int from = t - lag * p.dilation;
+      const bool wanted = is_live(mask) && counts(mask, lag) &&
+                          static_cast<unsigned>(from + p.lead()) < static_cast<unsigned>(p.seqlen);
+      const Input<T, 1, kGated> input{Pack<T, 1>::fetch(wanted, x + from),
+                                      Pack<T, 1>::fetch(kGated && wanted, gate + from)};
+      sum = multiply_add(filter.taps[lag], input.widen(), sum);
+    }
+    const auto result = finish<kFusion>(p.activation, sum, Pack<T, 1>::fetch(kFused, side + t));
+    masked_output<T>(mask, result).put(mask != kHeadToken, y + t);
+  }
+}
+
+}  // namespace
+
+void unaligned_forward(const Conv1dParams& p, Context& context) {
+  const TapMasks masks = build_tap_masks(p, 1, context);
+  dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
+    constexpr int kTokens = UnalignedPack<T>::kTokens;
+    const bool aligned =
+        is_aligned(p.y.data, 16) && (p.y.batch_stride | p.y.channel_stride) % kTokens == 0;
+    const Divisor warps_per_row(
+        ceil_div(p.out_len + (aligned ? 0 : kTokens - 1), kSteps * kWarp * kTokens));
+    const Grid grid{ceil_div(int64_t{p.batch} * p.dim * warps_per_row.value(), kThreads / kWarp),
+                    kThreads};
+    dispatch_taps(p.width, [&](auto taps) {
+      dispatch_fusion(p, [&](auto fusion) {
+        launch(context, "unaligned_forward", forward_kernel<T, taps.value, fusion.value>, grid, p,
+               warps_per_row, Divisor(p.dim), masks);
+      });
+    });
+  });
+}
+
+}  // namespace causal_conv::gpu
