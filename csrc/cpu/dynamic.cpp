@@ -10,7 +10,10 @@ namespace {
 // An item is one head, whose filters serve all its channels, `block` of them at a time.
 Plan plan_heads(const DynamicParams& p, int length) {
   const bool along_time = prefers_time(p.x, p.channels_per_head, length);
-  Plan plan = make_plan({p.batch, p.channels_per_head, length, p.width}, along_time, 1);
+  // The filters of a tile should fill no more than half of the first-level cache.
+  const int tile_tokens = round_up(4096 / p.width, along_time ? 64 : 32);
+  Plan plan =
+      make_plan({p.batch, p.channels_per_head, length, p.width}, along_time, 1, tile_tokens);
   plan.blocks = p.heads;
   plan.filter_size = p.width * round_up<int64_t>(plan.tile_tokens, kLaneGroup) + plan.block;
   return plan;

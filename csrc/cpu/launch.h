@@ -23,8 +23,9 @@ struct Extent {
   int batch, dim, length, width, dilation = 1;
 };
 
-// A tile gets room for `halos` times the filter's reach beside its own tokens.
-Plan make_plan(const Extent& extent, bool along_time, int halos);
+// A tile gets room for `halos` times the filter's reach beside its own tokens, of which it has no
+// more than `most_tile_tokens`.
+Plan make_plan(const Extent& extent, bool along_time, int halos, int most_tile_tokens = INT32_MAX);
 
 // Announces a kernel as, for example, "avx2_channel_last_forward".
 bool announce(Context& context, const Kernels& kernels, const Plan& plan, const char* kernel);
@@ -42,7 +43,7 @@ void launch(Context& context, const Kernels& kernels, const Plan& plan, int64_t 
     const size_t bytes = plan.workspace_size() * kernels.real_size;
     const std::unique_ptr<void, decltype(release)> workspace(operator new(bytes, kCacheLine));
     // Spare lanes are computed on too, and stray subnormals there would be slow.
-    std::memset(workspace.get(), 0, bytes);
+    if (plan.has_spare_lanes) std::memset(workspace.get(), 0, bytes);
     kernel(Share{plan, begin, end, workspace.get()});
   });
 }

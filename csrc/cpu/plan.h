@@ -15,6 +15,7 @@ inline constexpr int kLaneGroup = 32;
 
 struct Plan {
   bool along_time;  // a vector holds tokens of one channel, or else channels of one token
+  bool has_spare_lanes;
   int length;       // tokens in a batch row
   int64_t tokens;   // in all rows
   int span, block;  // tokens and channels of an item
@@ -28,7 +29,7 @@ struct Plan {
   CC_INLINE int64_t workspace_size() const { return kTiles * tile_size + kFilters * filter_size; }
 };
 
-// The items that one thread takes, and its zeroed workspace.
+// The items that one thread takes, and its workspace.
 struct Share {
   const Plan& plan;
   int64_t begin, end;

@@ -3,6 +3,7 @@
 // inputs that they read, is its share of the filter gradient.
 #pragma once
 
+#include "cpu/simd/lookahead.h"
 #include "cpu/simd/math.h"
 #include "cpu/simd/state.h"
 
@@ -15,6 +16,7 @@ class Backward {
         g_(g),
         plan_(share.plan),
         filters_(p, Workspace{share}.filter(0)),
+        lookahead_(share.plan, p.x, g.dy, g.dx, p.in_gate, p.out_gate, g.din_gate, g.dout_gate),
         sums_(Workspace{share}.filter(1)),
         inputs_(Workspace{share}.tile(0)),
         dz_(Workspace{share}.tile(1)),
@@ -64,6 +66,7 @@ class Backward {
     const int inputs = clamp<int64_t>(p_.seqlen - t, 0, tokens);
     const int outputs = clamp<int64_t>(p_.out_len - t, 0, tokens);
     staged_ = {};
+    lookahead_.aim_after(strip, run.row, t, tokens, run.begin, run.end);
     if (inputs > 0) {
       compute_du(run, strip, t, inputs);
       if (p_.gated()) {
@@ -73,6 +76,7 @@ class Backward {
         strip.store(g_.dx, run.row, t, inputs, result_);
       }
     }
+    lookahead_.fetch_all();
     if (outputs == 0) return;
 
     // As a rule, du has just needed these very outputs.
@@ -132,7 +136,7 @@ class Backward {
         const auto gradient = [=](Vector z, Vector dy) {
           return activation_gradient<Math>(activation, z, dy);
         };
-        strip.map(dz, count, gradient, result_, dz);
+        lookahead_.map(strip, dz, count, gradient, result_, dz);
       }
       mask_other_ids(p_, run, strip, dz, first, count);
     });
@@ -142,6 +146,7 @@ class Backward {
   const Conv1dGrads& g_;
   const Plan& plan_;
   Filters filters_;
+  Lookahead lookahead_;
   Real* sums_;  // the item's filter gradient, laid out like `filters_`
   Real *inputs_, *dz_, *result_, *spare_;
 

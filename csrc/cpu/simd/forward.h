@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/simd/lookahead.h"
 #include "cpu/simd/math.h"
 #include "cpu/simd/state.h"
 
@@ -13,6 +14,7 @@ class Forward {
       : p_(p),
         plan_(share.plan),
         filters_(p, Workspace{share}.filter(0)),
+        lookahead_(share.plan, p.x, p.y, p.in_gate, p.out_gate, p.residual),
         inputs_(Workspace{share}.tile(0)),
         y_(Workspace{share}.tile(1)),
         spare_(Workspace{share}.tile(2)) {}
@@ -33,9 +35,12 @@ class Forward {
  private:
   void compute(const Run& run, const Strip& strip, int64_t t, int tokens) {
     filters_.apply(strip, y_, tokens, stage_inputs(p_, run, strip, inputs_, t, tokens, spare_));
+    lookahead_.aim_after(strip, run.row, t, tokens, run.begin, run.end);
     if (const Activation activation = p_.activation; activation != Activation::kNone) {
-      strip.map(y_, tokens, [=](Vector z) { return activate<Math>(activation, z); }, y_);
+      lookahead_.map(
+          strip, y_, tokens, [=](Vector z) { return activate<Math>(activation, z); }, y_);
     }
+    lookahead_.fetch_all();
     if (p_.gated()) {
       strip.load(spare_, p_.out_gate, run.row, t, tokens);
       strip.multiply(y_, spare_, tokens);
@@ -48,6 +53,7 @@ class Forward {
   const Conv1dParams& p_;
   const Plan& plan_;
   Filters filters_;
+  Lookahead lookahead_;
   Real *inputs_, *y_, *spare_;
 };
 

@@ -3,7 +3,7 @@
 
 #include "core/view.h"
 #include "cpu/scalar.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/columns.h"
 
 namespace causal_conv::cpu::CC_BUILD {
 
@@ -31,9 +31,39 @@ CC_INLINE void for_each_vector_within(int length, F body) {
   for (; i < length; i += kLanes) body(lesser(i, length - kLanes));
 }
 
+// For lines that are adjacent columns of an array with kColumns of them. Does whole vectors, and
+// returns how many elements of each line that made.
+template <int kColumns, class T>
+CC_INLINE int read_columns(Real* to, const Lane<T>* from, const Lines& lines) {
+  // The array may end with the last column that is wanted.
+  const int rows = lines.count == kColumns ? lines.length : lines.length - 1;
+  int i = 0;
+  for (; i + kLanes <= rows; i += kLanes, from += kColumns * kLanes) {
+    Vector v[kColumns];
+    CC_UNROLL
+    for (int k = 0; k < kColumns; ++k) v[k] = widen(load<Packed<T>>(from + k * kLanes), Tag<T>{});
+    split_columns(v);
+    CC_UNROLL
+    for (int k = 0; k < kColumns; ++k) {
+      if (k < lines.count) store(to + k * lines.pitch + i, v[k]);
+    }
+  }
+  return i;
+}
+
 template <class T>
-void read_lines(Real* to, const T* elements, const Lines lines) {
+void read_lines(Real* to, const T* elements, Lines lines) {
   const auto* from = reinterpret_cast<const Lane<T>*>(elements);
+#ifndef CC_FP64
+  if (lines.line_stride == 1 && lines.count <= lines.stride) {
+    const int done = lines.stride == 2   ? read_columns<2, T>(to, from, lines)
+                     : lines.stride == 3 ? read_columns<3, T>(to, from, lines)
+                     : lines.stride == 4 ? read_columns<4, T>(to, from, lines)
+                                         : 0;
+    if (done == lines.length) return;
+    to += done, from += done * lines.stride, lines.length -= done;
+  }
+#endif
   for (int line = 0; line < lines.count; ++line, from += lines.line_stride, to += lines.pitch) {
     if (lines.length < kLanes) {
       Packed<T> packed = {};

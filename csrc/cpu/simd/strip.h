@@ -45,9 +45,15 @@ struct Strip {
   template <class F, class... Tiles>
   CC_INLINE void map(Real* to, int tokens, F f, const Tiles*... from) const {
     const int64_t elements = size(tokens);
-    for (int64_t i = 0; i < elements; i += kLanes) {
-      CC_BUILD::store(to + i, f(CC_BUILD::load(from + i)...));
+    int64_t i = 0;
+    for (; i + 4 * kLanes <= elements; i += 4 * kLanes) {
+      Vector results[4];
+      CC_UNROLL
+      for (int v = 0; v < 4; ++v) results[v] = f(CC_BUILD::load(from + i + v * kLanes)...);
+      CC_UNROLL
+      for (int v = 0; v < 4; ++v) CC_BUILD::store(to + i + v * kLanes, results[v]);
     }
+    for (; i < elements; i += kLanes) CC_BUILD::store(to + i, f(CC_BUILD::load(from + i)...));
   }
 
   void add(Real* tile, const Real* other, int tokens) const {

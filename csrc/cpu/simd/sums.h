@@ -41,7 +41,11 @@ CC_INLINE void sum_line(Real* to, int length, Start start, Factor factor, int te
   for (; i + 6 * kLanes < length; i += 8 * kLanes) {
     sum_vectors<8>(to, i, start, factor, terms, from, step);
   }
-  for (; i < length; i += 2 * kLanes) sum_vectors<2>(to, i, start, factor, terms, from, step);
+  if (i + 2 * kLanes < length) {
+    sum_vectors<4>(to, i, start, factor, terms, from, step);
+    i += 4 * kLanes;
+  }
+  if (i < length) sum_vectors<2>(to, i, start, factor, terms, from, step);
 }
 
 // `kRows` rows of `to`: row r is `start`, or +0, plus the sum of factor k times the row of `from`
