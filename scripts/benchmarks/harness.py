@@ -44,6 +44,7 @@ class Row:
     name: str
     build: Callable[[], Workload]
     target: float | None = None  # a share of the floor
+    baseline: str | None = None  # the contender that our speed-up is reported against
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Result:
     floor: float
     microseconds: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    speedup: float | None = None
 
     def share(self, contender: str = OURS) -> float:
         return self.floor / self.microseconds[contender]
@@ -184,4 +186,6 @@ def _measure(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
             if name == OURS:
                 raise
             result.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][:100]
+    if row.baseline in result.microseconds and OURS in result.microseconds:
+        result.speedup = result.microseconds[row.baseline] / result.microseconds[OURS]
     return result

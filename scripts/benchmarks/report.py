@@ -2,6 +2,7 @@
 
 import json
 import platform
+import statistics
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 import causal_conv
+from causal_conv._extension import _C
 
 from .harness import OURS, Result
 
@@ -19,8 +21,9 @@ Results = dict[str, list[Result]]
 
 
 def machine() -> str:
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine()
-    return f"{gpu}, torch {torch.__version__}, causal_conv {causal_conv.__version__}"
+    cpu = f"{platform.machine()} ({_C.cpu_instruction_set()}, {torch.get_num_threads()} threads)"
+    gpu = f"{torch.cuda.get_device_name()}, " if torch.cuda.is_available() else ""
+    return f"{gpu}{cpu}, torch {torch.__version__}, causal_conv {causal_conv.__version__}"
 
 
 def summary(result: Result) -> str:
@@ -48,6 +51,11 @@ def table(results: list[Result]) -> str:
         lines.append(
             [result.name, f"{result.floor:.1f}", target, *(cell(result, n) for n in names)]
         )
+    if speedups := [result.speedup for result in results if result.speedup]:
+        lines.append(["geometric mean"] + [""] * (len(names) + 2))
+        values = [*(result.speedup for result in results), statistics.geometric_mean(speedups)]
+        column = ["Speed-up", "---:", *(f"{value:.1f}x" if value else "" for value in values)]
+        lines = [[*line, last] for line, last in zip(lines, column, strict=True)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
