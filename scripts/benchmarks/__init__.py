@@ -1,6 +1,6 @@
 """The benchmark's suites, a file each."""
 
-from . import decode, gated, short
+from . import cpu, decode, gated, short
 from .harness import Suite
 
 SUITES: dict[str, Suite] = {
@@ -8,4 +8,7 @@ SUITES: dict[str, Suite] = {
     "neighbours": short.NEIGHBOURS,
     "decode": decode.SUITE,
     "gated": gated.SUITE,
+    "cpu": cpu.PREFILL,
+    "cpu_decode": cpu.DECODE,
+    "cpu_family": cpu.FAMILY,
 }
