@@ -11,11 +11,12 @@ INTEGERS = (torch.int32, torch.int64)
 
 
 def activation_code(activation: str | None) -> int:
-    if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
+    try:
+        return ACTIVATIONS[activation]
+    except (KeyError, TypeError):
         raise NotImplementedError(
             f'causal_conv: activation must be None, "silu" or "swish", got {activation!r}'
-        )
-    return ACTIVATIONS[activation]
+        ) from None
 
 
 def split_legacy_activation(

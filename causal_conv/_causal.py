@@ -2,18 +2,25 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from . import _causal_ops as ops
+from . import _pool_views  # noqa: F401 (registers a rule with the compiler)
 from ._arguments import activation_code, check_causal, expect, refuse, split_legacy_activation
-from ._autograd import needs_gradient, needs_reference
+from ._autograd import has_tangent, needs_gradient, needs_reference
 from ._extension import has_kernels, trace_kernels
-from ._torch_private import in_functorch_transform, mark_written, without_wrapper
+from ._torch_private import (
+    in_functorch_transform,
+    is_transformed,
+    mark_written,
+    shares_storage,
+    without_wrapper,
+)
 from .reference import _causal as reference
 
-_is_compiling = torch.compiler.is_compiling
-_eager_decode = without_wrapper(ops.decode)
+# Decoding is bound by host time, so an update counts its Python frames and its arguments.
+_decode, _update_new, _update_into = map(without_wrapper, (ops.decode, ops.update, ops.update_into))
 
 
 def causal_conv1d_fn(
@@ -116,9 +123,9 @@ def causal_conv1d_update(
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is residual is out is None
         and dilation == 1
-        and _is_eager(x)
+        and _is_ordinary(x)
     ):
-        y: Tensor = _eager_decode(x, conv_state, weight, bias, code, False)
+        y: Tensor = _decode(x, conv_state, weight, bias, code, False)
         mark_written((conv_state,))
         return y
     return _update(
@@ -148,9 +155,9 @@ def gated_conv1d_update(
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is out is None
         and dilation == 1
-        and _is_eager(bcx)
+        and _is_ordinary(bcx)
     ):
-        y: Tensor = _eager_decode(bcx, conv_state, weight, bias, 0, True)
+        y: Tensor = _decode(bcx, conv_state, weight, bias, 0, True)
         mark_written((conv_state,))
         return y
     return _update(
@@ -160,8 +167,16 @@ def gated_conv1d_update(
     )
 
 
-def _is_eager(x: Tensor) -> bool:
-    return not _is_compiling() and not in_functorch_transform() and has_kernels(x)
+def _is_ordinary(x: Tensor) -> bool:
+    """Whether nothing stands between this call and a kernel."""
+    return (
+        type(x) is Tensor and not is_dynamo_compiling() and not is_transformed() and has_kernels(x)
+    )
+
+
+def _is_sharded(x: Tensor) -> bool:
+    # DTensor is slow to import, so it is known by its looks.
+    return type(x) is not Tensor and hasattr(x, "device_mesh")
 
 
 def _convolve(
@@ -172,8 +187,12 @@ def _convolve(
     out: Tensor | None,
 ) -> Any:
     """`tensors` and `options` are the leading arguments of the op `causal_forward`."""
-    x, weight, bias, initial_states, _ = tensors
+    x, weight, bias, *_ = tensors
     seq_idx, cu_seqlens, dilation, _, gated = options
+    if _is_sharded(x):
+        from ._sharded import convolve
+
+        return convolve(_convolve, tensors, options, return_final_states, final_states_out, out)
     if needs_reference(x):
         return reference.convolve(tensors, options, return_final_states, final_states_out, out)
     if out is None and final_states_out is None and not return_final_states:
@@ -185,55 +204,84 @@ def _convolve(
     tracked = needs_gradient(*tensors, out, final_states_out)
     if tracked and out is not None:
         raise refuse("out", "be None where a gradient is needed", "a tensor")
-    if not tracked and not _is_compiling():
+    if not tracked and not is_compiling():
         y = ops.empty_output(x, gated) if out is None else out
-        final_states = final_states_out
-        if final_states is None and return_final_states:
-            final_states = ops.empty_states(x, *sizes, None)
-        ops.forward_into(*tensors, *options, y, final_states)
-        mark_written([tensor for tensor in (out, final_states_out) if tensor is not None])
-    elif final_states_out is None:
-        y, final_states = ops.forward(
-            *tensors, *options, sizes[2] if return_final_states else 0, None
-        )
+        states = final_states_out
+        if states is None and return_final_states:
+            states = ops.empty_states(x, *sizes, None)
+        ops.forward_into(*tensors, *options, y, states)
+        mark_written((y,) if states is None else (y, states))
+        return (y, states) if return_final_states else y
+
+    # Autograd and the compiler follow a functional op, and copies of its results.
+    if final_states_out is None:
+        y, states = ops.forward(*tensors, *options, sizes[2] if return_final_states else 0, None)
     else:
         expect("final_states_out", final_states_out, x, sizes, or_longer=True)
-        y, final_states = ops.forward(
-            *tensors, *options, final_states_out.shape[2], final_states_out.dtype
-        )
-        if not _is_compiling():
-            with trace_kernels(dry_run=True):  # for its checks of shared memory alone
-                ops.forward_into(*tensors, *options, y, final_states_out)
-            if _starts_with(final_states_out, initial_states):
-                raise refuse(
-                    "final_states_out",
-                    "not be initial_states where a gradient is needed",
-                    "the same tensor",
-                )
-        final_states = final_states_out.copy_(final_states)
-    if out is not None and y is not out:
-        y = out.copy_(y)
-    return (y, final_states) if return_final_states else y
+        if not is_compiling():
+            tensors = _apart_from(final_states_out, tensors, options)
+        columns, dtype = final_states_out.shape[2], final_states_out.dtype
+        y, states = ops.forward(*tensors, *options, columns, dtype)
+        states = final_states_out.copy_(states)
+    y = y if out is None else out.copy_(y)
+    return (y, states) if return_final_states else y
 
 
-def _starts_with(a: Tensor, b: Tensor | None) -> bool:
-    return b is not None and a.numel() > 0 and not a.is_meta and a.data_ptr() == b.data_ptr()
+def _apart_from(
+    final_states_out: Tensor, tensors: tuple[Any, ...], options: tuple[Any, ...]
+) -> tuple[Any, ...]:
+    """`tensors`, such that backward finds them unchanged after `final_states_out` is written."""
+    detached: list[Any] = [None if t is None else t.detach() for t in (*tensors, final_states_out)]
+    x, _, _, initial_states, _, _ = detached
+    with trace_kernels(dry_run=True):  # for its checks of shared memory alone
+        ops.forward_into(*detached[:-1], *options, ops.empty_output(x, options[-1]), detached[-1])
+    if (
+        initial_states is not None
+        and initial_states.numel() > 0
+        and shares_storage(initial_states, final_states_out)
+        and initial_states.storage_offset() == final_states_out.storage_offset()
+    ):
+        expected = "not be initial_states where a gradient is needed"
+        raise refuse("final_states_out", expected, "the same tensor")
+    # Disjoint slices of a buffer share its version counter, so autograd would think them changed.
+    return tuple(
+        t.clone() if t is not None and shares_storage(t, final_states_out) else t for t in tensors
+    )
 
 
 def _update(leading: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | None) -> Tensor:
     """`leading` and `options` are the arguments of the op `causal_update`."""
-    x, conv_state = leading[:2]
+    if out is not None and needs_gradient(out):
+        raise refuse("out", "not require a gradient", "a tensor that does")
+    if not _is_ordinary(leading[0]):
+        return _update_otherwise(leading, options, out)
+    if out is None:
+        y: Tensor = _update_new(*leading, *options)
+        mark_written((leading[1],))
+        return y
+    _update_into(*leading, *options, out)
+    mark_written((leading[1], out))
+    return out
+
+
+def _update_otherwise(
+    leading: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | None
+) -> Tensor:
+    x, conv_state, weight, bias, *_, gated = leading
+    if _is_sharded(x):
+        from ._sharded import update
+
+        return update(_update, leading, options, out)
+    if has_tangent(x, conv_state, weight, bias, options[-1]):
+        raise NotImplementedError(
+            "causal_conv: an update has no derivative, got a tensor with a tangent. "
+            "To differentiate through a state, pass it as initial_states."
+        )
     if in_functorch_transform() or not has_kernels(x):
         return reference.update(leading, options, out)
-    if out is None:
-        y: Tensor = ops.update(*leading, *options)
-    elif _is_compiling():
-        y = out.copy_(ops.update(*leading, *options))
-    else:
-        if needs_gradient(out):
-            raise refuse("out", "not require a gradient", "a tensor that does")
-        ops.update_into(*leading, *options, out)
-        y = out
-    if not _is_compiling():
-        mark_written((conv_state,) if out is None else (conv_state, out))
-    return y
+    if out is not None:
+        expect("out", out, x, tuple(ops.empty_output(x, gated).shape), (x.dtype,))
+    y: Tensor = ops.update(*leading, *options)
+    if not is_compiling():
+        mark_written((conv_state,))
+    return y if out is None else out.copy_(y)

@@ -8,23 +8,23 @@ from torch import Tensor
 
 from . import _extension  # noqa: F401 (defines the ops)
 from ._arguments import check_causal, check_pool, expect
-from ._autograd import Gradients, differentiable
+from ._autograd import Gradients, differentiable, not_differentiable
 from .reference._causal import causal_forward
 from .reference._timeline import live_tokens
 
 _RESIDUAL = 4  # its position among causal_forward's arguments
 
 _ops = torch.ops.causal_conv
-forward_into = _ops.causal_forward_into.default
-backward = _ops.causal_backward.default
-backward_into = _ops.causal_backward_into.default
+forward_into = not_differentiable(_ops.causal_forward_into.default)
+backward = not_differentiable(_ops.causal_backward.default)
+backward_into = not_differentiable(_ops.causal_backward_into.default)
 decode = _ops.causal_decode.default
 update = _ops.causal_update.default
 update_into = _ops.causal_update_into.default
 
-# Their results never need a gradient, so autograd need not see them at all.
+# The result of an update is a constant by definition, so autograd need not see one at all.
 _library = torch.library.Library("causal_conv", "IMPL")
-for _op in (forward_into, backward, backward_into, decode, update, update_into):
+for _op in (decode, update, update_into):
     _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
 
 

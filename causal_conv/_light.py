@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._autograd import Gradients, differentiable, needs_reference
+from ._autograd import Gradients, differentiable, needs_reference, not_differentiable
 from .reference._light import check_heads, convolve_heads
 
 
@@ -41,16 +41,13 @@ def dynamicconv1d(
     return dynamic(x, weight, bias, padding_l, 0)
 
 
-_library = torch.library.Library("causal_conv", "IMPL")
-
-
 def _register(kind: str) -> Callable[[Tensor, Tensor, Tensor | None, int | None, int], Tensor]:
     """Returns a function of (x, weight, bias, padding_l, past): see `convolve_heads`."""
     is_dynamic = kind == "dynamic"
     forward = getattr(torch.ops.causal_conv, f"{kind}_forward").default
     backward = getattr(torch.ops.causal_conv, f"{kind}_backward").default
     reference = partial(convolve_heads, dynamic=is_dynamic)
-    _library.impl(backward, torch.library.fallthrough_kernel, "Autograd")
+    run_backward = not_differentiable(backward)
 
     def fake_forward(
         x: Tensor, weight: Tensor, bias: Tensor | None, padding: int | None, past: int
@@ -65,7 +62,7 @@ def _register(kind: str) -> Callable[[Tensor, Tensor, Tensor | None, int | None,
         return torch.empty_like(x), torch.empty_like(weight), dbias
 
     def gradients(arguments: Sequence[Any], incoming: Gradients, _: Sequence[bool]) -> Gradients:
-        return [None] * 3 if incoming[0] is None else backward(incoming[0], *arguments)
+        return [None] * 3 if incoming[0] is None else run_backward(incoming[0], *arguments)
 
     torch.library.register_fake(forward, fake_forward)
     torch.library.register_fake(backward, fake_backward)

@@ -1,15 +1,23 @@
 """Every private torch API that the package uses. CI tests them on the oldest torch supported."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 in_functorch_transform = torch._C._are_functorch_transforms_active
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 # An op that writes a tensor does not advance its version counter by itself.
 mark_written = torch._C._increment_version
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def is_transformed() -> bool:
@@ -18,5 +26,27 @@ def is_transformed() -> bool:
 
 
 def without_wrapper(op: Any) -> Callable[..., Any]:
-    """The C++ callable of an op overload, which saves a Python frame in eager mode."""
-    return op._op  # type: ignore[no-any-return]
+    """Calls an op overload in eager mode, without Python's search for `__torch_function__`."""
+    return partial(torch._C._dispatch_call_boxed, op._handle)
+
+
+def parameters_of(op: Any) -> str:
+    """The parenthesised part of the schema of an op overload."""
+    return str(op._schema).partition("(")[2].rpartition(") ->")[0]
+
+
+def rewrite_when_functionalized(op: Any, rewrite: Callable[..., tuple[Any, Any]]) -> None:
+    """Has the compiler trace the (op, arguments) that `rewrite(*arguments)` returns for `op`."""
+
+    def rule(mode: Any, _: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        target, arguments = rewrite(*arguments)
+        return mode.__torch_dispatch__(target, types, arguments, keywords)
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule)
+
+
+def traced_base(tensor: Tensor) -> Tensor | None:
+    """In such a rewrite: what `tensor` is a view of, where the traced code made that view."""
+    from torch._higher_order_ops.auto_functionalize import get_base
+
+    return get_base(tensor)  # type: ignore[no-any-return]
