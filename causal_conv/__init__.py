@@ -1,6 +1,6 @@
 """Causal convolutions for PyTorch, at the memory's limit."""
 
-from . import nn, reference
+from . import distributed, nn, reference
 from ._causal import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn, gated_conv1d_update
 from ._explain import Explanation, explain
 from ._light import dynamicconv1d, lightconv1d
@@ -15,6 +15,7 @@ __all__ = [
     "causal_conv1d_ref",
     "causal_conv1d_update",
     "causal_conv1d_update_ref",
+    "distributed",
     "dynamicconv1d",
     "explain",
     "gated_conv1d_fn",
