@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _COMMON = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}
 _TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
@@ -87,3 +88,18 @@ def assert_agree(got, expected, tolerance=2e-4):
         torch.testing.assert_close(
             got[name], value, rtol=0, atol=allowed, msg=lambda text, name=name: f"{name}: {text}"
         )
+
+
+class OpsRun(TorchDispatchMode):
+    """Lists the causal ops that ran, with the gate fused or without."""
+
+    def __init__(self, gated=False):
+        super().__init__()
+        self.gated, self.names = gated, []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.name().startswith("causal_conv::causal_"):
+            position = [argument.name for argument in op._schema.arguments].index("gated")
+            if args[position] == self.gated:
+                self.names.append(op.name().removeprefix("causal_conv::"))
+        return op(*args, **(kwargs or {}))

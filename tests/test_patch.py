@@ -6,28 +6,13 @@ import io
 import pytest
 import torch
 import transformers
-from models import assert_agree, build, generate, tokens, train
-from torch.utils._python_dispatch import TorchDispatchMode
+from models import OpsRun, assert_agree, build, generate, tokens, train
 
 import causal_conv
 
 pytestmark = pytest.mark.not_emulated
 
 LAYERS = ["model.layers.0.conv", "model.layers.2.conv"]
-
-
-class GatedCalls(TorchDispatchMode):
-    """Lists our ops that ran with the gate fused."""
-
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        names = [argument.name for argument in op._schema.arguments]
-        if op.namespace == "causal_conv" and args[names.index("gated")]:
-            self.names.append(op.__name__.split(".")[0])
-        return op(*args, **(kwargs or {}))
 
 
 def pair(device, family="lfm2"):
@@ -40,7 +25,7 @@ def pair(device, family="lfm2"):
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_training(device, family, use_cache):
     plain, patched = pair(device, family)
-    with GatedCalls() as calls:
+    with OpsRun(gated=True) as calls:
         got = train(patched, use_cache=use_cache)
     assert calls.names == ["causal_forward"] * 2 + ["causal_backward"] * 2
     assert_agree(got, train(plain, use_cache=use_cache))
@@ -49,7 +34,7 @@ def test_training(device, family, use_cache):
 @pytest.mark.parametrize("options", [{}, {"seqlen": 1}, {"seqlen": 2}, {"num_beams": 2}], ids=str)
 def test_generation(device, options):
     plain, patched = pair(device)
-    with GatedCalls() as calls:
+    with OpsRun(gated=True) as calls:
         got = generate(patched, **options)
     assert calls.names == ["causal_forward"] * 2 + ["causal_decode"] * 10
     assert_agree(got, generate(plain, **options))
@@ -121,7 +106,7 @@ def test_a_copy_is_patched_and_independent(duplicate):
     twin = duplicate(patched)
     for parameter in patched.parameters():
         parameter.detach().zero_()
-    with GatedCalls() as calls:
+    with OpsRun(gated=True) as calls:
         assert_agree(train(twin), train(plain))
     assert len(calls.names) == 4
 

@@ -1,0 +1,29 @@
+"""Makes `import causal_conv1d` find compat/, or nothing, whatever is installed."""
+
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+COMPAT = Path(__file__).parents[1] / "compat"
+
+
+def _take_out_modules():
+    names = [name for name in sys.modules if name.partition(".")[0] == "causal_conv1d"]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+@contextmanager
+def importable(with_compat):
+    before = _take_out_modules()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            if with_compat:
+                patch.syspath_prepend(COMPAT)
+            else:
+                sys.modules["causal_conv1d"] = None
+            yield
+    finally:
+        _take_out_modules()
+        sys.modules.update(before)
