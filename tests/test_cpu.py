@@ -95,6 +95,11 @@ def test_long_reach(isa, layout, width, dilation):
     check(call, isa, *both_ways(layout))
 
 
+def test_a_history_far_longer_than_the_sequence(isa):
+    x, weight = randn(1, 8, 1100, layout="channel_last"), randn(8, 4096)
+    assert_same_bits(causal_conv1d_fn(x, weight, dilation=500_000), x * weight[:, -1:])
+
+
 @each_layout
 @pytest.mark.parametrize(
     "packing",
@@ -241,9 +246,30 @@ def test_an_unknown_set_is_refused():
     assert _C.cpu_instruction_set() == before
 
 
+def run_python(script, **environment):
+    command = [sys.executable, "-c", script]
+    return subprocess.check_output(command, env={**os.environ, **environment}, text=True).split()
+
+
 @pytest.mark.parametrize("override", ["", _C.cpu_instruction_sets()[0]])
 def test_the_environment_chooses_the_set(override):
     script = "import causal_conv; print(causal_conv._extension._C.cpu_instruction_set())"
-    environment = {**os.environ, "CAUSAL_CONV_CPU": override}
-    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert printed.strip() == (override or _C.cpu_instruction_sets()[-1])
+    expected = override or _C.cpu_instruction_sets()[-1]
+    assert run_python(script, CAUSAL_CONV_CPU=override) == [expected]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_a_prefill_starts_torchs_threads_and_a_small_decode_step_does_not():
+    script = """
+import os, torch, causal_conv
+torch.set_num_threads(1)
+x, state, weight = torch.ones(1, 4096, 64), torch.ones(1, 4096, 4), torch.ones(4096, 4)
+torch.set_num_threads(3)
+before = len(os.listdir("/proc/self/task"))
+causal_conv.causal_conv1d_update(x[..., 0], state, weight)
+print(len(os.listdir("/proc/self/task")) - before)
+causal_conv.causal_conv1d_fn(x, weight)
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+    after_decode, after_prefill = map(int, run_python(script))
+    assert after_decode == 0 < after_prefill

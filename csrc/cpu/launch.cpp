@@ -3,8 +3,9 @@
 #include <cstring>
 
 namespace causal_conv::cpu {
-
 namespace {
+
+constexpr int kMostReach = 1 << 17;
 
 // The more tokens a tile holds and its filter revisits, the fewer channels fit the nearest cache.
 int tile_channels(int length, int width) {
@@ -35,6 +36,9 @@ Plan make_plan(const Extent& extent, bool along_time, int halos, int most_tile_t
   const int64_t halo = lesser((width - 1) * dilation, 256);
   const int64_t tile_tokens = greater<int64_t>(along_time ? 512 : 32, round_up(4 * halo, 32));
   plan.tile_tokens = clamp<int64_t>(lesser(length, most_tile_tokens), 1, tile_tokens);
+  // With taps further apart than a tile is long, a shorter tile is what bounds the workspace.
+  if (dilation > kMostReach / width)
+    plan.tile_tokens = lesser(plan.tile_tokens, kMostReach / width);
 
   // A span loads its filters and writes its partial sums once, so it should be many filters long.
   const int64_t span = greater(along_time ? 4096 : 256, 16 * width);
