@@ -152,19 +152,19 @@ def measure(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
 
 def _measure(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
     workload, sets = row.build(), 1
-    timer = time_eager if workload.eager or device == "cpu" else time_graph
-    if isinstance(floor := workload.floor, Floor):
-        if timer is time_graph:
-            sets = max(2, math.ceil(ROTATION_BYTES / (2 * floor.elements * floor.dtype.itemsize)))
-        sources = [
-            torch.randn(floor.elements, dtype=floor.dtype, device=device) for _ in range(sets)
-        ]
+    floor, timer = workload.floor, time_eager if workload.eager or device == "cpu" else time_graph
+    if isinstance(floor, Floor) and timer is time_graph:
+        sets = max(2, math.ceil(ROTATION_BYTES / (2 * floor.elements * floor.dtype.itemsize)))
+
+    def time_floor() -> float:
+        if not isinstance(floor, Floor):
+            return timer([floor])
+        like: dict[str, Any] = {"dtype": floor.dtype, "device": device}
+        sources = [torch.randn(floor.elements, **like) for _ in range(sets)]
         sources[0].neg()
-        floor_time = timer([source.neg for source in sources]) * floor.passes / 2
-        del sources
-    else:
-        floor_time = timer([floor])
-    result = Result(row.name, row.target, floor_time)
+        return timer([source.neg for source in sources]) * floor.passes / 2
+
+    result = Result(row.name, row.target, time_floor())
 
     def checked_inputs() -> tuple[Any, ...]:
         torch.manual_seed(1)  # anew for each contender, because a call may write its inputs
@@ -186,6 +186,8 @@ def _measure(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
             if name == OURS:
                 raise
             result.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][:100]
+    # The first timing after memory is freed can be a sixth slower, which would flatter everyone.
+    result.floor = min(result.floor, time_floor())
     if row.baseline in result.microseconds and OURS in result.microseconds:
         result.speedup = result.microseconds[row.baseline] / result.microseconds[OURS]
     return result
