@@ -15,28 +15,47 @@ template <class T, int kTaps>
 inline constexpr int kPackTokens = greater<int>(16 / sizeof(T), kTaps);
 
 struct RowPacking {
-  Divisor packs_per_row, warps_per_channel;
+  Divisor packs_per_row;
+  int warps_per_channel;
   int packs_per_channel, packs_per_warp;
+  bool short_rows;
+  Divisor inner_jobs;
+  int jobs;
 
   // A pack's row, and its first token: negative where it starts in the row before.
   struct Place {
     int row, token;
-    bool ends_row;
   };
 
   RowPacking(const Conv1dParams& p, int pack_tokens, int warp_steps)
       : packs_per_row(count_packs(p, pack_tokens)),
         warps_per_channel(ceil_div(p.batch * packs_per_row.value(), warp_steps * kWarp)),
+
         packs_per_channel(p.batch * packs_per_row.value()),
-        packs_per_warp(warp_steps * kWarp) {}
+        packs_per_warp(warp_steps * kWarp),
+        short_rows(packs_per_row.value() < packs_per_warp),
+        inner_jobs(short_rows ? p.dim : warps_per_channel),
+        jobs(p.dim * warps_per_channel) {}
 
   static int count_packs(const Conv1dParams& p, int pack_tokens) {
     const bool rows_aligned = (p.x.batch_stride | p.x.channel_stride) % pack_tokens == 0;
     return ceil_div(p.seqlen + (rows_aligned ? 0 : pack_tokens - 1), pack_tokens);
   }
 
-  Grid grid(const Conv1dParams& p, int threads) const {
-    return {ceil_div(int64_t{p.dim} * warps_per_channel.value(), threads / kWarp), threads};
+  Grid grid(int threads, int shared_bytes = 0) const {
+    return {ceil_div(jobs, threads / kWarp), threads, shared_bytes};
+  }
+
+  struct Job {
+    int channel, stretch;
+    bool exists;
+  };
+
+  // Neighbouring warps take neighbouring memory: the next stretch of a long row, or the next
+  // channel's rows where they are short.
+  CC_DEVICE Job job(int warp) const {
+    const auto [outer, inner] = inner_jobs.divide(warp);
+    return {short_rows ? inner : outer, short_rows ? outer : inner, warp < jobs};
   }
 
   // Beyond the channel's last pack, the place lies beyond its row.
@@ -46,7 +65,7 @@ struct RowPacking {
     const uint32_t start = row * static_cast<uint32_t>(p.x.batch_stride) +
                            channel * static_cast<uint32_t>(p.x.channel_stride);
     const int token = pack * kTokens - static_cast<int>(start % kTokens);
-    return {row, index < packs_per_channel ? token : p.seqlen, pack == packs_per_row.value() - 1};
+    return {row, index < packs_per_channel ? token : p.seqlen};
   }
 };
 
@@ -79,35 +98,39 @@ CC_DEVICE void store_in_row(const View& view, int channel, const RowPacking::Pla
   }
 }
 
-// A pack of inputs and the `kTaps` before it, which the neighbouring lane's load brings into L1.
-template <class T, int kTaps, bool kGated>
+// A pack of inputs and those before it, which the neighbouring lanes' loads bring into L1.
+template <class T, int kTaps, bool kGated, int kDilation = 1>
 struct PackWindow {
   static constexpr int kTokens = kPackTokens<T, kTaps>;
-  using Values = Floats<kTaps + kTokens>;
+  static constexpr int kPieceTokens = kDilation == 1 ? kTaps : kTokens;
+  static constexpr int kPieces = ceil_div((kTaps - 1) * kDilation, kPieceTokens);
+  static constexpr int kBefore = kPieces * kPieceTokens;
+  using Values = Floats<kBefore + kTokens>;
 
-  Input<T, kTaps, kGated> before{};
-  Input<T, kTokens, kGated> own{};
+  Input<T, kPieceTokens, kGated> before[kPieces];  // oldest first
+  Input<T, kTokens, kGated> own;
 
   CC_DEVICE void load(const Conv1dParams& p, int channel, const RowPacking::Place& place) {
-    const bool inside = place.token < p.seqlen, follows = inside && place.token > 0;
     const T* x = token_address<T>(p.x, channel, place);
-    own.x = own.x.fetch(inside, x);
-    before.x = before.x.fetch(follows, x - kTaps);
-    if constexpr (kGated) {
-      const T* gate = token_address<T>(p.in_gate, channel, place);
-      own.gate = own.gate.fetch(inside, gate);
-      before.gate = before.gate.fetch(follows, gate - kTaps);
+    const T* gate = token_address<T>(p.in_gate, channel, place);
+    const bool inside = place.token < p.seqlen;
+    own = own.fetch(inside, x, gate);
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const int back = kBefore - piece * kPieceTokens;
+      before[piece] =
+          before[piece].fetch(inside && place.token > back - kPieceTokens, x - back, gate - back);
     }
   }
 
   CC_DEVICE Values widen(int token, int seqlen) const {
-    const auto older = before.widen();
-    const auto newer = own.widen();
     Values u;
 #pragma unroll
-    for (int i = 0; i < kTaps + kTokens; ++i) u[i] = i < kTaps ? older[i] : newer[i - kTaps];
-    const bool whole = (token == 0 || token >= kTaps) && token + kTokens <= seqlen;
-    return whole ? u : clip_to_row(u, token - kTaps, seqlen);
+    for (int i = 0; i < kBefore; ++i) u[i] = before[i / kPieceTokens].widen()[i % kPieceTokens];
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) u[kBefore + i] = own.widen()[i];
+    const bool whole = (token % kTokens == 0 || token >= kBefore) && token + kTokens <= seqlen;
+    return whole ? u : clip_to_row(u, token - kBefore, seqlen);
   }
 
   // The pack's pre-activations.
@@ -117,8 +140,10 @@ struct PackWindow {
 #pragma unroll
     for (int lag = kTaps - 1; lag >= 0; --lag) {
 #pragma unroll
-      for (int i = 0; i < kTokens; ++i)
-        z[i] = fma_if(has_tap<kTaps>(width, lag), filter.taps[lag][0], u[kTaps + i - lag], z[i]);
+      for (int i = 0; i < kTokens; ++i) {
+        z[i] = fma_if(has_tap<kTaps>(width, lag), filter.taps[lag][0],
+                      u[kBefore + i - lag * kDilation], z[i]);
+      }
     }
     return z;
   }

@@ -1,79 +1,135 @@
 #include "gpu/channel_first.cuh"
 #include "gpu/conv1d_kernels.cuh"
+#include "gpu/mma.cuh"
 
 namespace causal_conv::gpu {
 namespace {
 
 constexpr int kThreads = 128;
 
-// As many as fit a multiprocessor before registers spill: the loads in flight grow with them.
+constexpr int kStages = 3;
+
+// As many as fit a multiprocessor before registers spill.
 template <class T, int kTaps, bool kGated>
 constexpr int kBlocks = kTaps == 4                 ? (kGated ? 4 : 8)
                         : kGated || sizeof(T) == 4 ? 3
-                                                   : 5;
+                                                   : 6;
 
+// A warp's packs in flight, in shared memory rather than in registers. A stage has, for each
+// tensor, the pack before the warp's first and then the 32 of its lanes; then their places.
 template <class T, int kTaps, bool kGated>
-struct LoadedPack {
+class PackRing {
+ public:
   using Window = PackWindow<T, kTaps, kGated>;
-  using Tokens = Pack<T, Window::kTokens>;
+  static constexpr int kTokens = Window::kTokens;
+  static constexpr int kRunTokens = (kWarp + 1) * kTokens, kTensors = kGated ? 4 : 2;
+  static constexpr int kStageTokens = (kTensors + 1) * kRunTokens;
+  static constexpr int kBlockBytes = kThreads / kWarp * kStages * kStageTokens * sizeof(T);
+  using Tokens = Pack<T, kTokens>;
+  enum Tensor { kX, kDy, kInGate, kOutGate };
 
-  RowPacking::Place place;
-  Window window;
-  Tokens dy, out_gate{};
-
-  CC_DEVICE LoadedPack(const Conv1dParams& p, const Conv1dGrads& g, const RowPacking& packing,
-                       int channel, int index)
-      : place(packing.place<Window::kTokens>(p, channel, index)) {
+  CC_DEVICE void request(const Conv1dParams& p, const Conv1dGrads& g, int channel,
+                         const RowPacking::Place& place) {
     const bool inside = place.token < p.seqlen;
-    window.load(p, channel, place);
-    dy = Tokens::fetch(inside, token_address<T>(g.dy, channel, place));
+    const auto copy = [&](Tensor tensor, const View& view, int offset, bool wanted) {
+#pragma unroll
+      for (int i = offset; i < offset + kTokens; i += 16 / sizeof(T)) {
+        copy_async(slot(filling_, tensor) + i, token_address<T>(view, channel, place) + i, wanted);
+      }
+    };
+    copy(kX, p.x, 0, inside);
+    copy(kDy, g.dy, 0, inside);
     if constexpr (kGated)
-      out_gate = Tokens::fetch(inside, token_address<T>(p.out_gate, channel, place));
+      copy(kInGate, p.in_gate, 0, inside), copy(kOutGate, p.out_gate, 0, inside);
+    if (threadIdx.x % kWarp == 0) {
+      copy(kX, p.x, -kTokens, inside && place.token > 0);
+      if constexpr (kGated) copy(kInGate, p.in_gate, -kTokens, inside && place.token > 0);
+    }
+    commit_copies();
+    store_vector(slot(filling_, kTensors), bit_cast<uint2>(place));
+    filling_ = filling_ + 1 == kStages ? 0 : filling_ + 1;
   }
+
+  // The oldest stage, which the next request will fill again.
+  CC_DEVICE RowPacking::Place take(Window& window, Tokens& dy, Tokens& out_gate) const {
+    const auto place = bit_cast<RowPacking::Place>(load_vector<uint2>(slot(filling_, kTensors)));
+    await_copies<kStages - 1>();
+    sync_warp();
+    const auto own = [&](Tensor tensor) { return Tokens::load(slot(filling_, tensor)); };
+    const auto before = [&](Tensor tensor) {
+      return Pack<T, kTaps>::load_if(place.token > 0, slot(filling_, tensor) - kTaps);
+    };
+    window.own.x = own(kX), window.before[0].x = before(kX), dy = own(kDy);
+    if constexpr (kGated) {
+      window.own.gate = own(kInGate), window.before[0].gate = before(kInGate),
+      out_gate = own(kOutGate);
+    }
+    sync_warp();
+    return place;
+  }
+
+ private:
+  CC_DEVICE T* slot(int stage, int tensor) const {
+    return ours_ + stage * kStageTokens + tensor * kRunTokens;
+  }
+
+  T* ours_ = shared_memory<T>() + threadIdx.x / kWarp * kStages * kStageTokens +
+             (threadIdx.x % kWarp + 1) * kTokens;
+  int filling_ = 0;
 };
 
-// A warp walks its stretch of a channel from the end, 32 packs a step, with the next step's loads
+// A warp walks its stretch of a channel from the end, 32 packs a step, with the next steps' loads
 // in flight. An input's gradient needs dz of the tokens after it: those come from the next lane,
 // and for the last lane from the step before. Each warp leaves one part of the sums.
 template <class T, int kTaps, bool kGated>
 __global__ void CC_BOUNDS(kThreads, (kBlocks<T, kTaps, kGated>))
     backward_kernel(CC_PARAM Conv1dParams p, CC_PARAM Conv1dGrads g, CC_PARAM RowPacking packing,
                     CC_PARAM PartialSums<float> sums) {
-  using Loaded = LoadedPack<T, kTaps, kGated>;
-  constexpr int kTokens = Loaded::Window::kTokens, kHalo = kTaps - 1;
+  using Ring = PackRing<T, kTaps, kGated>;
+  using Window = typename Ring::Window;
+  constexpr int kTokens = Ring::kTokens, kHalo = kTaps - 1;
   const int lane = threadIdx.x % kWarp;
-  const auto [channel, stretch] =
-      packing.warps_per_channel.divide((blockIdx.x * kThreads + threadIdx.x) / kWarp);
-  if (channel >= p.dim) return;
+  const auto [channel, stretch, exists] =
+      packing.job((blockIdx.x * kThreads + threadIdx.x) / kWarp);
+  if (!exists) return;
   const int begin = stretch * packing.packs_per_warp;
   const int end = lesser(begin + packing.packs_per_warp, packing.packs_per_channel);
   // Where the stretch ends inside a row, one more step computes dz of the pack that follows it.
   const bool cuts_row = packing.packs_per_row.divide(end).remainder != 0;
   int first = cuts_row ? end : (end - 1) / kWarp * kWarp;
-  const int nowhere = packing.packs_per_channel;
+  const auto request = [&, c = channel](Ring& ring, int run) {
+    const bool needed = run >= begin && run + lane <= end;
+    ring.request(p, g, c,
+                 packing.place<kTokens>(p, c, needed ? run + lane : packing.packs_per_channel));
+  };
 
   await_prior_kernels();
-  Loaded next(p, g, packing, channel, cuts_row && lane > 0 ? nowhere : first + lane);
+  admit_next_kernel();
+  Ring ring;
+#pragma unroll
+  for (int ahead = 0; ahead < kStages - 1; ++ahead) request(ring, first - ahead * kWarp);
   const Filter<kTaps, 1> filter(p, channel);
   Floats<kHalo> carried{};
   Floats<kTaps + 1> dfilter{};
 
   for (; first >= begin; first -= kWarp) {
-    const Loaded loaded = next;
-    next = Loaded(p, g, packing, channel, first > begin ? first - kWarp + lane : nowhere);
-    const RowPacking::Place& place = loaded.place;
+    request(ring, first - (kStages - 1) * kWarp);
+
+    Window window{};
+    typename Ring::Tokens dy, out_gate{};
+    const RowPacking::Place place = ring.take(window, dy, out_gate);
     const bool ours = first < end;
     const auto store = [&, c = channel](const View& view, const Floats<kTokens>& values) {
       store_in_row<T>(view, c, place, p.seqlen, values);
     };
 
-    const auto u = loaded.window.widen(place.token, p.seqlen);
-    Floats<kTokens> dz = loaded.dy.widen();
+    const auto u = window.widen(place.token, p.seqlen);
+    Floats<kTokens> dz = dy.widen();
     if constexpr (kGated) {
-      if (ours) store(g.dout_gate, dz * Loaded::Window::convolve(filter, p.width, u));
-      dz = dz * loaded.out_gate.widen();
+      if (ours) store(g.dout_gate, dz * Window::convolve(filter, p.width, u));
+      dz = dz * out_gate.widen();
     } else if (p.activation != Activation::kNone) {
-      dz = activation_gradients(p.activation, Loaded::Window::convolve(filter, p.width, u), dz);
+      dz = activation_gradients(p.activation, Window::convolve(filter, p.width, u), dz);
     }
     if (place.token < 0 || place.token + kTokens > p.seqlen)
       dz = clip_to_row(dz, place.token, p.seqlen);
@@ -85,7 +141,7 @@ __global__ void CC_BOUNDS(kThreads, (kBlocks<T, kTaps, kGated>))
       carried[i] = dz[i];
     }
     if (!ours) continue;
-    after = keep_if(!place.ends_row, after);
+    after = keep_if(place.token + kTokens < p.seqlen, after);
 
     Floats<kTokens> du{};
 #pragma unroll
@@ -98,8 +154,8 @@ __global__ void CC_BOUNDS(kThreads, (kBlocks<T, kTaps, kGated>))
         if (lag == 0) dfilter[kTaps] += dz[i];
       }
     }
-    store(g.dx, kGated ? du * loaded.window.own.gate.widen() : du);
-    if constexpr (kGated) store(g.din_gate, du * loaded.window.own.x.widen());
+    store(g.dx, kGated ? du * window.own.gate.widen() : du);
+    if constexpr (kGated) store(g.din_gate, du * window.own.x.widen());
   }
 
 #pragma unroll
@@ -111,9 +167,9 @@ __global__ void CC_BOUNDS(kThreads, (kBlocks<T, kTaps, kGated>))
 
 // Long stretches spend least on their sums; short ones fill the GPU on a small input.
 int choose_warp_steps(const Conv1dParams& p, int pack_tokens) {
-  constexpr int64_t kWarpsWanted = 1 << 14;
+  constexpr int64_t kWarpsWanted = 1 << 13;
   const int64_t steps = int64_t{p.batch} * p.dim * RowPacking::count_packs(p, pack_tokens) / kWarp;
-  return static_cast<int>(clamp<int64_t>(steps / kWarpsWanted, 4, 16));
+  return static_cast<int>(clamp<int64_t>(steps / kWarpsWanted, 4, 8));
 }
 
 }  // namespace
@@ -126,10 +182,10 @@ PartialSums<float> channel_first_backward(const Conv1dParams& p, const Conv1dGra
       dispatch_value<false, true>(p.gated(), [&](auto gated) {
         constexpr int kTokens = kPackTokens<T, taps.value>;
         const RowPacking packing(p, kTokens, choose_warp_steps(p, kTokens));
-        sums = PartialSums<float>::allocate(p, packing.warps_per_channel.value() + spare_parts,
-                                            context);
+        sums = PartialSums<float>::allocate(p, packing.warps_per_channel + spare_parts, context);
         launch(context, "channel_first_backward", backward_kernel<T, taps.value, gated.value>,
-               packing.grid(p, kThreads), p, g, packing, sums);
+               packing.grid(kThreads, PackRing<T, taps.value, gated.value>::kBlockBytes), p, g,
+               packing, sums);
       });
     });
   });

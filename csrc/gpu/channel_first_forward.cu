@@ -7,16 +7,17 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kSteps = 2;
+constexpr int kMaxDilation = 4;  // a register is picked at compile time, so each is a kernel
 
 // A warp takes `kSteps` runs of 32 packs, and loads them all before it computes the first.
-template <class T, int kTaps, Fusion kFusion>
+template <class T, int kTaps, Fusion kFusion, int kDilation>
 __global__ void CC_BOUNDS(kThreads, 1)
     forward_kernel(CC_PARAM Conv1dParams p, CC_PARAM RowPacking packing) {
-  using Window = PackWindow<T, kTaps, kFusion == Fusion::kGate>;
+  using Window = PackWindow<T, kTaps, kFusion == Fusion::kGate, kDilation>;
   constexpr int kTokens = Window::kTokens;
-  const unsigned thread = blockIdx.x * kThreads + threadIdx.x;
-  const auto [channel, stretch] = packing.warps_per_channel.divide(thread / kWarp);
-  if (channel >= p.dim) return;
+  const auto [channel, stretch, exists] =
+      packing.job((blockIdx.x * kThreads + threadIdx.x) / kWarp);
+  if (!exists) return;
 
   await_prior_kernels();
   RowPacking::Place places[kSteps];
@@ -46,8 +47,9 @@ __global__ void CC_BOUNDS(kThreads, 1)
 }  // namespace
 
 bool channel_first_serves(const Conv1dParams& p, const Conv1dGrads& g) {
-  if (!has_short_filter(p) || p.dilation != 1 || p.lead() != 0 || p.out_len != p.seqlen ||
-      needs_tap_masks(p)) {
+  const bool may_dilate = p.width <= 4 && !p.gated() && !g.dy;
+  if (!has_short_filter(p) || p.dilation > (may_dilate ? kMaxDilation : 1) || p.lead() != 0 ||
+      p.out_len != p.seqlen || needs_tap_masks(p)) {
     return false;
   }
   const int tokens = p.x.dtype == DType::kFloat && p.width <= 4 ? 4 : 8;
@@ -73,8 +75,16 @@ void channel_first_forward(const Conv1dParams& p, Context& context) {
     dispatch_taps(p.width, [&](auto taps) {
       dispatch_fusion(p, [&](auto fusion) {
         const RowPacking packing(p, kPackTokens<T, taps.value>, kSteps);
-        launch(context, "channel_first_forward", forward_kernel<T, taps.value, fusion.value>,
-               packing.grid(p, kThreads), p, packing);
+        const auto run = [&](auto dilation) {
+          launch(context, "channel_first_forward",
+                 forward_kernel<T, taps.value, fusion.value, dilation.value>,
+                 packing.grid(kThreads), p, packing);
+        };
+        if constexpr (taps.value == 4 && fusion.value != Fusion::kGate) {
+          dispatch_value<1, 2, 3, kMaxDilation>(p.dilation, run);
+        } else {
+          dispatch_value<1>(p.dilation, run);
+        }
       });
     });
   });

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gpu/filter.cuh"
+#include "gpu/mma.cuh"
 #include "gpu/tap_masks.cuh"
 
 namespace causal_conv::gpu {
@@ -74,7 +75,9 @@ class Strand {
     row.put(wanted, address(step));
   }
 
-  CC_DEVICE void prefetch(int step, bool wanted) const { prefetch_if(wanted, address(step)); }
+  CC_DEVICE void copy_to(void* shared, int step, bool wanted) const {
+    copy_small_async<Row::kBytes>(shared, address(step), wanted);
+  }
 
   CC_DEVICE void move(int steps) { origin_ = address(steps); }
 

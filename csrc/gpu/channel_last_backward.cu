@@ -4,7 +4,9 @@
 namespace causal_conv::gpu {
 namespace {
 
-constexpr int kPrefetchSteps = 16;
+// Rows wait in a ring in shared memory, not in registers: two groups are in flight behind the one
+// in use.
+constexpr int kStages = 3;
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 
@@ -26,6 +28,10 @@ class Walk {
  public:
   using Values = Floats<kChannels>;
 
+  static constexpr int kTensors = kGated ? 4 : 2;
+  static constexpr int kStageElements = kTaps * kTensors * kThreads * kChannels;
+  static constexpr int kRingBytes = kStages * kStageElements * sizeof(T);
+
   Values dfilter[kTaps + 1]{};  // by lag, then the bias
 
   CC_DEVICE Walk(const Conv1dParams& p, const Conv1dGrads& g, const StrandTiling::Tile& tile,
@@ -38,8 +44,9 @@ class Walk {
         dy_(g.dy, tile.row, channel, output(p, tile), p.dilation),
         out_gate_(p.out_gate, tile.row, channel, output(p, tile), p.dilation),
         dout_gate_(g.dout_gate, tile.row, channel, output(p, tile), p.dilation),
-        inputs_(input(p, tile), p.seqlen, p.dilation, 1 - p.width, steps + kTaps),
-        outputs_(output(p, tile), p.out_len, p.dilation, 0, steps + kTaps),
+        inputs_(input(p, tile), p.seqlen, p.dilation, 1 - p.width, steps + p.width - 1),
+        outputs_(output(p, tile), p.out_len, p.dilation, 0, steps + p.width - 1),
+        rows_(output(p, tile), p.out_len, p.dilation, 0, steps + kTaps),
         owned_(input(p, tile), p.seqlen, p.dilation, 0, steps) {
 #pragma unroll
     for (int lag = 0; lag < kHalo; ++lag) raw_[lag] = load_input(-1 - lag, inputs_.holds(-1 - lag));
@@ -51,28 +58,33 @@ class Walk {
     for (int lag = 0; lag < kHalo; ++lag) u_[lag] = raw_[lag].widen();
   }
 
-  // Sends `kTaps` rows from `ahead` steps on to L2. A warp's packs lie side by side, so its lanes
-  // can split the rows between them and still touch every sector.
-  CC_DEVICE void prefetch(int ahead) const {
-    const int step = ahead + threadIdx.x % kTaps;
-    x_.prefetch(step, inputs_.holds(step));
-    dy_.prefetch(step, outputs_.holds(step));
-    if constexpr (kGated) {
-      in_gate_.prefetch(step, inputs_.holds(step));
-      out_gate_.prefetch(step, outputs_.holds(step));
+  // Starts to copy the group of `kTaps` steps that lies `groups` ahead into its stage.
+  CC_DEVICE void request(int groups) const {
+    T* stage = stage_of(groups);
+#pragma unroll
+    for (int i = 0; i < kTaps; ++i) {
+      const int step = groups * kTaps + i;
+      x_.copy_to(slot(stage, i, 0), step, inputs_.holds(step));
+      dy_.copy_to(slot(stage, i, 1), step, outputs_.holds(step));
+      if constexpr (kGated) {
+        in_gate_.copy_to(slot(stage, i, 2), step, inputs_.holds(step));
+        out_gate_.copy_to(slot(stage, i, 3), step, outputs_.holds(step));
+      }
     }
+    commit_copies();
   }
 
   // `kTaps` steps, after which the window is back in the registers where it began.
   CC_DEVICE void advance(const Filter<kTaps, kChannels>& filter, Pack<uint8_t, kTaps> masks) {
-    if (all_regular(masks, p_.width) && outputs_.holds(0) && inputs_.holds(0) &&
-        outputs_.holds(kHalo) && inputs_.holds(kHalo)) {
-      Token tokens[kTaps];
-#pragma unroll
-      for (int i = 0; i < kTaps; ++i) tokens[i] = load_token(i, true, true);
+    request(kStages - 1);
+    await_copies<kStages - 1>();
+    T* stage = stage_of(0);
+    stage_ = stage_ + 1 == kStages ? 0 : stage_ + 1;
+    if (all_regular(masks, p_.width) && rows_.holds(0) && rows_.holds(kHalo)) {
       with_activation(kGated ? Activation::kNone : p_.activation, [&](auto activation) CC_INLINED {
 #pragma unroll
-        for (int i = 0; i < kTaps; ++i) step<true>(filter, activation.value, tokens[i], 0, i);
+        for (int i = 0; i < kTaps; ++i)
+          step<true>(filter, activation.value, load_token(stage, i), 0, i);
       });
       return move(kTaps);
     }
@@ -81,8 +93,7 @@ class Walk {
     for (int i = 0; i < kTaps; ++i, rest >>= 8) {
       const uint32_t mask =
           outputs_.holds(0) && is_live(static_cast<uint32_t>(rest)) ? rest & 0xff : 0;
-      step<false>(filter, p_.activation, load_token(0, inputs_.holds(0), outputs_.holds(0)), mask,
-                  0);
+      step<false>(filter, p_.activation, load_token(stage, i), mask, 0);
       move(1);
     }
   }
@@ -107,15 +118,26 @@ class Walk {
     return {x_.load(i, wanted), kGated ? in_gate_.load(i, wanted) : Row{}};
   }
 
-  CC_DEVICE Token load_token(int i, bool has_input, bool has_output) const {
-    return {load_input(i, has_input), dy_.load(i, has_output),
-            kGated ? out_gate_.load(i, has_output) : Row{}};
+  CC_DEVICE T* stage_of(int groups) const {
+    const int stage = stage_ + groups;
+    return ring_ + (stage < kStages ? stage : stage - kStages) * kStageElements;
+  }
+
+  static CC_DEVICE T* slot(T* stage, int i, int tensor) {
+    return stage + (i * kTensors + tensor) * kThreads * kChannels;
+  }
+
+  static CC_DEVICE Token load_token(T* stage, int i) {
+    const auto load = [&](int tensor) {
+      return tensor < kTensors ? Row::load(slot(stage, i, tensor)) : Row{};
+    };
+    return {{load(0), load(2)}, load(1), load(3)};
   }
 
   CC_DEVICE void move(int steps) {
     x_.move(steps), in_gate_.move(steps), dx_.move(steps), din_gate_.move(steps);
     dy_.move(steps), out_gate_.move(steps), dout_gate_.move(steps);
-    inputs_.move(steps), outputs_.move(steps), owned_.move(steps);
+    inputs_.move(steps), outputs_.move(steps), rows_.move(steps), owned_.move(steps);
   }
 
   // With `kRegular` every tap counts, and `mask` is not read.
@@ -161,7 +183,10 @@ class Walk {
 
   const Conv1dParams& p_;
   Strand<T, kChannels> x_, in_gate_, dx_, din_gate_, dy_, out_gate_, dout_gate_;
-  StepRange inputs_, outputs_, owned_;
+  // What is read; the outputs that exist, the unread one after the halo too; what is written.
+  StepRange inputs_, outputs_, rows_, owned_;
+  T* ring_ = shared_memory<T>() + threadIdx.x * kChannels;
+  int stage_ = 0;
   Raw raw_[kTaps]{};  // the window, by lag
   Values u_[kTaps]{}, du_[kTaps]{};
 };
@@ -177,9 +202,11 @@ __global__ void CC_BOUNDS(kThreads, kGated ? 3 : 4)
   const auto [part, column] = columns.divide(blockIdx.x);
   const int first_channel = column * kBlockChannels, channel = first_channel + lane * kChannels;
   const int tiles = static_cast<int>(lesser<int64_t>(kWarps, tiling.tiles - part * kWarps));
-  float* warp_sums = shared_memory<float>();
+  float* warp_sums =
+      shared_memory<float>() + Walk<T, kTaps, kChannels, kGated>::kRingBytes / sizeof(float);
 
   await_prior_kernels();
+  admit_next_kernel();
   if (warp < tiles && channel < p.dim) {
     const auto tile = tiling.tile(part * kWarps + warp, p.dilation);
     const int steps_left = ceil_div(walk_length(p) - tile.first_token, p.dilation);
@@ -189,7 +216,7 @@ __global__ void CC_BOUNDS(kThreads, kGated ? 3 : 4)
     };
     Walk<T, kTaps, kChannels, kGated> walk(p, g, tile, steps, channel);
 #pragma unroll
-    for (int ahead = 0; ahead < kPrefetchSteps; ahead += kTaps) walk.prefetch(ahead);
+    for (int groups = 0; groups < kStages - 1; ++groups) walk.request(groups);
     auto next_masks = masks_at(0);
     const Filter<kTaps, kChannels> filter(p, channel);
     walk.unpack_halo();
@@ -206,7 +233,7 @@ __global__ void CC_BOUNDS(kThreads, kGated ? 3 : 4)
       }
       const auto group_masks = next_masks;
       next_masks = masks_at(step + kTaps);
-      walk.prefetch(kPrefetchSteps);
+
       walk.advance(filter, group_masks);
     }
   }
@@ -224,12 +251,9 @@ __global__ void CC_BOUNDS(kThreads, kGated ? 3 : 4)
 }
 
 // Long tiles spend least on their halo and their sums; short ones fill the GPU on a small input.
-int choose_tile_steps(const Conv1dParams& p, int channels) {
-  constexpr int64_t kThreadsWanted = 1 << 16;
+int choose_tile_steps(const Conv1dParams& p, int taps, int channels) {
   const int64_t steps = int64_t{p.batch} * walk_length(p) * (p.dim / channels);
-  int tile_steps = 64;
-  while (tile_steps > 16 && steps / tile_steps < kThreadsWanted) tile_steps /= 2;
-  return tile_steps;
+  return steps >= 1 << 23 ? (taps == 4 ? 64 : 128) : steps >= 1 << 20 ? 32 : 16;
 }
 
 }  // namespace
@@ -241,12 +265,14 @@ PartialSums<float> channel_last_backward(const Conv1dParams& p, const Conv1dGrad
     dispatch_taps(p.width, [&](auto taps) {
       dispatch_value<false, true>(p.gated(), [&](auto gated) {
         dispatch_channels<T, kMostChannels<T, taps.value, gated.value>>(p, g, [&](auto channels) {
-          const StrandTiling tiling(p, walk_length(p), choose_tile_steps(p, channels.value));
+          const StrandTiling tiling(p, walk_length(p),
+                                    choose_tile_steps(p, taps.value, channels.value));
           const TapMasks masks = build_tap_masks(p, tiling.phases.value(), context);
           const Divisor columns(ceil_div(p.dim, kWarp * channels.value));
           const int64_t parts = ceil_div(tiling.tiles, kWarps);
           sums = PartialSums<float>::allocate(p, parts + spare_parts, context);
-          const int shared_bytes = kThreads * (taps.value + 1) * channels.value * sizeof(float);
+          const int shared_bytes = Walk<T, taps.value, channels.value, gated.value>::kRingBytes +
+                                   kThreads * (taps.value + 1) * channels.value * sizeof(float);
           launch(context, "channel_last_backward",
                  backward_kernel<T, taps.value, channels.value, gated.value>,
                  {parts * columns.value(), kThreads, shared_bytes}, p, g, tiling, columns, masks,

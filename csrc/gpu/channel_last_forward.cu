@@ -43,6 +43,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
   };
 
   await_prior_kernels();
+  if (p.states.final) admit_next_kernel();
   Input<T, kChannels, kGated> inputs[kHalo + kSteps];
   Row sides[kSteps];
 #pragma unroll

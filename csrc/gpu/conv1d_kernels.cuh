@@ -14,7 +14,7 @@ void channel_last_forward(const Conv1dParams& p, Context& context);
 PartialSums<float> channel_last_backward(const Conv1dParams& p, const Conv1dGrads& g,
                                          int spare_parts, Context& context);
 
-// Widths up to 8, a thread to each aligned pack of a row. No masks and no dilation.
+// Widths up to 8, a thread to each aligned pack of a row. No masks, and little dilation.
 bool channel_first_serves(const Conv1dParams& p, const Conv1dGrads& g);
 void channel_first_forward(const Conv1dParams& p, Context& context);
 PartialSums<float> channel_first_backward(const Conv1dParams& p, const Conv1dGrads& g,
@@ -30,9 +30,10 @@ PartialSums<float> unaligned_backward(const Conv1dParams& p, const Conv1dGrads& 
 bool decode_serves(const Conv1dParams& p);
 void decode(const Conv1dParams& p, Context& context);
 
-// Computes the first `tokens` of each sequence from its state, and stores the final state.
+// Computes each sequence from its state, and stores the final state. With `beside_body` a tuned
+// family was just launched on the same call, and only the heads are left to compute.
 bool step_serves(const Conv1dParams& p);
-void step(const Conv1dParams& p, int tokens, Context& context);
+void step(const Conv1dParams& p, bool beside_body, Context& context);
 
 // Any call at all.
 void plain_forward(const Conv1dParams& p, Context& context);

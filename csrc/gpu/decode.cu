@@ -1,7 +1,7 @@
 // One token a sequence, in the layouts that models and servers use. A small batch runs one warp to
-// a scheduler, where each instruction costs about 3 ns of a 1.5 us launch: so the shape of the
-// state is a template parameter here, and the launcher does what arithmetic it can. step.cu takes
-// every other update.
+// a scheduler, so every instruction and every round trip to memory shows in its time: so the shape
+// of the state is a template parameter here, and the launcher does what arithmetic it can. step.cu
+// takes every other update.
 #include "core/sequence.h"
 #include "gpu/conv1d_kernels.cuh"
 #include "gpu/filter.cuh"
@@ -48,10 +48,14 @@ __global__ void CC_BOUNDS(kThreads, 1) decode_kernel(CC_PARAM DecodeParams p) {
   const uint32_t bytes = pack * Row::kBytes;
 
   await_prior_kernels();
-  Input<T, kChannels, true> input{Row::fetch(true, p.x.at(row, bytes)), {}};
-  const auto weights = Pack<T, kChannels * kWidth>::fetch(true, p.weight + bytes * kWidth);
-  const auto bias = Row::fetch(p.bias, p.bias + bytes);
+  // Branches come first: the loads after them are then all in flight before the first is used.
   const int64_t slot = p.slot_indices ? p.slot_indices.integer(row) : row;
+  Input<T, kChannels, true> input{};
+  Row side{};
+  if (p.side.data) {
+    side = Row::fetch(true, p.side.at(row, bytes));
+    input.gate = Row::fetch(p.in_gate.data, p.in_gate.at(row, bytes));
+  }
   const bool live = static_cast<uint64_t>(slot) < static_cast<uint64_t>(p.slots);
   char* state = p.pool.at(static_cast<int>(slot), kByColumn ? bytes : bytes * kColumns);
   const auto column = [&](int i) { return i ? offset_by(state, i, p.column_stride) : state; };
@@ -65,14 +69,10 @@ __global__ void CC_BOUNDS(kThreads, 1) decode_kernel(CC_PARAM DecodeParams p) {
   } else {
     whole = Whole::fetch(live, state);
   }
-  Row side{};
-  if (p.side.data) {
-    side = Row::fetch(true, p.side.at(row, bytes));
-    if (p.in_gate.data) {
-      input.gate = Row::fetch(true, p.in_gate.at(row, bytes));
-      input.x = Row::narrow(input.widen());
-    }
-  }
+  input.x = Row::fetch(true, p.x.at(row, bytes));
+  const auto weights = Pack<T, kChannels * kWidth>::fetch(true, p.weight + bytes * kWidth);
+  const auto bias = Row::fetch(p.bias, p.bias + bytes);
+  if (p.in_gate.data) input.x = Row::narrow(input.widen());
 
   // Column `kColumns` is the new token.
   const auto past = [&](int c, int i) {

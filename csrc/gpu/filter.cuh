@@ -124,6 +124,10 @@ template <class T, int N, bool kGated>
 struct Input {
   Pack<T, N> x, gate;
 
+  static CC_DEVICE Input fetch(bool wanted, const T* x, const T* gate) {
+    return {Pack<T, N>::fetch(wanted, x), kGated ? Pack<T, N>::fetch(wanted, gate) : Pack<T, N>{}};
+  }
+
   CC_DEVICE Floats<N> widen() const {
     return kGated ? Pack<T, N>::narrow(x.widen() * gate.widen()).widen() : x.widen();
   }

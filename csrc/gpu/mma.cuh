@@ -158,6 +158,19 @@ CC_DEVICE void copy_async(void* to, const void* from, bool wanted = true) {
 #endif
 }
 
+// The same for 2, 4 or 8 bytes. The hardware lacks the first, which is therefore copied at once.
+template <int kBytes>
+CC_DEVICE void copy_small_async(void* to, const void* from, bool wanted) {
+#if CC_SM >= 80
+  if constexpr (kBytes >= 4) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
+                 "l"(from), "n"(kBytes), "r"(wanted ? kBytes : 0)
+                 : "memory");
+  } else
+#endif
+    store_vector(to, wanted ? load_vector<VectorOf<kBytes>>(from) : VectorOf<kBytes>{});
+}
+
 // Makes a group of this thread's copies since the last group.
 CC_DEVICE void commit_copies() {
 #if CC_SM >= 80

@@ -4,34 +4,59 @@
 namespace causal_conv::gpu {
 namespace {
 
-constexpr int kSlices = 8;
+constexpr int kMaxSlices = 8;
+constexpr int kBatch = 16;  // loads that a thread has in flight
 
-// A block takes one tap of 32 filters. Each of its warps adds every eighth part.
+// From this many channels a filter on, a block is better spent on one filter than on 32.
+CC_INLINE bool is_widely_shared(int channels_per_filter) { return channels_per_filter >= 8; }
+
+// The sum over the block's warps of each lane's `value`, in the first warp.
+template <class Real>
+CC_DEVICE Real sum_slices(Real value) {
+  Real* slices = shared_memory<Real>();
+  slices[threadIdx.x] = value;
+  __syncthreads();
+  if (threadIdx.x >= kWarp) return 0;
+  for (unsigned other = threadIdx.x + kWarp; other < blockDim.x; other += kWarp)
+    value += slices[other];
+  return value;
+}
+
+// A block takes one tap of 32 filters, or one tap of a widely shared filter with its lanes across
+// the channels. Its warps take the parts in turns. The blocks of the bias come last.
 template <class Real>
 __global__ void reduce_kernel(CC_PARAM PartialSums<Real> sums, CC_PARAM View dweight,
-                              CC_PARAM View dbias, int channels_per_filter) {
-  const int lane = threadIdx.x % kWarp, slice = threadIdx.x / kWarp;
-  const int tap = blockIdx.x % sums.taps;
-  const bool is_bias = tap == sums.taps - 1;
-  if (is_bias && !dbias) return;
+                              CC_PARAM View dbias, int channels_per_filter, unsigned tap_blocks) {
+  const int lane = threadIdx.x % kWarp, slice = threadIdx.x / kWarp, width = sums.taps - 1;
+  const bool is_bias = blockIdx.x >= tap_blocks;
+  const int tap = is_bias ? width : blockIdx.x % width;
+  const int64_t group = is_bias ? blockIdx.x - tap_blocks : blockIdx.x / width;
   const int channels = is_bias ? 1 : channels_per_filter;
-  const int64_t target = int64_t{blockIdx.x / sums.taps} * kWarp + lane;
+  const bool together = is_widely_shared(channels);
+  const int64_t target = together ? group : group * kWarp + lane;
   const bool exists = target * channels < sums.dim;
+
+  const int64_t part_stride = int64_t{sums.taps} * sums.dim;
 
   await_prior_kernels();
   Real sum = 0;
-  for (int c = 0; exists && c < channels; ++c) {
+  for (int c = together ? lane : 0; exists && c < channels; c += together ? kWarp : 1) {
     const int channel = static_cast<int>(target * channels + c);
-#pragma unroll 8
-    for (int64_t part = slice; part < sums.parts; part += kSlices)
-      sum += sums.at(part, tap, channel);
+    for (int64_t part = slice * kBatch; part < sums.parts; part += blockDim.x / kWarp * kBatch) {
+      const int count = static_cast<int>(lesser<int64_t>(sums.parts - part, kBatch));
+      const Real* address = &sums.at(part, tap, channel);
+      Real values[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, address += part_stride) values[i] = i < count ? *address : 0;
+#pragma unroll
+      for (const Real value : values) sum += value;
+    }
   }
-  Real* slices = shared_memory<Real>();
-  slices[threadIdx.x] = sum;
-  __syncthreads();
-  if (slice != 0 || !exists) return;
-  for (int other = 1; other < kSlices; ++other) sum += slices[other * kWarp + lane];
-  store_any<Math>(is_bias ? dbias : dweight, 0, target, is_bias ? 0 : tap, sum);
+  sum = sum_slices(sum);
+  if (slice != 0) return;
+  if (together) sum = warp_sum(sum);
+  if (exists && (!together || lane == 0))
+    store_any<Math>(is_bias ? dbias : dweight, 0, target, is_bias ? 0 : tap, sum);
 }
 
 }  // namespace
@@ -39,10 +64,14 @@ __global__ void reduce_kernel(CC_PARAM PartialSums<Real> sums, CC_PARAM View dwe
 template <class Real>
 void reduce_partial_sums(const Conv1dParams& p, const Conv1dGrads& g, const PartialSums<Real>& sums,
                          Context& context) {
-  constexpr int kThreads = kSlices * kWarp;
-  const Grid grid{ceil_div(int64_t{p.dim}, kWarp) * sums.taps, kThreads, kThreads * sizeof(Real)};
+  const int filters_of_block = is_widely_shared(p.channels_per_filter) ? 1 : kWarp;
+  const int64_t tap_blocks = ceil_div(int64_t{p.filters()}, filters_of_block) * p.width;
+  const int64_t bias_blocks = g.dbias ? ceil_div(int64_t{p.dim}, kWarp) : 0;
+  const int threads =
+      static_cast<int>(clamp<int64_t>(ceil_div(sums.parts, kBatch), 1, kMaxSlices)) * kWarp;
+  const Grid grid{tap_blocks + bias_blocks, threads, threads * int{sizeof(Real)}};
   launch(context, "reduce_partial_sums", reduce_kernel<Real>, grid, sums, g.dweight, g.dbias,
-         p.channels_per_filter);
+         p.channels_per_filter, static_cast<unsigned>(tap_blocks));
 }
 
 template void reduce_partial_sums(const Conv1dParams&, const Conv1dGrads&,

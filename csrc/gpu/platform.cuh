@@ -94,6 +94,14 @@ CC_DEVICE void await_prior_kernels() {
 #endif
 }
 
+// Lets the next kernel be set up while this one's last blocks still run, and not only as they
+// leave. For a kernel that is always followed by another of the same call.
+CC_DEVICE void admit_next_kernel() {
+#if CC_SM >= 90
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // ---- Memory ----
 
 // The block's shared memory, whose size the launch gives.
@@ -207,13 +215,6 @@ CC_DEVICE void store_global_if(bool wanted, void* address, const uint32_t* words
   VectorOf<kBytes> vector;
   __builtin_memcpy(static_cast<void*>(&vector), words, kBytes);
   store_vector(address, vector);
-#endif
-}
-
-// Starts to bring the memory at `address` into L2. It takes no register, so it can run far ahead.
-CC_DEVICE void prefetch_if([[maybe_unused]] bool wanted, [[maybe_unused]] const void* address) {
-#ifdef CC_CUDA
-  asm volatile(CC_PTX_IF(0, "prefetch.global.L2 [%1]")::"r"(uint32_t{wanted}), "l"(address));
 #endif
 }
 

@@ -20,6 +20,7 @@ CC_DEVICE uint32_t tap_mask(const Conv1dParams& p, int row, int t) {
 
 // One thread a byte, the slack at the end of each strand included.
 __global__ void tap_masks_kernel(CC_PARAM Conv1dParams p, CC_PARAM Box box, uint8_t* masks) {
+  admit_next_kernel();
   box.for_each([&](int row, int phase, int64_t step) {
     const int64_t t = phase + step * box.channels;
     const uint32_t mask = t < p.seqlen ? tap_mask(p, row, static_cast<int>(t)) : kPaddingToken;

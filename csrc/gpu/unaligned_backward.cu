@@ -106,6 +106,7 @@ __global__ void CC_BOUNDS(kThreads, kTaps == 4 ? 8 : 5)
   auto* taps_counted = reinterpret_cast<uint32_t*>(dz + kTile + history);
 
   await_prior_kernels();
+  admit_next_kernel();
   const Filter<kTaps, 1> filter(p, channel);
   Floats<kTaps + 1> dfilter{};
   for (int turn = 0; turn < BackwardTiling::kTilesPerWarp; ++turn) {

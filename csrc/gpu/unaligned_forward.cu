@@ -71,6 +71,9 @@ __global__ void CC_BOUNDS(kThreads, 1)
   const int skew = static_cast<int>(reinterpret_cast<uintptr_t>(y) / sizeof(T) % kTokens);
   const int first = stretch * kSteps * kRun - skew;
 
+  const int inner_begin = p.pad_left + kTokens;
+  const int inner_end = lesser(p.out_len, p.seqlen - p.lead()) - kTokens;
+
   await_prior_kernels();
   // A pack is whole if all its taps count and all its loads stay in the row.
   bool whole[kSteps];
@@ -78,9 +81,8 @@ __global__ void CC_BOUNDS(kThreads, 1)
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     const int t = first + step * kRun + lane * kTokens;
-    whole[step] =
-        t >= p.pad_left + kTokens && t + 2 * kTokens <= lesser(p.out_len, p.seqlen - p.lead());
-    prefetch_if(whole[step], x + t);
+    whole[step] = t >= inner_begin && t + kTokens <= inner_end;
+
     if (row_masks && whole[step]) {
 #pragma unroll
       for (int i = 0; i < kTokens; ++i) whole[step] &= row_masks[t + i] == all_taps(p.width);
@@ -117,13 +119,12 @@ __global__ void CC_BOUNDS(kThreads, 1)
   }
 
   // The warp shares out the other packs, a token to each lane.
-  const bool at_edge = first < p.pad_left + kTokens ||
-                       first + kSteps * kRun + kTokens > lesser(p.out_len, p.seqlen - p.lead());
-  if (!at_edge && !row_masks) return;
+  if (!row_masks && first >= inner_begin && first + kSteps * kRun <= inner_end) return;
 #pragma unroll 1
   for (int offset = lane; offset < kSteps * kRun; offset += kWarp) {
-    const int t = first + offset;
-    if (t - lane >= p.out_len) break;
+    const int t = first + offset, start = t - lane;
+    if (start >= p.out_len) break;
+    if (!row_masks && start >= inner_begin && start + kWarp <= inner_end) continue;
     const bool ours = shuffle(unfinished, offset / kTokens % kWarp) >> offset / kRun & 1;
     if (!ours || t < 0 || t >= p.out_len) continue;
     const uint32_t mask = row_masks ? row_masks[t] : all_taps(p.width);
@@ -133,8 +134,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
       const int from = t - lag * p.dilation;
       const bool wanted = is_live(mask) && counts(mask, lag) &&
                           static_cast<unsigned>(from + p.lead()) < static_cast<unsigned>(p.seqlen);
-      const Input<T, 1, kGated> input{Pack<T, 1>::fetch(wanted, x + from),
-                                      Pack<T, 1>::fetch(kGated && wanted, gate + from)};
+      const auto input = Input<T, 1, kGated>::fetch(wanted, x + from, gate + from);
       sum = multiply_add(filter.taps[lag], input.widen(), sum);
     }
     const auto result = finish<kFusion>(p.activation, sum, Pack<T, 1>::fetch(kFused, side + t));
