@@ -95,18 +95,18 @@ def test_packing(device, packing, layout, family, states, dilation, fusion):
     check(call, device, *both_ways(family))
 
 
-@pytest.mark.parametrize(
-    ("layout", "family"), [("channel_last", "channel_last"), ("channel_first", "unaligned")]
-)
-@pytest.mark.parametrize("dilation", [2, 5, 36])
-@pytest.mark.parametrize("seqlen", [3, 100, 530])
-def test_dilation(device, layout, family, dilation, seqlen):
-    for width in (3, 8):
-        check(
-            Prefill(seqlen=seqlen, width=width, dilation=dilation, layout=layout),
-            device,
-            *both_ways(family),
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("dilation", [2, 3, 4, 5, 36])
+@pytest.mark.parametrize("seqlen", [3, 101, 528])
+def test_dilation(device, dtype, dilation, seqlen):
+    for width in (3, 4, 8):
+        call = Prefill(
+            seqlen=seqlen, width=width, dilation=dilation, dtype=dtype, residual=width == 3
         )
+        check(call, device, *both_ways("channel_last"))
+        call.layout = "channel_first"
+        forward = "channel_first" if width <= 4 and dilation <= 4 else "unaligned"
+        check(call, device, f"{forward}_forward", "unaligned_backward")
 
 
 @each_fusion

@@ -15,3 +15,8 @@ if(CAUSAL_CONV_ASAN)
   target_link_options(_C PRIVATE -fsanitize=address)
 endif()
 target_link_libraries(_C PRIVATE gpu_kernels ${BOOST_CONTEXT})
+
+add_executable(emulator_self_test
+  ${CMAKE_CURRENT_LIST_DIR}/self_test.cpp ${CMAKE_CURRENT_LIST_DIR}/runtime.cpp)
+target_include_directories(emulator_self_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(emulator_self_test PRIVATE ${BOOST_CONTEXT})

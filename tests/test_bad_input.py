@@ -1,0 +1,186 @@
+"""Bad input raises before anything is written, and names the argument and its fault."""
+
+import pytest
+import torch
+from support import assert_same_bits, randn
+
+import causal_conv
+from causal_conv import causal_conv1d_fn, causal_conv1d_update, reference
+
+pytestmark = pytest.mark.not_emulated
+each_implementation = pytest.mark.parametrize("functions", [causal_conv, reference])
+
+
+def zeros(*shape, dtype=torch.float32):
+    return torch.zeros(shape, dtype=dtype)
+
+
+def ints(*values):
+    return torch.tensor(values)
+
+
+SHARED_FAULTS = [
+    ({"x": zeros(2, 8, 5, 1)}, r"x must have shape .*\(2, 8, 5, 1\)"),
+    ({"x": zeros(2, 8, 5, dtype=torch.int32)}, r"x must be .*float16.* got .*int32"),
+    ({"weight": zeros(7, 4)}, r"weight must .*8.* got \(7, 4\)"),
+    ({"weight": zeros(8, 2, 4)}, r"weight must .* got \(8, 2, 4\)"),
+    ({"weight": zeros(8, 0)}, r"weight must .* got .*\(8, 0\)"),
+    ({"weight": zeros(8, 4097)}, r"weight must .*4096.* got .*4097"),
+    ({"bias": zeros(1)}, r"bias must have shape \(8,\).* got \(1,\)"),
+    ({"bias": zeros(8, dtype=torch.complex64)}, r"bias must be .* got .*complex64"),
+    ({"dilation": 0}, r"dilation must be at least 1.* got 0"),
+    ({"residual": zeros(1, 8, 5)}, r"residual must have shape \(2, 8, 5\).* got \(1, 8, 5\)"),
+    ({"residual": zeros(2, 8, 5, dtype=torch.float16)}, r"residual must .*float32.* got .*float16"),
+    ({"out": zeros(2, 8, 6)}, r"out must have shape \(2, 8, 5\).* got \(2, 8, 6\)"),
+    ({"out": zeros(2, 8, 5, dtype=torch.float64)}, r"out must .*float32.* got .*float64"),
+    ({"cu_seqlens": ints(0, 5)}, r"cu_seqlens, x must have a batch of 1.* got .*2"),
+]
+FN_FAULTS = [
+    ({"x": zeros(2, 8)}, r"x must have shape .*\(2, 8\)"),
+    ({"seq_idx": ints(0, 0, 0, 0, 0)}, r"seq_idx must have shape \(2, 5\).* got \(5,\)"),
+    ({"seq_idx": zeros(2, 5)}, r"seq_idx must be .*int32.* got .*float32"),
+    ({"seq_idx": zeros(2, 5).int(), "cu_seqlens": ints(0, 5)}, r"seq_idx or cu_seqlens"),
+    (
+        {"initial_states": zeros(2, 8, 2)},
+        r"initial_states must have shape \(2, 8, 3.* got \(2, 8, 2\)",
+    ),
+    (
+        {"final_states_out": zeros(3, 8, 3)},
+        r"final_states_out must have shape \(2, 8, 3.* got \(3, 8, 3\)",
+    ),
+    ({"weight": zeros(8, 4).requires_grad_()}, r"out must be None where a gradient is needed"),
+]
+UPDATE_FAULTS = [
+    ({"conv_state": zeros(1, 8, 3)}, r"conv_state must .*2.* got \(1, 8, 3\)"),
+    ({"conv_state": zeros(2, 8, 2)}, r"conv_state must .*3.* got \(2, 8, 2\)"),
+    ({"conv_state": zeros(2, 8, 3).long()}, r"conv_state must be .* got .*int64"),
+    ({"conv_state_indices": ints(0)}, r"conv_state_indices must have shape \(2,\).* got \(1,\)"),
+    ({"write_indices": zeros(2)}, r"write_indices must be .*int32.* got .*float32"),
+    ({"has_initial_state": zeros(2)}, r"has_initial_state must be .*bool.* got .*float32"),
+    ({"rollback": ints(0, 0), "cache_seqlens": ints(0, 0)}, r"rollback or cache_seqlens"),
+]
+
+
+def assert_refused(function, arguments, fault, message, device):
+    arguments = {
+        name: value.to(device) if torch.is_tensor(value) else value
+        for name, value in (arguments | fault).items()
+    }
+    outputs = [
+        arguments[name] for name in ("out", "final_states_out", "conv_state") if name in arguments
+    ]
+    before = [output.clone() for output in outputs]
+    with pytest.raises(RuntimeError, match=message):
+        function(**arguments)
+    assert all(map(torch.equal, outputs, before))
+
+
+def good_arguments(state_name):
+    return {
+        "x": randn(2, 8, 5),
+        "weight": randn(8, 4),
+        "out": randn(2, 8, 5),
+        state_name: randn(2, 8, 3),
+    }
+
+
+@each_implementation
+@pytest.mark.parametrize(("fault", "message"), SHARED_FAULTS + FN_FAULTS)
+def test_fn(device, functions, fault, message):
+    assert_refused(
+        functions.causal_conv1d_fn, good_arguments("final_states_out"), fault, message, device
+    )
+
+
+@each_implementation
+@pytest.mark.parametrize(("fault", "message"), SHARED_FAULTS + UPDATE_FAULTS)
+def test_update(device, functions, fault, message):
+    assert_refused(
+        functions.causal_conv1d_update, good_arguments("conv_state"), fault, message, device
+    )
+
+
+@each_implementation
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"conv_state_indices": ints(1, 1)}, "conv_state_indices must not let one sequence write"),
+        ({"write_indices": ints(1, -1)}, "write_indices .* must not let one sequence write"),
+        ({"conv_state_indices": ints(0, 2)}, "conv_state_indices"),
+        (
+            {"x": zeros(1, 8, 5), "out": zeros(1, 8, 5), "cu_seqlens": ints(0, 4, 3)},
+            "cu_seqlens.* got .*3",
+        ),
+        (
+            {"x": zeros(1, 8, 5), "out": zeros(1, 8, 5), "cu_seqlens": ints(0, 4, 6)},
+            "cu_seqlens.*5.* got .*6",
+        ),
+    ],
+)
+def test_index_values_on_the_cpu(functions, fault, message):
+    assert_refused(
+        functions.causal_conv1d_update, good_arguments("conv_state"), fault, message, "cpu"
+    )
+
+
+@each_implementation
+def test_other_faults(functions):
+    x, weight = randn(2, 8, 5), randn(8, 4)
+    with pytest.raises(NotImplementedError, match="relu"):
+        functions.causal_conv1d_fn(x, weight, activation="relu")
+    with pytest.raises(NotImplementedError, match="True"):
+        functions.causal_conv1d_update(x, randn(2, 8, 3), weight, None, True)
+    with pytest.raises(TypeError, match="two activations"):
+        functions.causal_conv1d_fn(x, weight, None, "silu", activation="silu")
+    with pytest.raises(RuntimeError, match=r"bcx must have 3 \* dim channels"):
+        functions.gated_conv1d_fn(x, weight)
+
+
+def test_a_dimension_of_2_to_the_31(device):
+    x = torch.zeros(1, 1, 1, device=device).expand(1, 1, 2**31)
+    with pytest.raises(RuntimeError, match=r"x must be under 2\^31.*2147483648"):
+        causal_conv1d_fn(x, randn(1, 4, device=device))
+
+
+@pytest.mark.parametrize("name", ["x", "conv_state", "weight", "conv_state_indices"])
+def test_a_tensor_on_another_device(device, name):
+    arguments = {
+        "x": randn(2, 8),
+        "conv_state": randn(2, 8, 3),
+        "weight": randn(8, 4),
+        "conv_state_indices": ints(0, 1),
+    }
+    arguments = {key: value.to(device) for key, value in arguments.items()}
+    arguments[name] = arguments[name].to("meta" if device == "cpu" else "cpu")
+    with pytest.raises(
+        RuntimeError, match=f"{'weight' if name == 'x' else name} must be on the device of"
+    ):
+        causal_conv1d_update(**arguments)
+
+
+def test_overlap(device):
+    memory, weight = randn(2, 8, 12, device=device), randn(8, 4, device=device)
+    before, x = memory.clone(), memory[..., :8]
+    state = memory[..., 9:]
+    refused = {
+        "out .* with x": lambda: causal_conv1d_fn(x, weight, out=x),
+        "out .* with x,": lambda: causal_conv1d_fn(x, weight, out=memory[..., 1:9]),
+        "out .* share memory with x": lambda: causal_conv1d_update(x, state, weight, out=x),
+        "out .* with residual": lambda: causal_conv1d_fn(
+            x.clone(), weight, residual=x, out=memory[..., 2:10]
+        ),
+        "final_states_out .* with x": lambda: causal_conv1d_fn(
+            x, weight, final_states_out=memory[..., 6:9]
+        ),
+        "conv_state .* with x": lambda: causal_conv1d_update(memory[..., 10], state, weight),
+        "conv_state .* must not overlap": lambda: causal_conv1d_update(
+            x, state[:1].expand(2, 8, 3), weight
+        ),
+        "final_states_out .*initial_states": lambda: causal_conv1d_fn(
+            x, weight.clone().requires_grad_(), initial_states=state, final_states_out=state
+        ),
+    }
+    for message, call in refused.items():
+        with pytest.raises(RuntimeError, match=message):
+            call()
+    assert_same_bits(memory, before)
