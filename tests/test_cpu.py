@@ -74,7 +74,7 @@ def test_every_option(isa, layout, dtype, fusion):
     check(call, isa, *both_ways(layout), "channel_last_final_states")
 
 
-@pytest.mark.parametrize("edge", [16, 32, 48, 64, 96, 128, 512, 4096])
+@pytest.mark.parametrize("edge", [16, 32, 48, 64, 96, 128, 1024, 4096])
 def test_lengths_around_vectors_tiles_and_spans(isa, edge):
     for seqlen in range(edge - 3, edge + 5):
         call = Prefill(batch=1, dim=2, seqlen=seqlen, layout="channel_first")
@@ -104,8 +104,8 @@ def test_a_history_far_longer_than_the_sequence(isa):
 @pytest.mark.parametrize(
     "packing",
     [
-        {"cu_seqlens": [2, 3, 3, 510, 513, 2078, 2081, 4100]},
-        {"seq_idx": [0] * 511 + [1, 0, -1, 0] + [2] * 1564 + [3, 2] + [-1] * 5 + [3] * 2024},
+        {"cu_seqlens": [2, 3, 3, 1022, 1025, 2078, 2081, 4100]},
+        {"seq_idx": [0] * 1023 + [1, 0, -1, 0] + [2] * 1052 + [3, 2] + [-1] * 5 + [3] * 2024},
     ],
     ids=["cu_seqlens", "seq_idx"],
 )

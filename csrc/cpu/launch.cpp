@@ -34,7 +34,7 @@ Plan make_plan(const Extent& extent, bool along_time, int halos, int most_tile_t
 
   // Each tile stages its halo afresh, so it should be several halos long.
   const int64_t halo = lesser((width - 1) * dilation, 256);
-  const int64_t tile_tokens = greater<int64_t>(along_time ? 512 : 32, round_up(4 * halo, 32));
+  const int64_t tile_tokens = greater<int64_t>(along_time ? 1024 : 32, round_up(4 * halo, 32));
   plan.tile_tokens = clamp<int64_t>(lesser(length, most_tile_tokens), 1, tile_tokens);
   // With taps further apart than a tile is long, a shorter tile is what bounds the workspace.
   if (dilation > kMostReach / width)

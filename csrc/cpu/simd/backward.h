@@ -126,19 +126,40 @@ class Backward {
     const int end = p_.cu_seqlens ? s.end : p_.out_len;
     fill_within(strip, tile, t, tokens, s.begin, end, [&](Real* dz, int64_t first, int count) {
       staged_ = {first, count, dz, {}};
-      strip.load(dz, g_.dy, run.row, first, count);
-      if (p_.gated()) {
-        strip.load(spare_, p_.out_gate, run.row, first, count);
-        strip.multiply(dz, spare_, count);
-      } else if (const Activation activation = p_.activation; activation != Activation::kNone) {
+      if (p_.activation != Activation::kNone) {
         staged_.inputs = stage_inputs(p_, run, strip, inputs_, first, count, spare_);
         filters_.apply(strip, result_, count, staged_.inputs);
-        const auto gradient = [=](Vector z, Vector dy) {
-          return activation_gradient<Math>(activation, z, dy);
+        // Straight from `dy` where that can be, so that the loads hide behind the arithmetic.
+        const Lines lines = strip.lines(g_.dy, count);
+        const auto direct = [&]<class T>(Tag<T>) {
+          differentiate(dz, g_.dy.at<T>(run.row, strip.channel, first), lines);
         };
-        lookahead_.map(strip, dz, count, gradient, result_, dz);
+        if (!lines.has_whole_vectors() || !dispatch_packed(g_.dy.dtype, direct)) {
+          strip.load(dz, g_.dy, run.row, first, count);
+          differentiate(dz, dz, strip.flat(count));
+        }
+      } else {
+        strip.load(dz, g_.dy, run.row, first, count);
+        if (p_.gated()) {
+          strip.load(spare_, p_.out_gate, run.row, first, count);
+          strip.multiply(dz, spare_, count);
+        }
       }
       mask_other_ids(p_, run, strip, dz, first, count);
+    });
+  }
+
+  // Takes `dy` back through the activation of the z in `result_`.
+  template <class T>
+  CC_FLATTEN void differentiate(Real* dz, const T* dy, const Lines lines) {
+    const Real* z = result_;
+    with_activation(p_.activation, [&](auto activation) {
+      lookahead_.sweep(lines.count, lines.length, [&]<class G>(Tag<G>, int64_t line, int i) {
+        const int64_t at = line * lines.pitch + i;
+        activation_gradient<Math>(activation, G::load(z + at),
+                                  G::load(dy + line * lines.line_stride + i))
+            .store(dz + at);
+      });
     });
   }
 

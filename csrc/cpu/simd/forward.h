@@ -16,45 +16,65 @@ class Forward {
         filters_(p, Workspace{share}.filter(0)),
         lookahead_(share.plan, p.x, p.y, p.in_gate, p.out_gate, p.residual),
         inputs_(Workspace{share}.tile(0)),
-        y_(Workspace{share}.tile(1)),
+        z_(Workspace{share}.tile(1)),
         spare_(Workspace{share}.tile(2)) {}
 
   void run_item(int64_t item) {
     const Strip block = block_of(plan_, p_.dim, item);
     filters_.load(block);
     for_each_run(p_, plan_, item / plan_.blocks, [&](const Run& run) {
-      for_each_tile(plan_, block, run.begin, run.end,
-                    [&](const Strip& strip, int64_t t, int tokens) {
-                      run.live ? compute(run, strip, t, tokens) : strip.clear(y_, tokens);
-                      if (is_step(p_)) store_state(p_, run.sequence, strip, inputs_, spare_);
-                      strip.store(p_.y, run.row, t, tokens, y_);
-                    });
+      const auto tile = [&](const Strip& strip, int64_t t, int tokens) {
+        run_tile(run, strip, t, tokens);
+      };
+      for_each_tile(plan_, block, run.begin, run.end, tile);
     });
   }
 
  private:
-  void compute(const Run& run, const Strip& strip, int64_t t, int tokens) {
-    filters_.apply(strip, y_, tokens, stage_inputs(p_, run, strip, inputs_, t, tokens, spare_));
+  void run_tile(const Run& run, const Strip& strip, int64_t t, int tokens) {
+    if (run.live) {
+      filters_.apply(strip, z_, tokens, stage_inputs(p_, run, strip, inputs_, t, tokens, spare_));
+    } else {
+      strip.clear(z_, tokens);
+    }
+    if (is_step(p_)) store_state(p_, run.sequence, strip, inputs_, spare_);
+    if (!run.live) return strip.store(p_.y, run.row, t, tokens, z_);
+
     lookahead_.aim_after(strip, run.row, t, tokens, run.begin, run.end);
-    if (const Activation activation = p_.activation; activation != Activation::kNone) {
-      lookahead_.map(
-          strip, y_, tokens, [=](Vector z) { return activate<Math>(activation, z); }, y_);
+    if (p_.activation != Activation::kNone) {
+      // Straight into `y`, the stores hide behind the arithmetic. With rounding that is no gain.
+      const Lines lines = strip.lines(p_.y, tokens);
+      if (!p_.residual && p_.y.dtype == kDTypeOf<Real> && lines.has_whole_vectors()) {
+        return activate_into(p_.y.at<Real>(run.row, strip.channel, t), lines);
+      }
+      activate_into(z_, strip.flat(tokens));
     }
     lookahead_.fetch_all();
     if (p_.gated()) {
       strip.load(spare_, p_.out_gate, run.row, t, tokens);
-      strip.multiply(y_, spare_, tokens);
+      strip.multiply(z_, spare_, tokens);
     } else if (p_.residual) {
       strip.load(spare_, p_.residual, run.row, t, tokens);
-      strip.add(y_, spare_, tokens);
+      strip.add(z_, spare_, tokens);
     }
+    strip.store(p_.y, run.row, t, tokens, z_);
+  }
+
+  CC_FLATTEN void activate_into(Real* y, const Lines lines) {
+    const Real* z = z_;
+    with_activation(p_.activation, [&](auto activation) {
+      lookahead_.sweep(lines.count, lines.length, [&]<class G>(Tag<G>, int64_t line, int i) {
+        activate<Math>(activation, G::load(z + line * lines.pitch + i))
+            .store(y + line * lines.line_stride + i);
+      });
+    });
   }
 
   const Conv1dParams& p_;
   const Plan& plan_;
   Filters filters_;
   Lookahead lookahead_;
-  Real *inputs_, *y_, *spare_;
+  Real *inputs_, *z_, *spare_;
 };
 
 inline void forward(const Conv1dParams& p, const Share& share) {

@@ -15,6 +15,8 @@ struct Lines {
   int count = 1;
   int64_t line_stride = 0;
   int pitch = 0;
+
+  bool has_whole_vectors() const { return stride == 1 && length >= kLanes; }
 };
 
 // The type of a vector's worth of T, and of each lane of it.

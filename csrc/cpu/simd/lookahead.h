@@ -3,6 +3,7 @@
 // too far apart for the processor to foresee.
 #pragma once
 
+#include "cpu/simd/group.h"
 #include "cpu/simd/strip.h"
 
 namespace causal_conv::cpu::CC_BUILD {
@@ -40,12 +41,18 @@ class Lookahead {
     }
   }
 
-  // `strip.map`, with the fetches spread through it.
-  template <class F, class... Tiles>
-  CC_INLINE void map(const Strip& strip, Real* to, int tokens, F f, const Tiles*... from) {
-    for (int i = 0; i < tokens; i += piece_) {
-      if (pieces_ > 0) fetch_piece();
-      strip.map(to + strip.size(i), lesser(piece_, tokens - i), f, (from + strip.size(i))...);
+  // Calls `body(Tag<Group<n>>{}, line, i)` for the n vectors from element `i` on, until they cover
+  // every line, and spreads the fetches through the calls. The last of a line may overlap the one
+  // before.
+  template <class F>
+  CC_INLINE void sweep(int lines, int length, F body) {
+    for (int line = 0; line < lines; ++line) {
+      int i = 0;
+      for (; i + kGroup * kLanes <= length; i += kGroup * kLanes) {
+        if (i % kPieceElements == 0 && pieces_ > 0) fetch_piece();
+        body(Tag<Group<kGroup>>{}, line, i);
+      }
+      for (; i < length; i += kLanes) body(Tag<Group<1>>{}, line, lesser(i, length - kLanes));
     }
   }
 
@@ -55,7 +62,7 @@ class Lookahead {
   }
 
  private:
-  static constexpr int kMaxStreams = 7, kPieceElements = 128, kCacheLine = 64;
+  static constexpr int kMaxStreams = 7, kGroup = 4, kPieceElements = 128, kCacheLine = 64;
 
   // An address may lie beyond its tensor: a prefetch never faults.
   CC_INLINE void fetch_piece() {

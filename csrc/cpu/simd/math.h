@@ -1,37 +1,44 @@
-// The CPU's arithmetic, in the form that core/activation.h takes. There is no scalar twin: an edge
-// is a vector with lanes to spare, so a token gets the same bits wherever it lies.
+// The CPU's arithmetic, in the form that core/activation.h takes, on any Group. There is no scalar
+// twin: an edge is a vector with lanes to spare, so a token gets the same bits wherever it lies.
 #pragma once
 
 #include "core/activation.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/group.h"
 
 namespace causal_conv::cpu::CC_BUILD {
 
 struct Math {
-  static CC_INLINE Vector fma(Vector a, Vector b, Vector c) { return multiply_add(a, b, c); }
+  template <class G>
+  static CC_INLINE G fma(const G& a, const G& b, const G& c) {
+    return G::of([&](int v) { return multiply_add(a[v], b[v], c[v]); });
+  }
 
 #ifdef CC_FP64
-  static CC_INLINE Vector sigmoid(Vector z) {
-    for (int lane = 0; lane < kLanes; ++lane) z[lane] = __builtin_exp(-z[lane]);
-    return 1 / (1 + z);
+  template <class G>
+  static CC_INLINE G sigmoid(G z) {
+    return G::of(
+        [&](int v) { return 1 / (1 + Vector{__builtin_exp(-z[v][0]), __builtin_exp(-z[v][1])}); });
   }
 #else
   // 1 / (1 + 2^n * 2^f), where n + f = -z * log2(e), n is whole and |f| <= 1/2.
-  static CC_INLINE Vector sigmoid(Vector z) {
+  template <class G>
+  static CC_INLINE G sigmoid(G z) {
     // At the ends 2^n becomes infinity and zero, so the result is exactly 0 and 1.
-    z = clamp_lanes(z, -88.7f, 88.0f);
-    const Vector minus_log2e = splat(-1.44269504f);
+    z = G::of([&](int v) { return clamp_lanes(z[v], -88.7f, 88.0f); });
+    const G minus_log2e = G::all(-1.44269504f);
     // Floats of this size are whole, so the sum's last bits are the biased exponent of 2^n.
-    const Vector magic = splat(0x1.8p23f + 127);
-    const Vector biased = fma(z, minus_log2e, magic);
-    const Vector f = fma(z, minus_log2e, magic - biased);
-    Vector power = splat(0.00132647355f);  // a minimax fit of 2^f, with a relative error of 1e-7
-    power = fma(power, f, splat(0.00967151765f));
-    power = fma(power, f, splat(0.0555073395f));
-    power = fma(power, f, splat(0.240222424f));
-    power = fma(power, f, splat(0.693147004f));
-    power = fma(power, f, splat(1));
-    return 1 / fma(power, Vector(Words(biased) << 23), splat(1));
+    const G magic = G::all(0x1.8p23f + 127);
+    const G biased = fma(z, minus_log2e, magic);
+    const G f = fma(z, minus_log2e, magic - biased);
+    G power = G::all(0.00132647355f);  // a minimax fit of 2^f, with a relative error of 1e-7
+    power = fma(power, f, G::all(0.00967151765f));
+    power = fma(power, f, G::all(0.0555073395f));
+    power = fma(power, f, G::all(0.240222424f));
+    power = fma(power, f, G::all(0.693147004f));
+    power = fma(power, f, G::all(1));
+    const G scale = G::of([&](int v) { return Vector(Words(biased[v]) << 23); });
+    const G denominator = fma(power, scale, G::all(1));
+    return G::of([&](int v) { return 1 / denominator[v]; });
   }
 #endif
 };

@@ -29,6 +29,12 @@ struct Strip {
     return {channels, view.channel_stride, tokens, view.time_stride, pitch};
   }
 
+  // Those of a tile itself, spare lanes included.
+  Lines flat(int tokens) const {
+    if (along_time()) return {round_up(tokens, kLanes), 1};
+    return {pitch, 1, tokens, pitch, pitch};
+  }
+
   void load(Real* tile, const View& view, int64_t row, int64_t t, int tokens) const {
     read(tile, view, row, channel, t, lines(view, tokens));
   }
@@ -45,15 +51,9 @@ struct Strip {
   template <class F, class... Tiles>
   CC_INLINE void map(Real* to, int tokens, F f, const Tiles*... from) const {
     const int64_t elements = size(tokens);
-    int64_t i = 0;
-    for (; i + 4 * kLanes <= elements; i += 4 * kLanes) {
-      Vector results[4];
-      CC_UNROLL
-      for (int v = 0; v < 4; ++v) results[v] = f(CC_BUILD::load(from + i + v * kLanes)...);
-      CC_UNROLL
-      for (int v = 0; v < 4; ++v) CC_BUILD::store(to + i + v * kLanes, results[v]);
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < elements; i += kLanes) {
+      CC_BUILD::store(to + i, f(CC_BUILD::load(from + i)...));
     }
-    for (; i < elements; i += kLanes) CC_BUILD::store(to + i, f(CC_BUILD::load(from + i)...));
   }
 
   void add(Real* tile, const Real* other, int tokens) const {

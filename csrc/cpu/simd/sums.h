@@ -132,13 +132,14 @@ inline void add_dot_products(Real* sums, int64_t sum_stride, int count, const Re
 // Adds to each channel of `sums` its total over a tile's tokens.
 inline void add_totals(const Strip& strip, Real* sums, const Real* tile, int tokens) {
   if (strip.along_time()) {
-    Vector even = {}, odd = {};
+    Vector totals[4] = {};
     int i = 0;
-    for (; i + 2 * kLanes <= tokens; i += 2 * kLanes) {
-      even += load(tile + i), odd += load(tile + i + kLanes);
+    for (; i + 4 * kLanes <= tokens; i += 4 * kLanes) {
+      CC_UNROLL
+      for (int v = 0; v < 4; ++v) totals[v] += load(tile + i + v * kLanes);
     }
-    for (; i < tokens; i += kLanes) even += first_lanes(load(tile + i), tokens - i);
-    *sums += sum_lanes(even + odd);
+    for (; i < tokens; i += kLanes) totals[0] += first_lanes(load(tile + i), tokens - i);
+    *sums += sum_lanes((totals[0] + totals[1]) + (totals[2] + totals[3]));
     return;
   }
   for (int c = 0; c < strip.pitch; c += 2 * kLanes) {

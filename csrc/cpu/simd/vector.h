@@ -34,6 +34,9 @@
 #include <arm_neon.h>
 #endif
 
+// For a hot loop that is made of lambdas.
+#define CC_FLATTEN __attribute__((flatten))
+
 // For loops over an array of vectors that must live in registers.
 #define CC_UNROLL _Pragma("GCC unroll 16")
 
