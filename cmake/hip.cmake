@@ -40,7 +40,7 @@ foreach(source IN LISTS GPU_SOURCES)
   add_custom_command(
     OUTPUT ${object}
     COMMAND ${hipcc} -std=c++20 -O3 -fPIC -fvisibility=hidden -DCC_HIP ${HOST_FLAGS} ${code_flags}
-            -Wno-unused-command-line-argument -I${copy} -I${CSRC} -MD -MF ${object}.d
+            -Wno-unused-command-line-argument -Wno-pass-failed -I${copy} -I${CSRC} -MD -MF ${object}.d
             -x hip -c ${copy}/gpu/${name}.hip -o ${object}
     DEPENDS ${copy}/stamp
     DEPFILE ${object}.d

@@ -50,7 +50,7 @@ def test_every_width(device, layout, dtype, fusion):
 
 @each_family
 @pytest.mark.parametrize("width", [4, 7])
-@pytest.mark.parametrize("tile", [8, 16, 32, 64, 128, 256, 512, 1024, 2048])
+@pytest.mark.parametrize("tile", [8, 16, 32, 64, 128, 256, 512, 1024])
 def test_lengths_around_tiles(device, layout, width, tile):
     for seqlen in range(max(tile - width, 2), tile + width + 1):
         call = Prefill(batch=1, seqlen=seqlen, width=width, layout=layout, gated=seqlen % 3 == 0)

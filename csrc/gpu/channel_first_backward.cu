@@ -11,9 +11,9 @@ constexpr int kStages = 3;
 
 // As many as fit a multiprocessor before registers spill.
 template <class T, int kTaps, bool kGated>
-constexpr int kBlocks = kTaps == 4                 ? (kGated ? 4 : 8)
-                        : kGated || sizeof(T) == 4 ? 3
-                                                   : 6;
+[[maybe_unused]] constexpr int kBlocks = kTaps == 4                 ? (kGated ? 4 : 8)
+                                         : kGated || sizeof(T) == 4 ? 3
+                                                                    : 6;
 
 // A warp's packs in flight, in shared memory rather than in registers. A stage has, for each
 // tensor, the pack before the warp's first and then the 32 of its lanes; then their places.

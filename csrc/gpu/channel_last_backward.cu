@@ -10,9 +10,9 @@ constexpr int kStages = 3;
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 
-// As many as leave room in the registers for the rows in flight.
+// 8 bytes, or fewer where the window would outgrow the registers, or the ring 64 KB.
 template <class T, int kTaps, bool kGated>
-constexpr int kMostChannels = lesser<int>(8 / sizeof(T), 16 / kTaps);
+constexpr int kMostChannels = lesser<int>((kGated ? 32 / kTaps : 8) / sizeof(T), 16 / kTaps);
 
 // The walk is over the newest input of each window, and must pass every input and every output.
 CC_INLINE int walk_begin(const Conv1dParams& p) { return lesser(p.lead(), 0); }
