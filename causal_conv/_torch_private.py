@@ -1,4 +1,4 @@
-"""Every private torch API that the package uses. CI tests them on the oldest torch supported."""
+"""Every private torch API that the package uses."""
 
 from collections.abc import Callable
 from functools import partial

@@ -42,15 +42,14 @@ void conv1d_forward(const Conv1dParams& p, Context& context) {
   if (decode_serves(p)) return decode(p, context);
   const bool stateful = p.states.initial || p.states.final;
   const bool steps = stateful && step_serves(p);
-  if (steps && !p.cu_seqlens && p.seqlen <= kMaxStepTokens)
-    return step(p, /*beside_body=*/false, context);
+  if (steps && !p.cu_seqlens && p.seqlen <= kMaxStepTokens) return step(p, p.seqlen, context);
 
   const bool all_heads = stateful && !p.cu_seqlens && p.seqlen <= greater(head_length(p), 1);
   const Family* family = all_heads ? nullptr : choose_family(p, {});
   if (!family) return plain_forward(p, context);
   family->forward(p, context);
   // States are read and written by one thread, or by launches in turn: never by two blocks at once.
-  if (steps) return step(p, /*beside_body=*/true, context);
+  if (steps) return step(p, head_length(p), context);
   if (stateful) plain_edges_forward(p, context);
 }
 

@@ -30,10 +30,9 @@ PartialSums<float> unaligned_backward(const Conv1dParams& p, const Conv1dGrads& 
 bool decode_serves(const Conv1dParams& p);
 void decode(const Conv1dParams& p, Context& context);
 
-// Computes each sequence from its state, and stores the final state. With `beside_body` a tuned
-// family was just launched on the same call, and only the heads are left to compute.
+// Computes the first `tokens` of each sequence from its state, and stores the final state.
 bool step_serves(const Conv1dParams& p);
-void step(const Conv1dParams& p, bool beside_body, Context& context);
+void step(const Conv1dParams& p, int tokens, Context& context);
 
 // Any call at all.
 void plain_forward(const Conv1dParams& p, Context& context);

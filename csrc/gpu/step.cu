@@ -99,15 +99,13 @@ class Window {
 // One thread a sequence and a pack of channels.
 template <class T, int kColumns, int kChannels, StateAccess kAccess>
 __global__ void CC_BOUNDS(kThreads, 1)
-    step_kernel(CC_PARAM Conv1dParams p, CC_PARAM Divisor packs, int tokens, bool beside_body) {
+    step_kernel(CC_PARAM Conv1dParams p, CC_PARAM Divisor packs, int tokens) {
   using Row = Pack<T, kChannels>;
   const auto [index, pack] = packs.divide(blockIdx.x * kThreads + threadIdx.x);
   if (index >= p.sequences) return;
   const int channel = pack * kChannels;
 
-  // The kernel that computes the other tokens has waited already, and shares no data with this
-  // one. One block still waits for it, so that our end implies its end.
-  if (!beside_body || blockIdx.x == gridDim.x - 1) await_prior_kernels();
+  await_prior_kernels();
   const Sequence s = sequence_at(p, index);
   const auto address = [&, channel](const View& view, int t) {
     return kChannels > 1 ? element<T>(view, s.row, 0, t) + channel
@@ -197,8 +195,7 @@ bool step_serves(const Conv1dParams& p) {
          columns_needed(p) <= kMaxColumns && p.sequences <= kMaxGridThreads / p.dim;
 }
 
-void step(const Conv1dParams& p, bool beside_body, Context& context) {
-  const int tokens = beside_body ? head_length(p) : p.seqlen;
+void step(const Conv1dParams& p, int tokens, Context& context) {
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(columns_needed(p), [&](auto columns) {
       dispatch_value<StateAccess::kWhole, StateAccess::kByColumn, StateAccess::kByElement>(
@@ -207,7 +204,7 @@ void step(const Conv1dParams& p, bool beside_body, Context& context) {
             const Divisor packs(p.dim / kChannels);
             launch(context, "step", step_kernel<T, columns.value, kChannels, access.value>,
                    {ceil_div(int64_t{p.sequences} * packs.value(), kThreads), kThreads}, p, packs,
-                   tokens, beside_body);
+                   tokens);
           });
     });
   });
