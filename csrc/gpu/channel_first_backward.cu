@@ -6,14 +6,14 @@ namespace causal_conv::gpu {
 namespace {
 
 constexpr int kThreads = 128;
-
 constexpr int kStages = 3;
 
-// As many as fit a multiprocessor before registers spill.
+// As many blocks as fit a multiprocessor before registers spill.
 template <class T, int kTaps, bool kGated>
-[[maybe_unused]] constexpr int kBlocks = kTaps == 4                 ? (kGated ? 4 : 8)
-                                         : kGated || sizeof(T) == 4 ? 3
-                                                                    : 6;
+constexpr int resident_blocks() {
+  if (kTaps == 4) return kGated ? 4 : 8;
+  return kGated || sizeof(T) == 4 ? 3 : 6;
+}
 
 // A warp's packs in flight, in shared memory rather than in registers. A stage has, for each
 // tensor, the pack before the warp's first and then the 32 of its lanes; then their places.
@@ -82,7 +82,7 @@ class PackRing {
 // in flight. An input's gradient needs dz of the tokens after it: those come from the next lane,
 // and for the last lane from the step before. Each warp leaves one part of the sums.
 template <class T, int kTaps, bool kGated>
-__global__ void CC_BOUNDS(kThreads, (kBlocks<T, kTaps, kGated>))
+__global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kGated>()))
     backward_kernel(CC_PARAM Conv1dParams p, CC_PARAM Conv1dGrads g, CC_PARAM RowPacking packing,
                     CC_PARAM PartialSums<float> sums) {
   using Ring = PackRing<T, kTaps, kGated>;
@@ -114,7 +114,6 @@ __global__ void CC_BOUNDS(kThreads, (kBlocks<T, kTaps, kGated>))
 
   for (; first >= begin; first -= kWarp) {
     request(ring, first - (kStages - 1) * kWarp);
-
     Window window{};
     typename Ring::Tokens dy, out_gate{};
     const RowPacking::Place place = ring.take(window, dy, out_gate);
@@ -157,6 +156,7 @@ __global__ void CC_BOUNDS(kThreads, (kBlocks<T, kTaps, kGated>))
     store(g.dx, kGated ? du * window.own.gate.widen() : du);
     if constexpr (kGated) store(g.din_gate, du * window.own.x.widen());
   }
+  await_copies();  // none may land after the block has given up its memory
 
 #pragma unroll
   for (int lag = 0; lag <= kTaps; ++lag) {

@@ -28,6 +28,7 @@ class Walk {
  public:
   using Values = Floats<kChannels>;
 
+  enum Tensor { kX, kDy, kInGate, kOutGate };
   static constexpr int kTensors = kGated ? 4 : 2;
   static constexpr int kStageElements = kTaps * kTensors * kThreads * kChannels;
   static constexpr int kRingBytes = kStages * kStageElements * sizeof(T);
@@ -64,11 +65,11 @@ class Walk {
 #pragma unroll
     for (int i = 0; i < kTaps; ++i) {
       const int step = groups * kTaps + i;
-      x_.copy_to(slot(stage, i, 0), step, inputs_.holds(step));
-      dy_.copy_to(slot(stage, i, 1), step, outputs_.holds(step));
+      x_.copy_to(slot(stage, i, kX), step, inputs_.holds(step));
+      dy_.copy_to(slot(stage, i, kDy), step, outputs_.holds(step));
       if constexpr (kGated) {
-        in_gate_.copy_to(slot(stage, i, 2), step, inputs_.holds(step));
-        out_gate_.copy_to(slot(stage, i, 3), step, outputs_.holds(step));
+        in_gate_.copy_to(slot(stage, i, kInGate), step, inputs_.holds(step));
+        out_gate_.copy_to(slot(stage, i, kOutGate), step, outputs_.holds(step));
       }
     }
     commit_copies();
@@ -131,7 +132,7 @@ class Walk {
     const auto load = [&](int tensor) {
       return tensor < kTensors ? Row::load(slot(stage, i, tensor)) : Row{};
     };
-    return {{load(0), load(2)}, load(1), load(3)};
+    return {{load(kX), load(kInGate)}, load(kDy), load(kOutGate)};
   }
 
   CC_DEVICE void move(int steps) {
@@ -233,9 +234,9 @@ __global__ void CC_BOUNDS(kThreads, kGated ? 3 : 4)
       }
       const auto group_masks = next_masks;
       next_masks = masks_at(step + kTaps);
-
       walk.advance(filter, group_masks);
     }
+    await_copies();  // none may land after the block has given up its memory
   }
   __syncthreads();
 #pragma unroll 1
