@@ -105,7 +105,7 @@ def main() -> None:
     models = build_models(sizes, device)
     ids = torch.randint(sizes["vocab_size"], shape, device=device)
     training = medians(partial(train, ids=ids), models, arguments.rounds)
-    decoding = medians(partial(decode, ids=ids), models, arguments.rounds)
+    decoding = medians(partial(decode, ids=ids), models, 4 * arguments.rounds)  # the host is noisy
 
     print(f"{report.machine()}, transformers {transformers.__version__}. Milliseconds.\n")
     print("| Convolution | Training step | Decode step |\n| --- | ---: | ---: |")
