@@ -32,6 +32,13 @@
 #define CC_SM 0
 #endif
 
+// Whether that is sm_90a, the only one with wgmma. `has_wgmma` is its host side.
+#if CC_SM == 90 && defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define CC_WGMMA 1
+#else
+#define CC_WGMMA 0
+#endif
+
 // Marks a kernel's struct parameter, so that references to it do not copy it to the stack.
 #ifdef CC_CUDA
 #define CC_PARAM const __grid_constant__
@@ -349,6 +356,37 @@ inline bool has_tensor_cores([[maybe_unused]] const Context& context) {
 #else
   return compiled_sm(context) >= 80;
 #endif
+}
+
+#ifdef CC_CUDA
+inline constexpr bool kMayHaveWgmma = true;
+
+// The runtime does not tell sm_90a from sm_90, so this kernel's bound does.
+template <int = 0>
+__global__ void __launch_bounds__(CC_WGMMA ? 2 * kWarp : kWarp) wgmma_probe() {}
+
+inline bool has_wgmma(const Context& context) {
+  static std::array<std::atomic<int>, 128> known{};
+  std::atomic<int>& bound = known.at(context.device);
+  if (bound == 0) {
+    cudaFuncAttributes attributes;
+    check_launch(cudaFuncGetAttributes(&attributes, wgmma_probe<>), "loading kernels");
+    bound = attributes.maxThreadsPerBlock;
+  }
+  return bound == 2 * kWarp;
+}
+#else
+inline constexpr bool kMayHaveWgmma = false;
+inline bool has_wgmma(const Context&) { return false; }
+#endif
+
+inline int multiprocessors([[maybe_unused]] const Context& context) {
+  int count = 2;  // the emulator's, so that small tests fill it
+#ifndef CC_EMULATOR
+  check_launch(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, context.device),
+               "counting multiprocessors");
+#endif
+  return count;
 }
 
 template <class... Params>
