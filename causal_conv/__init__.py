@@ -2,6 +2,7 @@
 
 from . import distributed, nn, reference
 from ._causal import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn, gated_conv1d_update
+from ._conv import conv1d, conv2d, conv3d, pinned_conv
 from ._explain import Explanation, explain
 from ._light import dynamicconv1d, lightconv1d
 from ._patch import patch
@@ -15,6 +16,9 @@ __all__ = [
     "causal_conv1d_ref",
     "causal_conv1d_update",
     "causal_conv1d_update_ref",
+    "conv1d",
+    "conv2d",
+    "conv3d",
     "distributed",
     "dynamicconv1d",
     "explain",
@@ -23,5 +27,6 @@ __all__ = [
     "lightconv1d",
     "nn",
     "patch",
+    "pinned_conv",
     "reference",
 ]

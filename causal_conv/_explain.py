@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._causal import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn, gated_conv1d_update
+from ._conv import autocast, conv1d, conv2d, conv3d, runs_our_kernels
 from ._extension import has_kernels, trace_kernels
 from ._light import dynamicconv1d, lightconv1d
 
@@ -39,6 +40,11 @@ def _causal_cost(arguments: Arguments, y: Tensor) -> tuple[int, int]:
     return flops, 2 * sequences * _size(pool[:1]) - _size(pool)  # only the slots in use move
 
 
+def _conv_cost(arguments: Arguments, y: Tensor) -> tuple[int, int]:
+    return 2 * y.numel() * arguments["weight"].shape[1:].numel(), 0
+
+
+_GENERAL = (conv1d, conv2d, conv3d)
 _COSTS: dict[Callable[..., Any], Callable[[Arguments, Tensor], tuple[int, int]]] = {
     causal_conv1d_fn: _causal_cost,
     causal_conv1d_update: _causal_cost,
@@ -46,6 +52,7 @@ _COSTS: dict[Callable[..., Any], Callable[[Arguments, Tensor], tuple[int, int]]]
     gated_conv1d_update: _causal_cost,
     lightconv1d: _causal_cost,
     dynamicconv1d: lambda arguments, y: (2 * y.numel() * arguments["weight"].shape[2], 0),
+    **dict.fromkeys(_GENERAL, _conv_cost),
 }
 _DESTINATIONS = ("out", "final_states_out")
 
@@ -64,6 +71,10 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     tensors = {name: value for name, value in bound.arguments.items() if isinstance(value, Tensor)}
     first = next(iter(tensors.values()), None)
     on_reference = first is not None and (first.is_meta or not has_kernels(first))
+    on_torch = fn in _GENERAL and first is not None and not runs_our_kernels(first)
+    if on_torch:  # meta tensors ignore autocast
+        tensors = {name: autocast(tensor) for name, tensor in tensors.items()}
+    on_reference |= on_torch
     aliases = {name: _alias(t.to("meta") if on_reference else t) for name, t in tensors.items()}
     arguments = {**bound.arguments, **aliases}
 
@@ -75,7 +86,13 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
     def join(names: list[str]) -> str:
         if on_reference:
-            return "none" if first is not None and first.is_meta else "reference"
+            return (
+                "none"
+                if first is not None and first.is_meta
+                else "torch"
+                if on_torch
+                else "reference"
+            )
         return " + ".join(names) or "none"
 
     return Explanation(
@@ -107,8 +124,12 @@ def _backward_kernels(fn: Callable[..., Any], arguments: Arguments) -> list[str]
     ):
         kept = {name: value for name, value in arguments.items() if name not in _DESTINATIONS}
         weight = kept["weight"] = kept["weight"].detach().requires_grad_()
+        leaves = [weight]
+        if "input" in kept:  # general convolution computes only the gradients that are asked for
+            kept["input"] = kept["input"].detach().requires_grad_()
+            leaves.append(kept["input"])
         with trace_kernels(dry_run=True):
             results = _as_tuple(fn(**kept))
         with trace_kernels(dry_run=True) as kernels:
-            torch.autograd.grad(results, weight, [torch.empty_like(result) for result in results])
+            torch.autograd.grad(results, leaves, [torch.empty_like(result) for result in results])
     return kernels

@@ -1,5 +1,6 @@
 """Modules that run on our kernels."""
 
 from ._causal import CausalConv1d
+from ._conv import Conv1d, Conv2d, Conv3d
 
-__all__ = ["CausalConv1d"]
+__all__ = ["CausalConv1d", "Conv1d", "Conv2d", "Conv3d"]

@@ -1,0 +1,106 @@
+"""The one set of checks of conv1d, conv2d and conv3d, on every device and while tracing."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._arguments import FLOATS, refuse
+
+Sizes = int | Sequence[int]
+MAX_SIZE = 2**31 - 1
+_AXIS_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+
+
+def _integer(name: str, value: Any, given: Any) -> int:
+    if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
+        return value  # type: ignore[return-value]
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"causal_conv: {name} must be made of integers, got {given!r}")
+    return operator.index(value)
+
+
+def per_axis(name: str, given: Sizes, rank: int, least: int) -> list[int]:
+    """One integer for each axis, from one for all or one for each."""
+    values = given if isinstance(given, tuple | list) else (given,)
+    if len(values) != rank and len(values) != 1:
+        raise refuse(name, f"be an integer, or a sequence of {rank}", given)
+    integers = [value if type(value) is int else _integer(name, value, given) for value in values]
+    for value in integers:
+        if not least <= value <= MAX_SIZE:
+            raise refuse(name, f"be at least {least} and under 2^31", given)
+    return integers if len(integers) == rank else integers * rank
+
+
+def _padding(padding: str | Sizes, spans: list[int], stride: list[int]) -> list[int]:
+    if not isinstance(padding, str):
+        return per_axis("padding", padding, len(spans), 0) * 2
+    if padding == "valid":
+        return [0] * (2 * len(spans))
+    if padding != "same":
+        raise refuse("padding", 'be "same", "valid" or numbers', repr(padding))
+    if max(stride) != 1:
+        raise refuse("stride", 'be 1 with padding="same"', tuple(stride))
+    return [(span - 1) // 2 for span in spans] + [span // 2 for span in spans]
+
+
+def _check_tensors(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
+    if x.dim() != rank + 2 and x.dim() != rank + 1:
+        expected = f"have shape (batch, channels, {_AXIS_NAMES[rank]}), or lack the batch"
+        raise refuse("input", expected, tuple(x.shape))
+    if weight.dim() != rank + 2:
+        expected = f"have shape (out_channels, in_channels / groups, {_AXIS_NAMES[rank]})"
+        raise refuse("weight", expected, tuple(weight.shape))
+    if x.dtype not in FLOATS:
+        raise refuse("input", "be float16, bfloat16, float32 or float64", x.dtype)
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.device != x.device:
+            raise refuse(name, f"be on the device of the input, {x.device}", tensor.device)
+        if tensor is not None and tensor.dtype != x.dtype:
+            raise refuse(name, f"have the dtype of the input, {x.dtype}", tensor.dtype)
+
+    filters, channels = weight.shape[0], x.shape[-rank - 1]
+    if groups < 1 or filters % groups != 0:
+        raise refuse("groups", f"be a positive divisor of the weight's {filters} filters", groups)
+    if filters == 0 or 0 in weight.shape[2:]:
+        raise refuse("weight", "have a filter, and a tap along each axis", tuple(weight.shape))
+    if channels != weight.shape[1] * groups:
+        expected = f"have {weight.shape[1] * groups} channels for weight {tuple(weight.shape)}"
+        raise refuse("input", f"{expected} and groups={groups}", tuple(x.shape))
+    if bias is not None and (bias.dim() != 1 or bias.shape[0] != filters):
+        raise refuse("bias", f"have shape ({filters},)", tuple(bias.shape))
+
+
+def check_conv(
+    rank: int,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: str | Sizes,
+    dilation: Sizes,
+    groups: int,
+) -> tuple[list[int], list[int], list[int], int]:
+    """Returns (stride, padding, dilation, groups). Padding is before each axis, then after."""
+    groups = _integer("groups", groups, groups)
+    _check_tensors(rank, x, weight, bias, groups)
+    steps, gaps = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
+    sizes, taps = x.shape[-rank:], weight.shape[2:]
+    spans = [(taps[i] - 1) * gaps[i] + 1 for i in range(rank)]
+    pads = _padding(padding, spans, steps)
+    for i in range(rank):
+        padded = sizes[i] + pads[i] + pads[rank + i]
+        if padded < spans[i]:
+            expected = f"be, with its padding, as large as the dilated filter, {tuple(spans)}"
+            raise refuse("input", expected, f"shape {tuple(x.shape)} and padding {padding!r}")
+        if sizes[i] == 0 and 0 not in x.shape[:-rank]:
+            raise refuse("input", "be empty only in its batch or its channels", tuple(x.shape))
+    return steps, pads, gaps, groups
+
+
+def expect_tensors(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    for name, value in (("input", x), ("weight", weight), ("bias", x if bias is None else bias)):
+        if not isinstance(value, Tensor):
+            raise TypeError(f"causal_conv: {name} must be a tensor, got {type(value).__name__}")

@@ -1,0 +1,149 @@
+"""A general convolution as data, and its comparison with torch's in fp64 on the CPU."""
+
+import math
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from hypothesis import strategies as st
+from support import DTYPES, assert_within_bound, kernels_run, randn, to_numpy
+
+import causal_conv
+
+LAYOUTS = ["contiguous", "channels_last", "sliced", "sliced_channels_last", "reversed"]
+
+
+def arrange(values, layout, device):
+    """A copy of a tensor of any rank. The memory between its elements holds NaN."""
+    order = list(range(values.dim()))
+    if layout.endswith("channels_last"):
+        order = [0, *order[2:], 1]
+    elif layout == "reversed":
+        order.reverse()
+    *outer, inner = (values.shape[axis] for axis in order)
+    gap = 1 if layout.startswith("sliced") else 0
+    memory = torch.full((*outer, inner + 3 * gap), torch.nan, dtype=values.dtype, device=device)
+    view = memory[..., gap : gap + inner].permute([order.index(i) for i in range(values.dim())])
+    return view.copy_(values)
+
+
+@contextmanager
+def tf32(allowed):
+    switch = torch.backends.cudnn.conv
+    before, switch.fp32_precision = switch.fp32_precision, "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        switch.fp32_precision = before
+
+
+def with_gradients(function, tensors, dy):
+    leaves = [None if t is None else t.detach().requires_grad_() for t in tensors]
+    y = function(*leaves)
+    return [y, *torch.autograd.grad(y, [t for t in leaves if t is not None], dy)]
+
+
+@dataclass
+class Conv:
+    input: tuple
+    filters: int
+    taps: tuple
+    stride: object = 1
+    padding: object = 0
+    dilation: object = 1
+    groups: int = 1
+    bias: bool = True
+    dtype: torch.dtype = torch.bfloat16
+    layout: str = "contiguous"
+    weight_layout: str = "contiguous"
+    dy_layout: str | None = None  # by default the input's
+    tf32: bool = False
+
+    def function(self, library=causal_conv):
+        convolve = getattr(library, f"conv{len(self.taps)}d")
+        options = (self.stride, self.padding, self.dilation, self.groups)
+        return lambda x, weight, bias: convolve(x, weight, bias, *options)
+
+    def tensors(self, device):
+        """((x, weight, bias), dy)"""
+        x = randn(*self.input, dtype=self.dtype)
+        weight = randn(self.filters, self.input[1] // self.groups, *self.taps, dtype=self.dtype)
+        bias = randn(self.filters, 2, dtype=self.dtype, device=device)[:, 1] if self.bias else None
+        dy = randn(*self.function(F)(x.float(), weight.float(), None).shape, dtype=self.dtype)
+        inputs = arrange(x, self.layout, device), arrange(weight, self.weight_layout, device), bias
+        return inputs, arrange(dy, self.dy_layout or self.layout, device)
+
+    def check(self, device):
+        """Compares the output and every gradient, and returns the kernels that ran."""
+        inputs, dy = self.tensors(device)
+        with tf32(self.tf32), kernels_run() as kernels:
+            results = with_gradients(self.function(), inputs, dy)
+
+        def exactly(change):
+            *tensors, incoming = (
+                t if t is None else change(t.cpu().double()) for t in (*inputs, dy)
+            )
+            return map(to_numpy, with_gradients(self.function(F), tensors, incoming))
+
+        taps, pixels = math.prod(self.taps), dy[:, 0].numel()
+        terms = [taps * inputs[1].shape[1], taps * self.filters // self.groups, pixels, pixels]
+        # Two operands rounded to 11 bits are worth 2^13 roundings of fp32.
+        rounded = 2**13 if self.tf32 and self.dtype == torch.float32 else 0
+        real = torch.float64 if self.dtype == torch.float64 else torch.float32
+        for got, value, size, count, name in zip(
+            results,
+            exactly(torch.clone),
+            exactly(torch.abs),
+            terms,
+            ["y", "dx", "dweight", "dbias"],
+            strict=False,
+        ):
+            assert got.dtype == self.dtype
+            expected = SimpleNamespace(value=value, size=size)
+            assert_within_bound(got, expected, count + rounded, computed_in=real, name=name)
+        return kernels
+
+
+@st.composite
+def convs(draw, in_channels, out_channels, groups):
+    """The channel counts, which are those of one group, come from the strategies given."""
+    rank = draw(st.sampled_from([1, 2, 2, 3]))
+
+    def each(*choices):
+        return tuple(draw(st.sampled_from(choices)) for _ in range(rank))
+
+    taps = (*each(1, 2, 3)[1:], draw(st.sampled_from([1, 2, 3, 3, 4, 5, 7])))
+    stride, dilation = each(1, 1, 2, 2, 3), each(1, 1, 1, 2, 3)
+    padding = draw(st.sampled_from(["half", "half", "any", "same", "valid"]))
+    spans = [(k - 1) * d + 1 for k, d in zip(taps, dilation, strict=True)]
+    if padding == "half":
+        padding = tuple(span // 2 for span in spans)
+    elif padding == "any":
+        padding = each(0, 1, 2, 5)
+    elif padding == "same":
+        stride = 1
+    fewest = {"same": [1] * rank, "valid": spans}.get(padding) or [
+        max(span - 2 * pad, 1) for span, pad in zip(spans, padding, strict=True)
+    ]
+    last = draw(st.sampled_from([1, 4, 7, 8, 12, 16, 17] + [64, 131] * (rank == 1)))
+    sizes = map(max, (*each(1, 2, 3, 6)[1:], last), fewest)
+    filters = draw(out_channels)
+    count = 1 if filters >= 32 else draw(groups)  # torch's fp64 is slow
+    layouts = st.sampled_from(LAYOUTS[:2] * 2 + LAYOUTS)
+    return Conv(
+        (draw(st.sampled_from([1, 2, 2, 3, 0])), count * draw(in_channels), *sizes),
+        count * filters,
+        taps,
+        stride,
+        padding,
+        dilation,
+        count,
+        bias=draw(st.booleans()),
+        dtype=draw(st.sampled_from(DTYPES)),
+        layout=draw(layouts),
+        weight_layout=draw(layouts),
+        dy_layout=draw(st.none() | layouts),
+        tf32=draw(st.booleans()),
+    )

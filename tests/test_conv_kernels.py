@@ -1,0 +1,202 @@
+"""The kernels of general convolution give torch's fp64 values, and the same bits in any batch."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from conv_calls import Conv, convs, tf32, with_gradients
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import EMULATED, TUNED_DTYPES, assert_same_bits, kernels_run
+
+import causal_conv
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+one_of = st.sampled_from
+both_layouts = pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+every_dtype = pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+
+
+@settings(max_examples=60 if EMULATED else 300)
+@given(call=convs(st.just(1), one_of([1, 1, 1, 1, 2, 4, 8, 32]), one_of([1, 3, 4, 4])))
+def test_one_input_channel_a_group(gpu_kernels, call):
+    call.check(gpu_kernels)
+
+
+@settings(max_examples=20 if EMULATED else 200)
+@given(call=convs(one_of([2, 3, 8, 8, 12]), one_of([1, 3, 8, 8, 16, 20]), one_of([1, 1, 2, 3])))
+def test_dense_and_grouped(gpu_kernels, call):
+    call.check(gpu_kernels)
+
+
+@every_dtype
+@both_layouts
+@pytest.mark.parametrize("multiplier", [1, 32])
+@pytest.mark.parametrize(("width", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (4, 3)])
+def test_direct(gpu_kernels, dtype, layout, multiplier, width, stride):
+    groups = 4 if multiplier == 1 else 1
+    call = Conv((2, groups, 5, 24), groups * multiplier, (2, width), stride, (1, width // 2))
+    kernels = replace(call, groups=groups, dtype=dtype, layout=layout).check(gpu_kernels)
+    assert {"direct", "direct_weight_gradient"} <= set(kernels)
+    assert ("direct_input_gradient" in kernels) == ((width, stride) == (3, 2))
+
+
+def products(kernels):
+    """(tile width, loader) of each matrix product."""
+    parts = [name.split("_") for name in kernels if name.startswith("gemm")]
+    return [(int(part[-2]), part[-1]) for part in parts]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "allow_tf32"), [*((d, False) for d in TUNED_DTYPES), (torch.float32, True)], ids=str
+)
+@pytest.mark.parametrize(
+    ("layout", "loader"), [("contiguous", "gather"), ("channels_last", "copy")]
+)
+@pytest.mark.parametrize(("filters", "width"), [(16, 16), (40, 64), (120, 128)])
+def test_gemm(gpu_kernels, dtype, allow_tf32, layout, loader, filters, width):
+    """Ragged tiles, and more steps than shared memory holds."""
+    batch = 2 if EMULATED else 200  # enough tiles that the launcher keeps them wide
+    call = Conv((batch, 8, 6, 12), filters, (5, 5 if filters == 16 else 1), padding="same")
+    kernels = replace(call, dtype=dtype, layout=layout, tf32=allow_tf32).check(gpu_kernels)
+    assert products(kernels)[:2] == [(width, loader)] * 2
+    assert allow_tf32 or not any("tf32" in name for name in kernels)
+
+
+@pytest.mark.parametrize("dtype", TUNED_DTYPES[:2], ids=str)
+@pytest.mark.parametrize("filters", [24, 72])
+def test_pointwise_reads_planes_as_they_are(gpu_kernels, dtype, filters):
+    batch = 3 if EMULATED else 300
+    kernels = Conv((batch, 70, 6, 8), filters, (1, 1), dtype=dtype).check(gpu_kernels)
+    assert products(kernels)[0] == (128, "planes")
+
+
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("dtype", TUNED_DTYPES[:2], ids=str)
+@both_layouts
+@pytest.mark.parametrize(("channels", "taps"), [(72, (3, 3)), (584, (1, 1))])
+def test_the_widest_tile(gpu, dtype, layout, channels, taps):
+    call = Conv((40, channels, 14, 12), 488, taps, padding="same", dtype=dtype, layout=layout)
+    kernels = call.check(gpu)
+    assert products(kernels)[0][0] == (
+        256 if "wgmma" in kernels[1] and "planes" not in kernels[1] else 128
+    )
+
+
+@both_layouts
+@pytest.mark.parametrize(
+    ("width", "padding", "dilation"),
+    [(4, "same", 1), (3, 0, 1), (5, 4, 1), (3, 9, 2), (8, "same", 3), (31, 15, 1), (32, 40, 1)],
+)
+def test_depthwise_1d_runs_on_the_1d_kernels(gpu_kernels, layout, width, padding, dilation):
+    call = Conv((2, 8, 200), 8, (width,), 1, padding, dilation, groups=8, layout=layout)
+    kernels = call.check(gpu_kernels)
+    assert not any(name.startswith(("direct", "gemm", "plain_conv")) for name in kernels)
+    assert width > 8 or "plain_forward" not in kernels
+
+
+def test_fp64_runs_on_the_plain_kernels(gpu_kernels):
+    kernels = Conv((2, 4, 5, 6), 6, (2, 3), groups=2, dtype=torch.float64).check(gpu_kernels)
+    assert kernels == ["plain_conv", "plain_weight_gradient", "plain_conv"]
+
+
+FAMILIES = {
+    "depthwise 1-D": Conv((3, 8, 70), 8, (5,), padding=2, groups=8),
+    "wide depthwise 1-D": Conv((3, 8, 300), 8, (31,), padding=15, groups=8),
+    "direct": Conv((3, 4, 9, 16), 4, (7, 7), padding=3, groups=4),
+    "fan-out": Conv((3, 1, 9, 16), 32, (3, 3), 2, 1),
+    "dense": Conv((3, 16, 7, 9), 24, (2, 2)),
+    "pointwise": Conv((3, 16, 7, 8), 24, (1, 1)),
+    "merged groups": Conv((3, 32, 4, 5), 48, (2, 2), groups=8),
+    "grouped 3-D": Conv((3, 6, 3, 4, 5), 4, (2, 2, 3), groups=2),
+}
+every_family = pytest.mark.parametrize("call", FAMILIES.values(), ids=FAMILIES)
+
+
+def assert_same_bits_alone(call, device):
+    (x, weight, bias), dy = call.tensors(device)
+    batch = with_gradients(call.function(), (x, weight, bias), dy)
+    alone = with_gradients(call.function(), (x[1:2].clone(), weight, bias), dy[1:2].clone())
+    for together, single in zip(batch[:2], alone[:2], strict=True):
+        assert_same_bits(together[1:2], single)
+
+
+@every_family
+@both_layouts
+def test_a_sample_has_the_same_bits_in_any_batch(gpu_kernels, call, layout):
+    assert_same_bits_alone(replace(call, layout=layout), gpu_kernels)
+
+
+@pytest.mark.not_emulated
+@every_dtype
+@both_layouts
+@pytest.mark.parametrize("taps", [(1, 1), (3, 3)])
+def test_the_tile_that_a_batch_gets_changes_no_bit(gpu, dtype, layout, taps):
+    call = Conv((96, 256, 12, 12), 256, taps, padding="same", dtype=dtype, layout=layout)
+    assert_same_bits_alone(call, gpu)
+
+
+@every_family
+def test_a_nan_reaches_only_the_outputs_over_it(gpu_kernels, call):
+    (x, weight, bias), _ = call.tensors(gpu_kernels)
+    x[(1, -1, *(size // 2 for size in x.shape[2:]))] = torch.nan
+    over = call.function(torch.nn.functional)(
+        x.isnan().float().cpu(), torch.ones(weight.shape), None
+    )
+    assert torch.equal(call.function()(x, weight, bias).isnan().cpu(), over > 0)
+
+
+@every_family
+def test_each_gradient_alone(gpu_kernels, call):
+    inputs, dy = call.tensors(gpu_kernels)
+    for wanted, expected in enumerate(with_gradients(call.function(), inputs, dy)[1:]):
+        leaves = [tensor.detach().requires_grad_(i == wanted) for i, tensor in enumerate(inputs)]
+        with kernels_run() as kernels:
+            call.function()(*leaves).backward(dy)
+        assert_same_bits(leaves[wanted].grad, expected)
+        assert wanted != 0 or not any("weight_gradient" in name for name in kernels)
+
+
+@every_family
+def test_inputs_and_gradients_of_stride_0(gpu_kernels, call):
+    (x, weight, bias), dy = replace(call, dtype=torch.float32).tensors(gpu_kernels)
+    x, dy = x[:1, :1].expand(x.shape), dy.new_ones(()).expand(dy.shape)
+    with tf32(False):
+        expanded = with_gradients(call.function(), (x, weight, bias), dy)
+        dense = with_gradients(call.function(), (x.contiguous(), weight, bias), dy.contiguous())
+    torch.testing.assert_close(expanded, dense, rtol=1e-4, atol=1e-4)
+
+
+def test_tf32_follows_torchs_switch(gpu_kernels):
+    x = torch.full((1, 8, 4, 4), 1 + 2**-15, device=gpu_kernels)
+    weight = torch.ones(8, 8, 1, 1, device=gpu_kernels)
+    with tf32(False):
+        assert causal_conv.conv2d(x, weight).unique().item() == 8 + 2**-12
+    with tf32(True), kernels_run() as kernels:
+        y = causal_conv.conv2d(x, weight)
+    assert y.unique().item() == (8 if "tf32" in kernels[-1] else 8 + 2**-12)
+
+
+@pytest.mark.not_emulated
+@both_layouts
+@pytest.mark.parametrize("groups", [64, 1])
+def test_more_than_2_to_the_31_elements(gpu, layout, groups):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GB")
+    call = Conv((1, 64, 4, 1024), 64, (3, 3), padding=1, groups=groups, layout=layout)
+    (tail, weight, bias), dy_tail = call.tensors(gpu)
+    memory_format = torch.contiguous_format if layout == "contiguous" else torch.channels_last
+    x, dy = (
+        torch.empty(1, 64, 33400, 1024, dtype=call.dtype, device=gpu, memory_format=memory_format)
+        for _ in range(2)
+    )
+    x.zero_()[:, :, -4:], dy.zero_()[:, :, -4:] = tail, dy_tail
+    with kernels_run() as kernels:
+        y, dx, *sums = with_gradients(call.function(), (x, weight, bias), dy)
+    assert not any(name.startswith("plain") for name in kernels)
+    expected = with_gradients(call.function(), (tail, weight, bias), dy_tail)
+    assert_same_bits(y[:, :, -4:], expected[0])
+    assert_same_bits(dx[:, :, -4:], expected[1])
+    torch.testing.assert_close(sums, expected[2:], rtol=0.01, atol=0.01)

@@ -1,0 +1,58 @@
+"""Pretrained front ends give the same outputs after `patch(model, dense=True)`."""
+
+import copy
+
+import pytest
+import torch
+from conv_calls import tf32
+from support import kernels_run
+
+import causal_conv
+
+pytestmark = pytest.mark.not_emulated
+
+
+def whisper_encoder():
+    transformers = pytest.importorskip("transformers")
+    encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    return encoder, torch.randn(2, 80, 3000) / 2, 2
+
+
+def resnet():
+    model = pytest.importorskip("timm").create_model("resnet18.a1_in1k", pretrained=True)
+    return model, torch.randn(4, 3, 224, 224), 20
+
+
+@pytest.fixture(scope="module", params=[whisper_encoder, resnet])
+def pretrained(request, gpu):
+    """(model, input, its count of convolutions)"""
+    try:
+        model, x, count = request.param()
+    except (OSError, RuntimeError) as error:
+        pytest.skip(f"could not download the model: {error}")
+    return model.eval().to(gpu), x.to(gpu), count
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_patching_changes_only_the_rounding(pretrained, dtype):
+    """Against the model in fp64, we are about as far off as PyTorch is in the same dtype."""
+    original, x, count = pretrained
+
+    def run(model, dtype):
+        with tf32(False):
+            result = model.to(dtype)(x.to(dtype))
+        return getattr(result, "last_hidden_state", result).double()
+
+    exact = run(copy.deepcopy(original), torch.float64)
+    model = copy.deepcopy(original)
+    theirs = run(model, dtype) - exact
+    assert len(causal_conv.patch(model, dense=True)) == count
+    with kernels_run() as kernels:
+        ours = run(model, dtype) - exact
+    assert sum(name.startswith("gemm") for name in kernels) == count
+    print(
+        f"relative error {ours.norm() / exact.norm():.1e}, torch {theirs.norm() / exact.norm():.1e}"
+    )
+    assert ours.norm() <= 3 * theirs.norm()
+    assert ours.abs().max() <= 8 * theirs.abs().max()
