@@ -1,6 +1,6 @@
 """The benchmark's suites, a file each."""
 
-from . import cpu, decode, gated, short
+from . import cpu, decode, gated, general, short
 from .harness import Suite
 
 SUITES: dict[str, Suite] = {
@@ -11,4 +11,7 @@ SUITES: dict[str, Suite] = {
     "cpu": cpu.PREFILL,
     "cpu_decode": cpu.DECODE,
     "cpu_family": cpu.FAMILY,
+    "general": general.FORWARD,
+    "general_backward": general.BACKWARD,
+    "general_lengths": general.LENGTHS,
 }

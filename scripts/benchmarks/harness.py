@@ -28,6 +28,7 @@ class Floor:
     elements: int
     dtype: torch.dtype
     passes: float
+    at_least: float = 0  # microseconds of arithmetic, for a row that it bounds
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,7 @@ def _measure(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
         like: dict[str, Any] = {"dtype": floor.dtype, "device": device}
         sources = [torch.randn(floor.elements, **like) for _ in range(sets)]
         sources[0].neg()
-        return timer([source.neg for source in sources]) * floor.passes / 2
+        return max(timer([source.neg for source in sources]) * floor.passes / 2, floor.at_least)
 
     result = Result(row.name, row.target, time_floor())
 

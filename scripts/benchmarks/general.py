@@ -1,0 +1,124 @@
+"""General convolution beside PyTorch's, in both layouts. The floor is the row's roofline."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import causal_conv
+
+from .harness import OURS, Contender, Floor, Row, Suite, Workload, backward, forward, time_graph
+
+DTYPE = torch.bfloat16
+randn = partial(torch.randn, dtype=DTYPE, device="cuda")
+
+
+@dataclass(frozen=True)
+class Layer:
+    input: tuple[int, ...]
+    weight: tuple[int, ...]
+    stride: int
+    padding: int
+    groups: int
+
+    def function(self, library: Any) -> Any:
+        convolve = getattr(library, f"conv{len(self.input) - 2}d")
+        return partial(convolve, stride=self.stride, padding=self.padding, groups=self.groups)
+
+
+LAYERS = {
+    "subsample first": Layer((8, 1, 3000, 128), (256, 1, 3, 3), 2, 1, 1),
+    "subsample depthwise": Layer((8, 256, 1500, 64), (256, 1, 3, 3), 2, 1, 256),
+    "convnext 7x7": Layer((64, 192, 56, 56), (192, 1, 7, 7), 1, 3, 192),
+    "pointwise": Layer((8, 256, 750, 32), (256, 256, 1, 1), 1, 0, 1),
+    "resnet 3x3": Layer((64, 256, 28, 28), (256, 256, 3, 3), 1, 1, 1),
+    "resnext g32": Layer((64, 512, 28, 28), (512, 16, 3, 3), 1, 1, 32),
+    "whisper stem": Layer((16, 1280, 3000), (1280, 1280, 3), 2, 1, 1),
+    "video 3x3x3": Layer((1, 256, 16, 64, 64), (256, 256, 3, 3, 3), 1, 1, 1),
+}
+
+
+@functools.cache
+def matrix_flops_per_microsecond() -> float:
+    size = 8192
+    product = partial(torch.mm, randn(size, size), randn(size, size))
+    product()
+    return 2 * size**3 / time_graph([product])
+
+
+def workload(layer: Layer, channels_last: bool, is_backward: bool) -> Workload:
+    def tensor(shape: tuple[int, ...]) -> Tensor:
+        return (
+            randn(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if channels_last else randn(shape)
+        )
+
+    ours = layer.function(causal_conv)
+    meta = [torch.empty(shape, dtype=DTYPE, device="meta") for shape in (layer.input, layer.weight)]
+    output = ours(*meta).shape
+    cost = causal_conv.explain(ours.func, *meta, **ours.keywords)
+
+    def make_inputs() -> tuple[Tensor, ...]:
+        incoming = [tensor(output)] if is_backward else []
+        return tensor(layer.input), tensor(layer.weight), randn(layer.weight[0]), *incoming
+
+    def in_float(*tensors: Tensor) -> Any:
+        return layer.function(F)(*(tensor.float() for tensor in tensors)).to(DTYPE)
+
+    # Backward is two products, and moves the input's gradient as well.
+    elements = cost.bytes // DTYPE.itemsize + is_backward * meta[0].numel()
+    arithmetic = cost.flops * (1 + is_backward) / matrix_flops_per_microsecond()
+    direction = backward if is_backward else forward
+    return Workload(
+        make_inputs,
+        {OURS: direction(ours), "PyTorch": direction(layer.function(F))},
+        direction(in_float),
+        Floor(elements // 2, DTYPE, 2, at_least=arithmetic),
+    )
+
+
+def changing_length(is_new: bool) -> Workload:
+    """The host's time for a dense 3x3, at a new length on every call or at one length."""
+    channels, shortest, longest = 64, 256, 1 << 14
+    # Channels-last, so that every length is a prefix of one buffer, and shares its first outputs.
+    source = randn(1, longest, 8, channels).movedim(-1, 1)
+    weight, bias = randn(channels, channels, 3, 3), randn(channels)
+
+    def contender(library: Any) -> Contender:
+        lengths = iter(range(shortest, longest)) if is_new else itertools.repeat(shortest)
+
+        def call() -> Tensor:
+            y: Tensor = library.conv2d(source[:, :, : next(lengths)], weight, bias, padding=1)
+            return y[:, :, : shortest - 1]
+
+        return lambda: call
+
+    contenders = {OURS: contender(causal_conv), "PyTorch": contender(F)}
+    return Workload(tuple, contenders, contenders["PyTorch"], partial(torch.add, bias, bias), True)
+
+
+def suite(is_backward: bool) -> Suite:
+    return Suite(
+        [
+            Row(
+                f"{name} {layout}",
+                partial(workload, layer, layout == "CL", is_backward),
+                baseline="PyTorch",
+            )
+            for name, layer in LAYERS.items()
+            for layout in ("CF", "CL")
+        ]
+    )
+
+
+FORWARD, BACKWARD = suite(False), suite(True)
+LENGTHS = Suite(
+    [
+        Row("repeated length", partial(changing_length, False), baseline="PyTorch"),
+        Row("new length", partial(changing_length, True), baseline="PyTorch"),
+    ]
+)
