@@ -207,7 +207,7 @@ GradientRows gemm_gradient_rows(const ConvParams& given, const Volume& dy, Conte
   identity.x = dy, identity.in_channels = p.out_channels;
   for (int i = kLastAxis; i >= 0; --i) {
     identity.axes[i] = {.in = p.axes[i].out, .out = p.axes[i].out};
-    rows.strides[i] = rows.batch_stride;
+    rows.strides[i] = p.axes[i].out == 1 ? 0 : rows.batch_stride;
     rows.batch_stride *= p.axes[i].out;
   }
   // Only the size of an element matters.
