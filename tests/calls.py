@@ -75,9 +75,9 @@ class Call:
         rounding = rounding_to(self.dtype) if self.gated else None
         return function(*map(to_numpy, arguments), round_product=rounding, **keywords)
 
-    def compare(self, name, got, expected):
+    def compare(self, name, got, expected, **allowances):
         real = torch.promote_types(self.dtype, torch.float32)
-        assert_within_bound(got, expected, self.width, computed_in=real, name=name)
+        assert_within_bound(got, expected, self.width, computed_in=real, name=name, **allowances)
 
 
 @dataclass(kw_only=True)
@@ -138,9 +138,10 @@ class Prefill(Call):
             assert_same_bits(
                 results[1].cpu(), torch.from_numpy(expected["final"].value).to(results[1].dtype)
             )
+        rounds_dz = self.activation is not None and "wide_tensor_backward" in kernels
         for (name, leaf), gradient in zip(leaves.items(), gradients, strict=True):
             assert gradient.dtype == leaf.dtype
-            self.compare(name, gradient, expected[name])
+            self.compare(name, gradient, expected[name], terms_rounded=rounds_dz)
         for name, result in zip(("out", "final_states_out"), results, strict=False):
             if name in destinations:
                 assert result is destinations[name]

@@ -64,8 +64,13 @@ def rounding_to(dtype):
     return lambda array: to_numpy(torch.from_numpy(array).to(dtype))
 
 
-def assert_within_bound(got, expected, terms, *, computed_in=torch.float32, name="result"):
-    """Each element is within a unit in its last place plus (terms + 8) roundings of its sum."""
+def assert_within_bound(
+    got, expected, terms, *, computed_in=torch.float32, name="result", terms_rounded=False
+):
+    """Each element is within a unit in its last place plus (terms + 8) roundings of its sum.
+
+    With `terms_rounded`, a factor of each term may also have been rounded to the result's dtype.
+    """
     assert got.shape == expected.value.shape, name
     info, exact = torch.finfo(got.dtype), expected.value
     finite = np.isfinite(exact)
@@ -74,6 +79,8 @@ def assert_within_bound(got, expected, terms, *, computed_in=torch.float32, name
     unit = info.eps * 2.0 ** np.floor(np.log2(np.maximum(abs(exact[finite]), info.tiny)))
     size = np.nan_to_num(expected.size[finite])
     bound = unit + (terms + 8) * torch.finfo(computed_in).eps * size
+    if terms_rounded:
+        bound += info.eps / 2 * (size + terms * info.tiny)
     wrong = abs(actual[finite] - exact[finite]) > bound
     assert not wrong.any(), (
         f"{name}: {wrong.sum()} of {wrong.size} elements are off, the first at "

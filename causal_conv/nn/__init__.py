@@ -2,5 +2,6 @@
 
 from ._causal import CausalConv1d
 from ._conv import Conv1d, Conv2d, Conv3d
+from ._light import DynamicConv, LightweightConv
 
-__all__ = ["CausalConv1d", "Conv1d", "Conv2d", "Conv3d"]
+__all__ = ["CausalConv1d", "Conv1d", "Conv2d", "Conv3d", "DynamicConv", "LightweightConv"]

@@ -40,6 +40,7 @@ const Family* choose_family(const Conv1dParams& p, const Conv1dGrads& g) {
 void conv1d_forward(const Conv1dParams& p, Context& context) {
   if (p.dim == 0) return;
   if (decode_serves(p)) return decode(p, context);
+  if (wide_serves(p)) return wide_forward(p, context);
   const bool stateful = p.states.initial || p.states.final;
   const bool steps = stateful && step_serves(p);
   if (steps && !p.cu_seqlens && p.seqlen <= kMaxStepTokens) return step(p, p.seqlen, context);
@@ -55,6 +56,7 @@ void conv1d_forward(const Conv1dParams& p, Context& context) {
 
 void conv1d_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& context) {
   if (p.dim == 0) return;
+  if (wide_serves(p)) return wide_backward(p, g, context);
   const Family* family = choose_family(p, g);
   if (!family) return plain_backward(p, g, context);
   const PartialSums<float> sums = family->backward(p, g, plain_edge_parts(p), context);

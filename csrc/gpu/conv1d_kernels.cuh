@@ -34,6 +34,13 @@ void decode(const Conv1dParams& p, Context& context);
 bool step_serves(const Conv1dParams& p);
 void step(const Conv1dParams& p, int tokens, Context& context);
 
+// Widths from 9 to 256. These take the whole call, its states too: see wide_timeline.cuh.
+bool wide_serves(const Conv1dParams& p);
+void wide_forward(const Conv1dParams& p, Context& context);
+void wide_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& context);
+// Stores the final states. With `whole_call` it computes each sequence's only token too.
+void wide_states(const Conv1dParams& p, bool whole_call, Context& context);
+
 // Any call at all.
 void plain_forward(const Conv1dParams& p, Context& context);
 void plain_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& context);
@@ -41,6 +48,7 @@ void plain_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& contex
 // What a tuned family leaves out, for any states. Backward runs after the family's kernel, and
 // overwrites the gradients of the tokens that a state touches.
 void plain_edges_forward(const Conv1dParams& p, Context& context);
+void plain_states(const Conv1dParams& p, bool whole_call, Context& context);
 int plain_edge_parts(const Conv1dParams& p);
 void plain_edges_backward(const Conv1dParams& p, const Conv1dGrads& g,
                           const PartialSums<float>& sums, Context& context);

@@ -1,6 +1,8 @@
-// Dynamic convolution, a thread an element: any width, strides and dtypes.
+// Chooses the kernels of dynamic convolution. Its own take a thread an element, and any call at
+// all.
 #include "core/backends.h"
 #include "core/dynamic_formula.h"
+#include "gpu/dynamic_tiled.cuh"
 #include "gpu/grid_stride.cuh"
 #include "gpu/math.cuh"
 #include "gpu/partial_sums.cuh"
@@ -47,24 +49,31 @@ __global__ void dbias_kernel(CC_PARAM DynamicParams p, CC_PARAM View dy, CC_PARA
   });
 }
 
+template <class Real>
+PartialSums<Real> plain_dbias(const DynamicParams& p, const View& dy, Context& context) {
+  constexpr int kTokensOfPart = 64;
+  const Box box{p.batch, p.dim, ceil_div(int64_t{p.out_len}, kTokensOfPart), dy.time_stride != 1};
+  const PartialSums<Real> sums{context.scratch<Real>(box.count()), box.rows * box.positions, 1,
+                               p.dim};
+  launch(context, "plain_dynamic_dbias", dbias_kernel<Real>, grid_for_items(box.count()), p, dy,
+         box, sums);
+  return sums;
+}
+
 // The bias gradient is that of a filter with no taps.
 template <class Real>
-void bias_gradient(const DynamicParams& p, const DynamicGrads& g, Context& context) {
-  constexpr int kTokensOfPart = 64;
+void reduce_dbias(const PartialSums<Real>& sums, const View& dbias, Context& context) {
   Conv1dParams no_taps;
-  no_taps.dim = p.dim;
+  no_taps.dim = sums.dim;
   Conv1dGrads destination;
-  destination.dbias = g.dbias;
-  const Box box{p.batch, p.dim, ceil_div(int64_t{p.out_len}, kTokensOfPart), g.dy.time_stride != 1};
-  const auto sums = PartialSums<Real>::allocate(no_taps, box.rows * box.positions, context);
-  launch(context, "dynamic_dbias", dbias_kernel<Real>, grid_for_items(box.count()), p, g.dy, box,
-         sums);
+  destination.dbias = dbias;
   reduce_partial_sums(no_taps, destination, sums, context);
 }
 
 }  // namespace
 
 void dynamic_forward(const DynamicParams& p, Context& context) {
+  if (tiled_dynamic_serves(p, {})) return tiled_dynamic_forward(p, context);
   dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
     const Box box{p.batch, p.dim, p.out_len, p.x.time_stride != 1};
     launch(context, "plain_dynamic_forward", outputs_kernel<Real>, grid_for_items(box.count()), p,
@@ -73,14 +82,18 @@ void dynamic_forward(const DynamicParams& p, Context& context) {
 }
 
 void dynamic_backward(const DynamicParams& p, const DynamicGrads& g, Context& context) {
+  if (tiled_dynamic_serves(p, g)) {
+    if (g.dbias) reduce_dbias(tiled_dynamic_dbias(p, g.dy, context), g.dbias, context);
+    return tiled_dynamic_backward(p, g, context);
+  }
   dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
+    if (g.dbias) reduce_dbias(plain_dbias<Real>(p, g.dy, context), g.dbias, context);
     const Box tokens{p.batch, p.dim, p.seqlen, p.x.time_stride != 1};
     launch(context, "plain_dynamic_dx", dx_kernel<Real>, grid_for_items(tokens.count()), p, g,
            tokens);
     const Box taps{p.batch, p.heads, int64_t{p.out_len} * p.width, false};
     launch(context, "plain_dynamic_dweight", dweight_kernel<Real>, grid_for_items(taps.count()), p,
            g, taps);
-    if (g.dbias) bias_gradient<Real>(p, g, context);
   });
 }
 

@@ -146,6 +146,10 @@ void plain_edges_forward(const Conv1dParams& p, Context& context) {
   store_states<float>(p, false, context);
 }
 
+void plain_states(const Conv1dParams& p, bool whole_call, Context& context) {
+  store_states<float>(p, whole_call, context);
+}
+
 void plain_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& context) {
   dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
     View dz;

@@ -1,6 +1,6 @@
 """The benchmark's suites, a file each."""
 
-from . import cpu, decode, gated, general, short
+from . import cpu, decode, gated, general, short, wide
 from .harness import Suite
 
 SUITES: dict[str, Suite] = {
@@ -14,4 +14,7 @@ SUITES: dict[str, Suite] = {
     "general": general.FORWARD,
     "general_backward": general.BACKWARD,
     "general_lengths": general.LENGTHS,
+    "wide": wide.SUITE,
+    "wide_options": wide.OPTIONS,
+    "light": wide.LIGHT,
 }

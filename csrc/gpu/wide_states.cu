@@ -1,0 +1,85 @@
+// Long states: storing them, and decoding one token. Several threads share a channel's columns,
+// where plain.cu would walk them one after another.
+#include "core/formula.h"
+#include "gpu/conv1d_kernels.cuh"
+#include "gpu/math.cuh"
+
+namespace causal_conv::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kThreadColumns = 8;
+
+// A block takes some channels of a sequence, and `slices` threads take each, every `slices`-th
+// column and tap. The final state may be the initial one, so all is read before a barrier and
+// written after it. With `whole_call` the only token is computed too.
+__global__ void CC_BOUNDS(kThreads, 1)
+    states_kernel(CC_PARAM Conv1dParams p, CC_PARAM Divisor groups, int slices, bool along_columns,
+                  bool whole_call) {
+  const Formula<Math, float> formula{p};
+  const int channels = kThreads / slices;
+  const int slice = along_columns ? threadIdx.x % slices : threadIdx.x / channels;
+  const int own = along_columns ? threadIdx.x / slices : threadIdx.x % channels;
+  const auto [index, group] = groups.divide(blockIdx.x);
+  const int c = group * channels + own;
+
+  await_prior_kernels();
+  const Sequence s = sequence_at(p, index);
+  const bool ring_in_place = p.states.ring_counts && s.read_slot == s.write_slot;
+  const int columns = c >= p.dim || s.write_slot < 0 ? 0
+                      : ring_in_place                ? lesser(s.length(), p.states.final_len)
+                                                     : p.states.final_len;
+  float values[kThreadColumns];
+#pragma unroll
+  for (int i = 0; i < kThreadColumns; ++i) {
+    const int age = i * slices + slice + 1;
+    const bool kept = age <= columns && formula.survives(s, s.end - age);
+    values[i] = kept ? formula.input(s, c, s.end - age) : 0;
+  }
+  const Sequence::Kind kind = whole_call ? token_kind(p, s, 0) : Sequence::kPadding;
+  float sum = 0;
+  if (kind == Sequence::kLive && c < p.dim) {
+#pragma unroll 4
+    for (int tap = slice; tap < p.width; tap += slices)
+      sum = Math::fma(formula.weight(c, tap), formula.input(s, c, formula.source(0, tap)), sum);
+  }
+  float* sums = shared_memory<float>();
+  sums[slice * channels + own] = sum;
+  __syncthreads();
+
+#pragma unroll
+  for (int i = 0; i < kThreadColumns; ++i) {
+    const int age = i * slices + slice + 1;
+    if (age <= columns)
+      formula.store(p.states.final, s.write_slot, c, final_column(p.states, s, age), values[i]);
+  }
+  if (!whole_call || slice != 0 || c >= p.dim) return;
+  float y = kind == Sequence::kInvalid ? __builtin_nanf("") : 0.0f;
+  if (kind == Sequence::kLive) {
+    float z = p.bias ? formula.load(p.bias, 0, c, 0) : 0;
+    for (int other = 0; other < slices; ++other) z += sums[other * channels + own];
+    y = activate<Math>(p.activation, z);
+    if (p.gated()) y *= formula.load(p.out_gate, s.row, c, 0);
+    if (p.residual) y += formula.load(p.residual, s.row, c, 0);
+  }
+  formula.store(p.y, s.row, c, 0, y);
+}
+
+}  // namespace
+
+void wide_states(const Conv1dParams& p, bool whole_call, Context& context) {
+  int slices = 1;
+  while (slices <= kThreads && int64_t{slices} * kThreadColumns < p.states.final_len) slices *= 2;
+  const Divisor groups(ceil_div(int64_t{p.dim} * slices, kThreads));
+  const int64_t blocks = int64_t{p.sequences} * groups.value();
+  // Old columns must move unchanged, which a float cannot promise of a double.
+  if (slices > kThreads || blocks > kMaxGridThreads / kThreads ||
+      p.states.initial.dtype == DType::kDouble) {
+    return plain_states(p, whole_call, context);
+  }
+  launch(context, whole_call ? "wide_step" : "wide_states", states_kernel,
+         {blocks, kThreads, kThreads * sizeof(float)}, p, groups, slices,
+         p.states.final.time_stride == 1, whole_call);
+}
+
+}  // namespace causal_conv::gpu

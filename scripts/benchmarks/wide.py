@@ -1,0 +1,208 @@
+"""Wide causal filters, and lightweight and dynamic convolution."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import causal_conv
+
+from . import peers
+from .harness import OURS, Floor, Result, Row, Suite, Workload, backward, forward
+from .report import contenders
+
+BATCH, DIM, SEQLEN = 8, 2048, 4096
+WIDTHS = (7, 15, 31, 63, 127, 255)
+DIRECTIONS = {"forward": forward, "backward": backward}
+LAYOUTS = {"CF": "channel-first", "CL": "channel-last"}
+
+randn = partial(torch.randn, device="cuda")
+
+
+def in_fp32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *inputs: function(*(value.float() for value in inputs)).to(inputs[0].dtype)
+
+
+def causal(
+    layout: str,
+    width: int,
+    direction: str,
+    dtype: torch.dtype = torch.bfloat16,
+    weight_dtype: torch.dtype | None = None,
+    activation: str | None = None,
+    seqlen: int = SEQLEN,
+) -> Workload:
+    is_backward = direction == "backward"
+
+    def tokens() -> Tensor:
+        if layout == "CF":
+            return randn(BATCH, DIM, seqlen, dtype=dtype)
+        return randn(BATCH, seqlen, DIM, dtype=dtype).mT
+
+    def make_inputs() -> tuple[Tensor, ...]:
+        parameter = partial(randn, dtype=weight_dtype or dtype)
+        weight = parameter(DIM, width) / width**0.5
+        return tokens(), weight, parameter(DIM), *([tokens()] if is_backward else [])
+
+    def torch_conv1d(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return peers.torch_conv1d(x, weight.to(x.dtype), bias.to(x.dtype), activation)
+
+    timed = DIRECTIONS[direction]
+    entries = {OURS: timed(partial(causal_conv.causal_conv1d_fn, activation=activation))}
+    if peers.cudnn():
+        entries["cuDNN"] = peers.cudnn_contender(activation)
+    entries["F.conv1d"] = timed(torch_conv1d)
+    floor = Floor(BATCH * DIM * seqlen, dtype, 2 + is_backward)
+    return Workload(make_inputs, entries, timed(in_fp32(torch_conv1d)), floor)
+
+
+def packed(width: int, direction: str, keyword: str) -> Workload:
+    """40 sequences of random lengths in one channel-last row."""
+    tokens, is_backward = BATCH * SEQLEN, direction == "backward"
+    inner = torch.randint(tokens, (39,), device="cuda").sort().values
+    boundaries = F.pad(F.pad(inner, (1, 0)), (0, 1), value=tokens).int()
+    lengths = boundaries.diff().tolist()
+    packing: dict[str, Any] = {keyword: boundaries}
+    if keyword == "seq_idx":
+        packing[keyword] = torch.repeat_interleave(boundaries.diff())[None]
+
+    def make_inputs() -> tuple[Tensor, ...]:
+        x, dy = (randn(1, tokens, DIM, dtype=torch.bfloat16).mT for _ in range(2))
+        weight, bias = randn(DIM, width, dtype=x.dtype), randn(DIM, dtype=x.dtype)
+        return (x, weight, bias, dy)[: 3 + is_backward]
+
+    def one_by_one(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        parts = [part for part in x.split(lengths, dim=2) if part.numel()]
+        return torch.cat([peers.torch_conv1d(part, weight, bias, None) for part in parts], dim=2)
+
+    timed = DIRECTIONS[direction]
+    entries = {OURS: timed(partial(causal_conv.causal_conv1d_fn, **packing))}
+    floor = Floor(tokens * DIM, torch.bfloat16, 2 + is_backward)
+    return Workload(make_inputs, entries, timed(in_fp32(one_by_one)), floor)
+
+
+def heads(
+    length: int, batch: int, width: int, direction: str, dynamic: bool = False, layout: str = "TBC"
+) -> Workload:
+    """fairseq's big model: fp16, 1024 channels in 16 heads. The floor counts per-token filters."""
+    dim, count, is_backward = 1024, 16, direction == "backward"
+    half = partial(randn, dtype=torch.float16)
+
+    def tensor(*inner: int) -> Tensor:
+        if layout == "CF":
+            return half(batch, *inner, length)
+        return half(length, batch, *inner).movedim(0, -1)
+
+    def make_inputs() -> tuple[Tensor, ...]:
+        weight = (tensor(count, width) if dynamic else half(count, width)) / width
+        return tensor(dim), weight, *([tensor(dim)] if is_backward else [])
+
+    def torch_conv1d(x: Tensor, weight: Tensor) -> Tensor:
+        return peers.torch_conv1d(
+            x, weight.repeat_interleave(dim // count, 0, output_size=dim), None, None
+        )
+
+    timed = DIRECTIONS[direction]
+    if dynamic:
+        entries = {OURS: timed(causal_conv.dynamicconv1d)}
+        expected = timed(causal_conv.reference.dynamicconv1d)
+    else:
+        entries = {OURS: timed(causal_conv.lightconv1d), "F.conv1d": timed(torch_conv1d)}
+        expected = timed(in_fp32(torch_conv1d))
+    passes = 2 + is_backward + dynamic * (1 + is_backward) * count * width / dim
+    return Workload(
+        make_inputs, entries, expected, Floor(length * batch * dim, torch.float16, passes)
+    )
+
+
+def share_against_width(results: list[Result]) -> Any:
+    from matplotlib.figure import Figure
+
+    by_name = {result.name: result for result in results}
+    figure = Figure(figsize=(8, 5.6), layout="constrained")
+    grid = figure.subplots(2, 2, sharex=True, sharey=True)
+    lines = {}
+    for panels, direction in zip(grid, DIRECTIONS, strict=True):
+        for axes, layout in zip(panels, LAYOUTS, strict=True):
+            rows = {w: by_name.get(f"{layout} {w} {direction}") for w in WIDTHS}
+            for index, name in enumerate(contenders(results)):
+                shares = {
+                    w: 100 * r.share(name) for w, r in rows.items() if r and name in r.microseconds
+                }
+                style = {"color": f"C{index}", "marker": "oDs"[index % 3], "markersize": 4}
+                (lines[name],) = axes.plot(list(shares), list(shares.values()), **style)
+            axes.set(title=f"{LAYOUTS[layout]}, {direction}", xscale="log", ylim=(0, 105))
+            axes.set_xticks(WIDTHS, map(str, WIDTHS))
+            axes.minorticks_off()
+            axes.grid(alpha=0.25)
+            axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("filter width", fontsize="medium")
+    figure.supylabel("share of the copy floor, % (more is faster)", fontsize="medium")
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def both_ways(
+    name: str, build: Callable[..., Workload], targets: tuple[float | None, ...] = (None, None)
+) -> list[Row]:
+    return [
+        Row(f"{name} {direction}", partial(build, direction=direction), target)
+        for direction, target in zip(DIRECTIONS, targets, strict=True)
+    ]
+
+
+CAUSAL_TARGETS = {
+    ("CF", 7): (0.94, 0.88), ("CF", 15): (0.92, 0.75), ("CF", 31): (0.90, 0.70),
+    ("CF", 63): (0.88, 0.60), ("CF", 127): (0.78, 0.45), ("CF", 255): (0.55, 0.28),
+    ("CL", 7): (0.92, 0.90), ("CL", 31): (0.75, 0.55), ("CL", 127): (0.55, 0.30),
+}  # fmt: skip
+
+SUITE = Suite(
+    [
+        row
+        for layout in LAYOUTS
+        for width in WIDTHS
+        for row in both_ways(
+            f"{layout} {width}",
+            partial(causal, layout, width),
+            CAUSAL_TARGETS.get((layout, width), (None, None)),
+        )
+    ],
+    chart=share_against_width,
+)
+
+VARIANTS: dict[str, Callable[..., Workload]] = {
+    "fp32 CF 15": partial(causal, "CF", 15, dtype=torch.float32),
+    "fp32 CF 63": partial(causal, "CF", 63, dtype=torch.float32),
+    "fp32 CL 31": partial(causal, "CL", 31, dtype=torch.float32),
+    "fp32 weights CF 31": partial(causal, "CF", 31, weight_dtype=torch.float32),
+    "fp32 weights CF 127": partial(causal, "CF", 127, weight_dtype=torch.float32),
+    "fp32 weights CL 31": partial(causal, "CL", 31, weight_dtype=torch.float32),
+    "SiLU CF 31": partial(causal, "CF", 31, activation="silu"),
+    "length 4099 CF 31": partial(causal, "CF", 31, seqlen=4099),
+    "cu_seqlens CL 31": partial(packed, 31, keyword="cu_seqlens"),
+    "seq_idx CL 31": partial(packed, 31, keyword="seq_idx"),
+}
+OPTIONS = Suite([row for name, build in VARIANTS.items() for row in both_ways(name, build)])
+
+LIGHT = Suite(
+    [
+        *both_ways("48x256 width 7", partial(heads, 48, 256, 7), (0.85, 0.65)),
+        *both_ways("48x256 width 31", partial(heads, 48, 256, 31), (0.50, 0.35)),
+        *both_ways("4096x16 width 31", partial(heads, 4096, 16, 31), (0.75, 0.55)),
+        *both_ways("4096x16 width 127", partial(heads, 4096, 16, 127), (0.55, 0.30)),
+        *both_ways("dynamic 48x256 width 7", partial(heads, 48, 256, 7, dynamic=True), (0.7, None)),
+        *both_ways(
+            "dynamic 4096x16 width 7", partial(heads, 4096, 16, 7, dynamic=True), (0.7, None)
+        ),
+        *both_ways(
+            "dynamic CF 4096x16 width 7",
+            partial(heads, 4096, 16, 7, dynamic=True, layout="CF"),
+            (0.7, None),
+        ),
+        *both_ways("dynamic 4096x16 width 31", partial(heads, 4096, 16, 31, dynamic=True)),
+    ]
+)

@@ -1,0 +1,66 @@
+"""The tiled GPU kernels of dynamic convolution run where they should, and are right at their edges.
+
+The CPU takes the same calls, with no claim about its kernels.
+"""
+
+import pytest
+import torch
+from head_calls import FILTER_ORDERS, HeadCall
+from support import TUNED_DTYPES, assert_same_bits, runs_gpu_kernels
+
+from causal_conv import dynamicconv1d
+
+each_layout = pytest.mark.parametrize("layout", ["megatron", "channel_first"])
+
+
+def check(call, device, family="tiled"):
+    kernels = call.check(device)
+    expected = {f"{family}_dynamic_{part}" for part in ("forward", "dx", "dweight")}
+    assert expected <= set(kernels) or (kernels and not runs_gpu_kernels(device))
+
+
+@each_layout
+@pytest.mark.parametrize("width", [1, 7, 8, 9, 17, 31])
+def test_every_alignment_of_the_window(device, width, layout):
+    for padding_l in {*range(min(width, 9)), width - 1}:
+        sizes = {"seqlen": 24, "width": width, "padding_l": padding_l}
+        check(HeadCall(**sizes, layout=layout, filter_order="fairseq"), device)
+
+
+@each_layout
+@pytest.mark.parametrize("order", FILTER_ORDERS)
+@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+def test_filters_of_any_strides_and_dtype(device, dtype, order, layout):
+    for weight_dtype in TUNED_DTYPES:
+        dtypes = {"dtype": dtype, "weight_dtype": weight_dtype}
+        check(HeadCall(seqlen=16, layout=layout, filter_order=order, **dtypes), device)
+
+
+@each_layout
+@pytest.mark.parametrize(("dim", "heads"), [(4, 1), (64, 2), (72, 2), (192, 3)])
+def test_heads_around_a_crew(device, dim, heads, layout):
+    check(HeadCall(dim=dim, heads=heads, seqlen=40, layout=layout, filter_order="fairseq"), device)
+
+
+@pytest.mark.parametrize("seqlen", [1, 7, 9, 131])
+def test_channel_last_takes_any_length(device, seqlen):
+    check(HeadCall(seqlen=seqlen, width=15, filter_order="fairseq"), device)
+
+
+@pytest.mark.parametrize(
+    "options", [{"dim": 6}, {"layout": "channel_first"}, {"dtype": torch.float64}], ids=str
+)
+def test_the_rest_takes_the_plain_kernels(device, options):
+    check(HeadCall(**options, filter_order="contiguous"), device, "plain")
+
+
+@each_layout
+def test_a_bad_value_changes_only_its_windows(device, layout):
+    call = HeadCall(seqlen=40, width=5, layout=layout, filter_order="fairseq")
+    x, weight, bias, _ = call.inputs(device)
+    clean = dynamicconv1d(x, weight, bias)
+    x[1, 3, 14] = torch.nan
+    y = dynamicconv1d(x, weight, bias)
+    assert y[1, 3, 14:19].isnan().all()
+    y[1, 3, 14:19] = clean[1, 3, 14:19]
+    assert_same_bits(y, clean)

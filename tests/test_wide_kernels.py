@@ -1,0 +1,230 @@
+"""The wide GPU kernels run above width 8, with every option, and are right across their tiles.
+
+The CPU takes the same calls, with no claim about its kernels.
+"""
+
+import os
+
+import pytest
+import torch
+from calls import Prefill, Update
+from head_calls import HeadCall
+from support import EMULATED, assert_same_bits, randn, runs_gpu_kernels
+
+from causal_conv import causal_conv1d_fn, lightconv1d
+
+FUSIONS = {
+    "linear": {"activation": None},
+    "silu": {"bias": False},
+    "residual": {"residual": True},
+    "gated": {"gated": True},
+}
+each_fusion = pytest.mark.parametrize("fusion", FUSIONS.values(), ids=FUSIONS)
+each_layout = pytest.mark.parametrize("layout", ["channel_first", "channel_last"])
+each_core = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+
+
+def has_tensor_cores(device):
+    if EMULATED:
+        return os.environ.get("CAUSAL_CONV_EMULATOR_WAVE", "32") == "32"
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def check(call, device, **keywords):
+    kernels = call.check(device, **keywords)
+    assert kernels
+    if not runs_gpu_kernels(device):
+        return
+    factors = {call.dtype, call.weight_dtype, getattr(call, "state_dtype", None)} - {None}
+    tensor = factors in ({torch.float16}, {torch.bfloat16}) and has_tensor_cores(device)
+    assert f"wide_{'tensor' if tensor else 'register'}_forward" in kernels
+    if not isinstance(call, Update):
+        tensor &= not getattr(call, "gated", False)
+        assert f"wide_{'tensor' if tensor else 'register'}_backward" in kernels
+    assert not [kernel for kernel in kernels if kernel.startswith("plain")]
+
+
+def dim_for(layout):
+    """A warp's worth of channels across, but only a few rows along: each costs the emulator."""
+    return 2 if layout == "channel_first" else 8
+
+
+@each_layout
+@each_core
+@pytest.mark.parametrize("width", [9, 17, 18, 41, 42, 137, 138, 146, 256])
+def test_widths_around_each_class(device, width, dtype, layout):
+    sizes = {"batch": 1, "dim": dim_for(layout), "seqlen": 280, "width": width}
+    check(Prefill(**sizes, layout=layout, dtype=dtype, activation=None), device)
+
+
+@each_layout
+@each_core
+@pytest.mark.parametrize(
+    ("width", "padding_l"), [(9, 0), (15, 7), (31, 15), (40, 1), (256, 1), (256, 254)]
+)
+def test_any_padding_with_shared_filters(device, width, padding_l, dtype, layout):
+    dtype = torch.float16 if dtype == torch.bfloat16 else dtype
+    call = HeadCall(
+        batch=1,
+        dim=8,
+        seqlen=200,
+        heads=1 + width % 2,
+        width=width,
+        padding_l=padding_l,
+        layout=layout,
+        dtype=dtype,
+    )
+    check(call, device)
+
+
+@each_core
+@pytest.mark.parametrize(
+    ("layout", "shape"),
+    [
+        ("channel_first", (9, 5, 48)),
+        ("channel_first", (3, 3, 197)),
+        ("channel_first", (2, 1, 2053)),
+        ("mamba", (2, 3, 250)),
+        ("time_slice", (2, 3, 251)),
+        ("batch_innermost", (3, 3, 70)),
+        ("batch_innermost", (3, 9, 30)),
+        ("megatron", (7, 40, 48)),
+        ("odd_pitch", (2, 13, 130)),
+        ("channel_last", (20, 8, 1)),
+    ],
+)
+def test_layouts_and_short_rows(device, layout, shape, dtype):
+    sizes = dict(zip(("batch", "dim", "seqlen"), shape, strict=True))
+    check(Prefill(**sizes, width=15, layout=layout, dtype=dtype, activation=None), device)
+
+
+@pytest.mark.not_emulated
+@each_layout
+@each_core
+@pytest.mark.parametrize("width", [15, 127])
+def test_large_inputs(gpu, width, dtype, layout):
+    """Only these are large enough for each team to walk over many tiles."""
+    x, dy = (randn(5, 2048, 4099, dtype=dtype, device=gpu, layout=layout) for _ in "xy")
+    weight, bias = (randn(2048, *rest, dtype=dtype, device=gpu) for rest in ((width,), ()))
+    leaves = [tensor.requires_grad_() for tensor in (x, weight, bias)]
+    wide = [tensor.detach().double().requires_grad_() for tensor in leaves]
+    y = causal_conv1d_fn(*leaves)
+    exact = torch.conv1d(wide[0], wide[1][:, None], wide[2], padding=width - 1, groups=2048)
+    exact = exact[..., :4099]
+    ours = (y, *torch.autograd.grad(y, leaves, dy))
+    theirs = (exact, *torch.autograd.grad(exact, wide, dy.double()))
+    for got, expected in zip(ours, theirs, strict=True):
+        noise = 1e-4 * expected.std().item()
+        torch.testing.assert_close(got.double(), expected, rtol=torch.finfo(dtype).eps, atol=noise)
+
+
+@each_layout
+@each_core
+@each_fusion
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch": 2, "seqlen": 70, "initial_spare": 0, "final_spare": 0},
+        {"batch": 2, "seqlen": 5, "initial_spare": 30, "final_spare": 9, "dilation": 2},
+        {"cu_seqlens": [2, 3, 3, 5, 64, 130, 141]},
+        {"cu_seqlens": [0, 4, 4, 77, 150], "initial_spare": 1, "final_spare": 0, "dilation": 3},
+        {"seq_idx": [0] * 15 + [1, 0, -1, 0] + [2] * 90 + [-1] * 5 + [3] * 34 + [4, 3]},
+        {"seq_idx": [5] * 3 + [1, 5] * 9 + [7] * 129, "initial_spare": 0, "final_spare": 0},
+        {"seq_idx": [-1] * 3 + [0] * 47 + [1] * 100, "initial_spare": 2, "dilation": 2},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_every_option(device, options, fusion, dtype, layout):
+    sizes = {"batch": 1, "dim": dim_for(layout), "seqlen": 150, "width": 12}
+    check(Prefill(**sizes | options, layout=layout, dtype=dtype, **fusion), device)
+
+
+@each_layout
+@each_core
+def test_documents_across_tiles_and_mask_words(device, dtype, layout):
+    seq_idx = [0] * 150 + [1] * 40 + [0] * 260 + [2] * 150
+    sizes = {"batch": 1, "dim": dim_for(layout), "seqlen": 600, "width": 70}
+    check(Prefill(**sizes, seq_idx=seq_idx, layout=layout, dtype=dtype, activation=None), device)
+
+
+@each_layout
+@pytest.mark.parametrize("wider", ["weight_dtype", "state_dtype"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_fp32_factors_are_not_rounded(device, dtype, wider, layout):
+    call = Prefill(width=31, initial_spare=0, layout=layout, dtype=dtype, **{wider: torch.float32})
+    check(call, device)
+
+
+@each_fusion
+@pytest.mark.parametrize("state_layout", ["channel_first", "channel_last"])
+@pytest.mark.parametrize("width", [9, 31, 256])
+def test_decode_is_one_launch(device, width, state_layout, fusion):
+    for options in (
+        {"state_spare": 0},
+        {"state_spare": 3, "rollback": [0, 3, 1], "has_initial_state": [1, 1, 0]},
+        {"cache_seqlens": [0, 5, 1000], "state_dtype": torch.float32, "dilation": 2},
+        {"slots": 5, "conv_state_indices": [4, -1, 4], "write_indices": [0, 1, -1]},
+    ):
+        call = Update(batch=3, dim=10, width=width, state_layout=state_layout, **options, **fusion)
+        assert call.check(device) == ["wide_step"] or not runs_gpu_kernels(device)
+
+
+@each_layout
+@each_core
+@pytest.mark.parametrize("memory", [{"rollback": [0, 1, 2, 0, 2]}, {"cache_seqlens": [3] * 5}])
+def test_mixed_prefill_and_decode(device, memory, dtype, layout):
+    call = Update(
+        batch=1,
+        dim=dim_for(layout),
+        seqlen=120,
+        width=20,
+        state_spare=2,
+        slots=6,
+        cu_seqlens=[0, 70, 71, 71, 74, 110],
+        conv_state_indices=[4, 0, 2, -1, 5],
+        has_initial_state=[1, 1, 1, 1, 0],
+        layout=layout,
+        dtype=dtype,
+        **memory,
+    )
+    check(call, device)
+
+
+@each_layout
+@each_core
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_bad_value_changes_only_its_windows(device, bad, dtype, layout):
+    width, padding_l, t = 21, 13, 230
+    x, weight, bias, dy = HeadCall(
+        batch=1, dim=8, seqlen=300, heads=8, width=width, layout=layout, dtype=dtype
+    ).inputs(device)
+
+    def run():
+        y = lightconv1d(x.requires_grad_(), weight.requires_grad_(), bias, padding_l=padding_l)
+        return y.detach(), *torch.autograd.grad(y, (x, weight), dy)
+
+    clean = run()
+    x.detach()[0, 3, t] = dy[0, 3, t] = bad
+    reached = (
+        (0, 3, slice(t + padding_l - width + 1, t + padding_l + 1)),
+        (0, 3, slice(t - padding_l, t - padding_l + width)),
+        3,
+    )
+    for got, expected, where in zip(run(), clean, reached, strict=True):
+        assert not got[where].isfinite().any()
+        got[where] = expected[where]
+        assert_same_bits(got, expected)
+
+
+@each_layout
+def test_gradients_repeat_bit_for_bit(device, layout):
+    *inputs, dy = HeadCall(batch=3, dim=8, seqlen=200, width=31, layout=layout).inputs(device)
+    y = lightconv1d(*(tensor.requires_grad_() for tensor in inputs))
+    first, second = (torch.autograd.grad(y, inputs, dy, retain_graph=True) for _ in range(2))
+    for a, b in zip(first, second, strict=True):
+        assert_same_bits(a, b)
+
+
+def test_beyond_256_takes_the_plain_kernels(device):
+    kernels = Prefill(batch=1, dim=2, seqlen=270, width=257).check(device)
+    assert "plain_forward" in kernels or not runs_gpu_kernels(device)
