@@ -1,6 +1,6 @@
+#include "gpu/async_copy.cuh"
 #include "gpu/channel_first.cuh"
 #include "gpu/conv1d_kernels.cuh"
-#include "gpu/mma.cuh"
 
 namespace causal_conv::gpu {
 namespace {

@@ -2,8 +2,8 @@
 // every `dilation`-th token of a row. Along a strand the filter is dense, whatever its dilation.
 #pragma once
 
+#include "gpu/async_copy.cuh"
 #include "gpu/filter.cuh"
-#include "gpu/mma.cuh"
 #include "gpu/tap_masks.cuh"
 
 namespace causal_conv::gpu {

@@ -30,7 +30,7 @@ int tile_width_for(int channels, const Context& context) {
   if (channels <= 16) return 16;
   if (channels <= 64 || (sizeof(T) == 4 && round_up(channels, 128) - channels >= 64)) return 64;
   const bool widest = sizeof(T) == 2 && round_up(channels, 128) % kWidestTile == 0;
-  return widest && has_wgmma(context) ? kWidestTile : 128;
+  return widest && device_code(context).wgmma ? kWidestTile : 128;
 }
 
 template <class T, class F>
@@ -120,16 +120,16 @@ class TileProduct {
   // For people: the units, the tile, and how the input is read.
   static std::string name(std::string product, const char* loader, bool tensor_cores,
                           const Context& context) {
-    const char* units = !tensor_cores        ? "_fma_"
-                        : sizeof(T) == 4     ? "_tf32_"
-                        : has_wgmma(context) ? "_wgmma_"
-                                             : "_mma_";
+    const char* units = !tensor_cores                ? "_fma_"
+                        : sizeof(T) == 4             ? "_tf32_"
+                        : device_code(context).wgmma ? "_wgmma_"
+                                                     : "_mma_";
     return product.append(units).append(std::to_string(kWidth)).append("_").append(loader);
   }
 
   static int shared_bytes(const Context& context) {
-    const int alignment = has_wgmma(context) ? kAtomBytes : 0;
-    return stages_for(compiled_sm(context), kWidth) * kStageBytes + alignment;
+    const int alignment = device_code(context).wgmma ? kAtomBytes : 0;
+    return stages_for(device_code(context).sm, kWidth) * kStageBytes + alignment;
   }
 
   static CC_DEVICE char* shared() {

@@ -1,10 +1,11 @@
-// Tensor cores, and the copies that feed them. Each instruction is PTX where the GPU has it, and
+// Tensor cores, and the loads that feed them. Each instruction is PTX where the GPU has it, and
 // elsewhere a twin made of shuffles: the same layout, but slow. Launchers ask `has_tensor_cores`.
 //
 // Everything is built of 8x8 matrices of 16-bit values. A warp holds one in a single register: lane
 // `l` has row `l / 4`, columns `2 * (l % 4)` and the next. The whole warp must make each call.
 #pragma once
 
+#include "gpu/async_copy.cuh"
 #include "gpu/pack.cuh"
 
 namespace causal_conv::gpu {
@@ -20,14 +21,6 @@ using FragmentA = Matrices<4>;
 using FragmentB = Matrices<2>;
 // 16x8 as (m, n), in fp32: the lane's two columns of its row, then those of the row 8 below.
 using FragmentC = Floats<4>;
-
-CC_DEVICE int lane_index() { return threadIdx.x % kWarp; }
-
-#if CC_SM >= 80
-CC_DEVICE uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-#endif
 
 // c[m, n] += sum_k a[m, k] * b[n, k], for T = Half or BFloat16.
 template <class T>
@@ -143,46 +136,6 @@ CC_DEVICE void store_matrices(void* row, const Matrices<4>& m) {
       store_vector(row_of_lane(row, 8 * i + own_row) + 2 * column, m.words[i]);
     }
   }
-#endif
-}
-
-// Starts a copy of 16 aligned bytes from global to shared memory, past the registers. Where it is
-// not `wanted` it writes zeros, and `from` may be anything.
-CC_DEVICE void copy_async(void* to, const void* from, bool wanted = true) {
-#if CC_SM >= 80
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(wanted ? 16 : 0)
-               : "memory");
-#else
-  store_vector(to, wanted ? load_vector<uint4>(from) : uint4{0, 0, 0, 0});
-#endif
-}
-
-// The same for 2, 4 or 8 bytes. The hardware lacks the first, which is therefore copied at once.
-template <int kBytes>
-CC_DEVICE void copy_small_async(void* to, const void* from, bool wanted) {
-#if CC_SM >= 80
-  if constexpr (kBytes >= 4) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
-                 "l"(from), "n"(kBytes), "r"(wanted ? kBytes : 0)
-                 : "memory");
-  } else
-#endif
-    store_vector(to, wanted ? load_vector<VectorOf<kBytes>>(from) : VectorOf<kBytes>{});
-}
-
-// Makes a group of this thread's copies since the last group.
-CC_DEVICE void commit_copies() {
-#if CC_SM >= 80
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
-
-// Waits for all of this thread's groups but the newest `kPending`. Others need a barrier after it.
-template <int kPending = 0>
-CC_DEVICE void await_copies() {
-#if CC_SM >= 80
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
 }
 

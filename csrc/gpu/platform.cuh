@@ -32,7 +32,15 @@
 #define CC_SM 0
 #endif
 
-// Whether that is sm_90a, the only one with wgmma. `has_wgmma` is its host side.
+// A path that few threads take. Inlined, its loads would share a scoreboard with a prefetch, and
+// all would wait for that where the paths meet.
+#if CC_SM
+#define CC_RARE static __device__ __noinline__
+#else
+#define CC_RARE static CC_DEVICE
+#endif
+
+// Whether CC_SM is sm_90a, the only one with wgmma. `device_code` is its host side.
 #if CC_SM == 90 && defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define CC_WGMMA 1
 #else
@@ -63,6 +71,8 @@ inline constexpr int kDefaultSharedBytes = 48 << 10;
 
 // ---- Threads ----
 
+CC_DEVICE int lane_index() { return threadIdx.x % kWarp; }
+
 // `value` as lane `source` of this warp holds it. The whole warp must call it.
 template <class T>
 CC_DEVICE T shuffle(T value, int source) {
@@ -79,6 +89,16 @@ CC_DEVICE T shuffle_xor(T value, int lane_mask) {
   return __shfl_xor_sync(0xffffffffu, value, lane_mask);
 #else
   return __shfl_xor(value, lane_mask, kWarp);
+#endif
+}
+
+CC_DEVICE bool in_any_lane(bool condition) {
+#ifdef CC_CUDA
+  return __any_sync(0xffffffffu, condition);
+#else
+  int any = condition;
+  for (int lanes = kWarp / 2; lanes > 0; lanes /= 2) any |= shuffle_xor(any, lanes);
+  return any;
 #endif
 }
 
@@ -329,23 +349,32 @@ inline void check_launch(cudaError_t status, const char* kernel) {
 }
 #endif
 
-#ifdef CC_CUDA
-template <int = 0>
-__global__ void architecture_probe() {}
+// The code that runs on a device, which may be for an older one.
+struct DeviceCode {
+  int sm = 0;  // its CC_SM
+  int wgmma = 0;
+};
 
-// The CC_SM of the code that runs on the call's device, which may be older than the device.
-inline int compiled_sm(const Context& context) {
-  static std::array<std::atomic<int>, 128> known{};
-  std::atomic<int>& sm = known.at(context.device);
-  if (sm == 0) {
+#ifdef CC_CUDA
+inline constexpr bool kMayHaveWgmma = true;
+
+// The runtime does not tell sm_90a from sm_90, so this kernel's bound does.
+template <int = 0>
+__global__ void __launch_bounds__(CC_WGMMA ? 2 * kWarp : kWarp) probe() {}
+
+inline DeviceCode device_code(const Context& context) {
+  static std::array<std::atomic<DeviceCode>, 128> known{};
+  std::atomic<DeviceCode>& code = known.at(context.device);
+  if (code.load().sm == 0) {
     cudaFuncAttributes attributes;
-    check_launch(cudaFuncGetAttributes(&attributes, architecture_probe<>), "loading kernels");
-    sm = attributes.ptxVersion;
+    check_launch(cudaFuncGetAttributes(&attributes, probe<>), "loading kernels");
+    code = {attributes.ptxVersion, attributes.maxThreadsPerBlock == 2 * kWarp};
   }
-  return sm;
+  return code;
 }
 #else
-inline int compiled_sm(const Context&) { return 0; }
+inline constexpr bool kMayHaveWgmma = false;
+inline DeviceCode device_code(const Context&) { return {}; }
 #endif
 
 // Whether to choose kernels built on gpu/mma.cuh. The emulator stands for a GPU with tensor cores
@@ -354,31 +383,9 @@ inline bool has_tensor_cores([[maybe_unused]] const Context& context) {
 #ifdef CC_EMULATOR
   return emulator::wave_size() == kWarp;
 #else
-  return compiled_sm(context) >= 80;
+  return device_code(context).sm >= 80;
 #endif
 }
-
-#ifdef CC_CUDA
-inline constexpr bool kMayHaveWgmma = true;
-
-// The runtime does not tell sm_90a from sm_90, so this kernel's bound does.
-template <int = 0>
-__global__ void __launch_bounds__(CC_WGMMA ? 2 * kWarp : kWarp) wgmma_probe() {}
-
-inline bool has_wgmma(const Context& context) {
-  static std::array<std::atomic<int>, 128> known{};
-  std::atomic<int>& bound = known.at(context.device);
-  if (bound == 0) {
-    cudaFuncAttributes attributes;
-    check_launch(cudaFuncGetAttributes(&attributes, wgmma_probe<>), "loading kernels");
-    bound = attributes.maxThreadsPerBlock;
-  }
-  return bound == 2 * kWarp;
-}
-#else
-inline constexpr bool kMayHaveWgmma = false;
-inline bool has_wgmma(const Context&) { return false; }
-#endif
 
 inline int multiprocessors([[maybe_unused]] const Context& context) {
   int count = 2;  // the emulator's, so that small tests fill it
@@ -411,7 +418,7 @@ void launch(Context& context, const char* name, void (*kernel)(Params...), Grid 
   cudaLaunchAttribute early_start;
   early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early_start.val.programmaticStreamSerializationAllowed = 1;
-  const unsigned attributes = compiled_sm(context) >= 90;  // only then do kernels wait
+  const unsigned attributes = device_code(context).sm >= 90;  // only then do kernels wait
   const cudaLaunchConfig_t config{blocks, threads,      static_cast<size_t>(grid.shared_bytes),
                                   stream, &early_start, attributes};
   check_launch(cudaLaunchKernelExC(&config, function, pointers), name);

@@ -85,15 +85,6 @@ WidePlan plan_wide(const Conv1dParams& p, Direction direction, int teams, Contex
 
 CC_DEVICE bool is_finite(float value) { return __builtin_fabsf(value) < __builtin_inff(); }
 
-// The whole warp must call it.
-CC_DEVICE bool in_any_lane(bool condition) {
-#if CC_SM
-  return __any_sync(0xffffffffu, condition);
-#else
-  return warp_sum(static_cast<int>(condition)) != 0;
-#endif
-}
-
 template <class Team>
 class Walk {
   using E = typename Team::E;

@@ -1,7 +1,7 @@
 // One warp's arithmetic on one row of a tile, by fp32 FMA. It has the members of TensorCore.
 #pragma once
 
-#include "gpu/mma.cuh"
+#include "gpu/pack.cuh"
 
 namespace causal_conv::gpu {
 

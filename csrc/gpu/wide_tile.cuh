@@ -5,14 +5,6 @@
 #include "gpu/wide_runs.cuh"
 #include "gpu/wide_timeline.cuh"
 
-// A path that few tiles take. Inlined, its loads would share a scoreboard with the prefetch, and
-// every tile would wait for that where the paths meet.
-#if CC_SM
-#define CC_RARE static __device__ __noinline__
-#else
-#define CC_RARE static CC_DEVICE
-#endif
-
 namespace causal_conv::gpu {
 
 // The shape of a block. Channel-first it is one warp with one channel. Channel-last it has enough
