@@ -22,7 +22,7 @@ FAMILY_OF_LAYOUT = {
     "odd_pitch": "channel_last",
     "channel_first": "channel_first",
     "mamba": "channel_first",
-    "time_slice": "unaligned",
+    "time_slice": "skewed",
 }
 each_fusion = pytest.mark.parametrize("fusion", FUSIONS.values(), ids=FUSIONS)
 each_family = pytest.mark.parametrize("layout", ["channel_last", "channel_first", "time_slice"])
@@ -39,13 +39,22 @@ def both_ways(family):
     return f"{family}_forward", f"{family}_backward"
 
 
+def check_layout(call, device):
+    forward, backward = both_ways(FAMILY_OF_LAYOUT[call.layout])
+    if call.layout == "time_slice" and call.gated:
+        forward, backward = both_ways("unaligned")
+    elif call.layout == "time_slice" and call.residual:
+        forward = "unaligned_forward"
+    check(call, device, forward, backward)
+
+
 @each_fusion
 @pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
 @pytest.mark.parametrize("layout", FAMILY_OF_LAYOUT)
 def test_every_width(device, layout, dtype, fusion):
     for width in range(1, 9):
         call = Prefill(width=width, layout=layout, dtype=dtype, **fusion)
-        check(call, device, *both_ways(FAMILY_OF_LAYOUT[layout]))
+        check_layout(call, device)
 
 
 @each_family
@@ -54,14 +63,24 @@ def test_every_width(device, layout, dtype, fusion):
 def test_lengths_around_tiles(device, layout, width, tile):
     for seqlen in range(max(tile - width, 2), tile + width + 1):
         call = Prefill(batch=1, seqlen=seqlen, width=width, layout=layout, gated=seqlen % 3 == 0)
-        check(call, device, *both_ways(FAMILY_OF_LAYOUT[layout]))
+        check_layout(call, device)
+
+
+@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+@pytest.mark.parametrize("width", [4, 8])
+def test_a_tensor_that_ends_within_a_pack(device, dtype, width):
+    for seqlen in [3, 13, 255, 1031]:
+        call = Prefill(
+            batch=3, dim=7, seqlen=seqlen, width=width, layout="channel_first", dtype=dtype
+        )
+        check(call, device, *both_ways("skewed"))
 
 
 @each_family
 @pytest.mark.parametrize("shape", [(1, 264, 70), (70, 8, 19), (3, 8, 1500), (5, 136, 2)])
 def test_several_blocks(device, layout, shape):
     call = Prefill(batch=shape[0], dim=shape[1], seqlen=shape[2], layout=layout)
-    check(call, device, *both_ways(FAMILY_OF_LAYOUT[layout]))
+    check_layout(call, device)
 
 
 @pytest.mark.not_emulated
@@ -69,7 +88,7 @@ def test_several_blocks(device, layout, shape):
 @pytest.mark.parametrize("shape", [(2, 2048, 1099), (64, 256, 197)])
 def test_long_tiles_of_large_inputs(gpu, layout, shape):
     call = Prefill(batch=shape[0], dim=shape[1], seqlen=shape[2], layout=layout)
-    check(call, gpu, *both_ways(FAMILY_OF_LAYOUT[layout]))
+    check_layout(call, gpu)
 
 
 @each_fusion

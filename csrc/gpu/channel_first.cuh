@@ -4,20 +4,54 @@
 //
 // A warp stays on one channel, whose packs are numbered through all the rows of the batch. That
 // keeps its lanes busy on short rows, and its filter and sums in registers.
+//
+// Packs follow the result, y or dx. Where they fall elsewhere in x or dy, the call is *skewed*.
 #pragma once
 
 #include "gpu/filter.cuh"
+#include "gpu/unaligned_pack.cuh"
 
 namespace causal_conv::gpu {
 
 // 16 bytes, and never fewer than the taps: a window then reaches into one other pack at most.
 template <class T, int kTaps>
-inline constexpr int kPackTokens = greater<int>(16 / sizeof(T), kTaps);
+inline constexpr int kPackTokens = greater(kLineElements<T>, kTaps);
+
+inline int pack_tokens(const Conv1dParams& p) {
+  return p.x.dtype == DType::kFloat && p.width <= 4 ? 4 : 8;
+}
+
+inline const View& result_of(const Conv1dParams& p, const Conv1dGrads& g) {
+  return g.dy ? g.dx : p.y;
+}
+
+// Whether packs fall on the same tokens in `view` as in the result. True of an absent view.
+inline bool is_aligned_alike(const Conv1dParams& p, const Conv1dGrads& g, const View& view) {
+  const View& result = result_of(p, g);
+  return !view || (view.time_stride == 1 && is_aligned(view.data, 16) &&
+                   (view.batch_stride - result.batch_stride) % pack_tokens(p) == 0 &&
+                   (view.channel_stride - result.channel_stride) % pack_tokens(p) == 0);
+}
+
+// The elements from the first of an input to just beyond its last.
+CC_INLINE int64_t span_of(const Conv1dParams& p, const View& view) {
+  return (p.batch - 1) * view.batch_stride + (p.dim - 1) * view.channel_stride + p.seqlen;
+}
+
+// Whether whole packs would miss some input's tokens, or run past its end.
+inline bool is_skewed(const Conv1dParams& p, const Conv1dGrads& g) {
+  for (const View* view : {&p.x, &p.in_gate, &p.out_gate, &p.residual, &g.dy}) {
+    if (*view && span_of(p, *view) % pack_tokens(p) != 0) return true;
+  }
+  return !is_aligned_alike(p, g, p.x) || !is_aligned_alike(p, g, g.dy) || p.lead() != 0 ||
+         p.out_len != p.seqlen;
+}
 
 struct RowPacking {
+  uint32_t batch_stride, channel_stride;  // the result's, whose low bits place the packs
+  int length;                             // of a row
   Divisor packs_per_row;
-  int warps_per_channel;
-  int packs_per_channel, packs_per_warp;
+  int packs_per_channel, packs_per_warp, warps_per_channel;
   bool short_rows;
   Divisor inner_jobs;
   int jobs;
@@ -27,19 +61,28 @@ struct RowPacking {
     int row, token;
   };
 
-  RowPacking(const Conv1dParams& p, int pack_tokens, int warp_steps)
-      : packs_per_row(count_packs(p, pack_tokens)),
-        warps_per_channel(ceil_div(p.batch * packs_per_row.value(), warp_steps * kWarp)),
-
+  RowPacking(const Conv1dParams& p, const Conv1dGrads& g, int warp_steps)
+      : batch_stride(static_cast<uint32_t>(result_of(p, g).batch_stride)),
+        channel_stride(static_cast<uint32_t>(result_of(p, g).channel_stride)),
+        length(row_length(p, g)),
+        packs_per_row(count_packs(p, g)),
         packs_per_channel(p.batch * packs_per_row.value()),
         packs_per_warp(warp_steps * kWarp),
+        warps_per_channel(ceil_div(packs_per_channel, packs_per_warp)),
         short_rows(packs_per_row.value() < packs_per_warp),
         inner_jobs(short_rows ? p.dim : warps_per_channel),
         jobs(p.dim * warps_per_channel) {}
 
-  static int count_packs(const Conv1dParams& p, int pack_tokens) {
-    const bool rows_aligned = (p.x.batch_stride | p.x.channel_stride) % pack_tokens == 0;
-    return ceil_div(p.seqlen + (rows_aligned ? 0 : pack_tokens - 1), pack_tokens);
+  // Backward places an output at its newest input, which may lie beyond the last.
+  static int row_length(const Conv1dParams& p, const Conv1dGrads& g) {
+    return g.dy ? greater(p.seqlen, p.out_len + p.lead()) : p.out_len;
+  }
+
+  static int count_packs(const Conv1dParams& p, const Conv1dGrads& g) {
+    const View& result = result_of(p, g);
+    const int tokens = pack_tokens(p);
+    const bool rows_aligned = (result.batch_stride | result.channel_stride) % tokens == 0;
+    return ceil_div(row_length(p, g) + (rows_aligned ? 0 : tokens - 1), tokens);
   }
 
   Grid grid(int threads, int shared_bytes = 0) const {
@@ -60,12 +103,11 @@ struct RowPacking {
 
   // Beyond the channel's last pack, the place lies beyond its row.
   template <int kTokens>
-  CC_DEVICE Place place(const Conv1dParams& p, int channel, int index) const {
+  CC_DEVICE Place place(int channel, int index) const {
     const auto [row, pack] = packs_per_row.divide(index);
-    const uint32_t start = row * static_cast<uint32_t>(p.x.batch_stride) +
-                           channel * static_cast<uint32_t>(p.x.channel_stride);
+    const uint32_t start = row * batch_stride + channel * channel_stride;
     const int token = pack * kTokens - static_cast<int>(start % kTokens);
-    return {row, index < packs_per_channel ? token : p.seqlen};
+    return {row, index < packs_per_channel ? token : length};
   }
 };
 
@@ -146,6 +188,50 @@ struct PackWindow {
       }
     }
     return z;
+  }
+};
+
+// The same values in a skewed call. It holds a pack's worth on either side of the newest input of
+// the pack's first output.
+template <class T, int kTaps>
+struct SkewedWindow {
+  using Aligned = PackWindow<T, kTaps, false>;
+  static constexpr int kTokens = Aligned::kTokens, kLine = kLineElements<T>;
+  using Inputs = UnalignedPack<T, 2 * kTokens>;
+
+  Inputs inputs;
+
+  CC_DEVICE void load(const Conv1dParams& p, int channel, const RowPacking::Place& place) {
+    const T* row = element<T>(p.x, place.row, channel);
+    const int newest = place.token + p.lead(), begin = greater(newest - kTaps + 1, 0);
+    const int end = lesser(newest + kTokens, p.seqlen);
+    const bool inside = place.token < p.out_len && begin < end;
+    inputs.skew = skew_of(row + newest);
+    const int first = newest - kTokens - inputs.skew;
+    // The tensor's last line may be no whole one.
+    if (inside && row + end + kLine > static_cast<const T*>(p.x.data) + span_of(p, p.x)) {
+#pragma unroll
+      for (int i = 0; i < Inputs::kLines; ++i) {
+        inputs.lines[i] = Inputs::Line::gather([&](int j) {
+          const int t = first + i * kLine + j;
+          return begin <= t && t < end ? row[t] : T{};
+        });
+      }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < Inputs::kLines; ++i) {
+      const int t = first + i * kLine;
+      inputs.lines[i] = Inputs::Line::fetch(inside && t + kLine > begin && t < end, row + t);
+    }
+  }
+
+  CC_DEVICE typename Aligned::Values widen(int token, int seqlen) const {
+    const auto all = inputs.get().widen();
+    typename Aligned::Values u;
+#pragma unroll
+    for (int i = 0; i < kTaps + kTokens; ++i) u[i] = all[kTokens - kTaps + i];
+    return token >= kTaps && token + kTokens <= seqlen ? u : clip_to_row(u, token - kTaps, seqlen);
   }
 };
 

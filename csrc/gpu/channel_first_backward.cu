@@ -8,71 +8,142 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kStages = 3;
 
+enum class Variant { kPlain, kGated, kSkewed };
+
 // As many blocks as fit a multiprocessor before registers spill.
-template <class T, int kTaps, bool kGated>
+template <class T, int kTaps, Variant kVariant>
 constexpr int resident_blocks() {
-  if (kTaps == 4) return kGated ? 4 : 8;
-  return kGated || sizeof(T) == 4 ? 3 : 6;
+  if (kVariant == Variant::kGated) return kTaps == 4 ? 4 : 3;
+  if (kTaps == 8 && sizeof(T) == 4) return 3;
+  return (kTaps == 4 ? 8 : 6) - (kVariant == Variant::kSkewed);
 }
 
 // A warp's packs in flight, in shared memory rather than in registers. A stage has, for each
 // tensor, the pack before the warp's first and then the 32 of its lanes; then their places.
-template <class T, int kTaps, bool kGated>
+//
+// In a skewed call a lane copies from the start of the line that its pack starts in. The rest of
+// the pack is in the next lane's copy, or in a spill where that lane is not on this row.
+template <class T, int kTaps, Variant kVariant>
 class PackRing {
+  static constexpr bool kGated = kVariant == Variant::kGated,
+                        kSkewed = kVariant == Variant::kSkewed;
+
  public:
-  using Window = PackWindow<T, kTaps, kGated>;
-  static constexpr int kTokens = Window::kTokens;
-  static constexpr int kRunTokens = (kWarp + 1) * kTokens, kTensors = kGated ? 4 : 2;
-  static constexpr int kStageTokens = (kTensors + 1) * kRunTokens;
+  using Aligned = PackWindow<T, kTaps, kGated>;
+  using Window = std::conditional_t<kSkewed, SkewedWindow<T, kTaps>, Aligned>;
+  static constexpr int kTokens = Window::kTokens, kLine = kLineElements<T>;
+  static constexpr int kRunTokens = (kWarp + 1) * kTokens, kRuns = kGated || kSkewed ? 4 : 2;
+  static constexpr int kStageTokens = (kRuns + 1) * kRunTokens;
   static constexpr int kBlockBytes = kThreads / kWarp * kStages * kStageTokens * sizeof(T);
   using Tokens = Pack<T, kTokens>;
-  enum Tensor { kX, kDy, kInGate, kOutGate };
+  using Place = RowPacking::Place;
 
-  CC_DEVICE void request(const Conv1dParams& p, const Conv1dGrads& g, int channel,
-                         const RowPacking::Place& place) {
-    const bool inside = place.token < p.seqlen;
-    const auto copy = [&](Tensor tensor, const View& view, int offset, bool wanted) {
-#pragma unroll
-      for (int i = offset; i < offset + kTokens; i += 16 / sizeof(T)) {
-        copy_async(slot(filling_, tensor) + i, token_address<T>(view, channel, place) + i, wanted);
-      }
-    };
-    copy(kX, p.x, 0, inside);
-    copy(kDy, g.dy, 0, inside);
-    if constexpr (kGated)
-      copy(kInGate, p.in_gate, 0, inside), copy(kOutGate, p.out_gate, 0, inside);
-    if (threadIdx.x % kWarp == 0) {
-      copy(kX, p.x, -kTokens, inside && place.token > 0);
-      if constexpr (kGated) copy(kInGate, p.in_gate, -kTokens, inside && place.token > 0);
+  CC_DEVICE PackRing(const Conv1dParams& p, const Conv1dGrads& g, const RowPacking& packing,
+                     int channel)
+      : p_(p), g_(g), packing_(packing), channel_(channel) {}
+
+  CC_DEVICE void request(const Place& place) {
+    if constexpr (kSkewed) {
+      request_lines(kX, p_.x, place, 0, p_.seqlen);
+      request_lines(kDy, g_.dy, place, p_.lead(), p_.out_len);
+    } else {
+      request_packs(place);
     }
     commit_copies();
-    store_vector(slot(filling_, kTensors), bit_cast<uint2>(place));
+    store_vector(slot(kRuns), bit_cast<uint2>(place));
     filling_ = filling_ + 1 == kStages ? 0 : filling_ + 1;
   }
 
   // The oldest stage, which the next request will fill again.
-  CC_DEVICE RowPacking::Place take(Window& window, Tokens& dy, Tokens& out_gate) const {
-    const auto place = bit_cast<RowPacking::Place>(load_vector<uint2>(slot(filling_, kTensors)));
+  CC_DEVICE Place take(Window& window, Tokens& dy, Tokens& out_gate) const {
+    const auto place = bit_cast<Place>(load_vector<uint2>(slot(kRuns)));
     await_copies<kStages - 1>();
     sync_warp();
-    const auto own = [&](Tensor tensor) { return Tokens::load(slot(filling_, tensor)); };
-    const auto before = [&](Tensor tensor) {
-      return Pack<T, kTaps>::load_if(place.token > 0, slot(filling_, tensor) - kTaps);
-    };
-    window.own.x = own(kX), window.before[0].x = before(kX), dy = own(kDy);
-    if constexpr (kGated) {
-      window.own.gate = own(kInGate), window.before[0].gate = before(kInGate),
-      out_gate = own(kOutGate);
+    if constexpr (kSkewed) {
+      window.inputs = take_lines<2 * kTokens>(kX, p_.x, place, 0);
+      dy = take_lines<kTokens>(kDy, g_.dy, place, p_.lead()).get();
+    } else {
+      const auto own = [&](Run run) { return Tokens::load(slot(run)); };
+      const auto before = [&](Run run) {
+        return Pack<T, kTaps>::load_if(place.token > 0, slot(run) - kTaps);
+      };
+      window.own.x = own(kX), window.before[0].x = before(kX), dy = own(kDy);
+      if constexpr (kGated) {
+        window.own.gate = own(kInGate), window.before[0].gate = before(kInGate);
+        out_gate = own(kOutGate);
+      }
     }
     sync_warp();
     return place;
   }
 
  private:
-  CC_DEVICE T* slot(int stage, int tensor) const {
-    return ours_ + stage * kStageTokens + tensor * kRunTokens;
+  // Spills take the place of the gates.
+  enum Run { kX, kDy, kInGate, kOutGate };
+  static constexpr int kToSpill = kInGate - kX;
+
+  CC_DEVICE void request_packs(const Place& place) const {
+    const bool inside = place.token < packing_.length;
+    const auto copy = [&](Run run, const View& view, int offset, bool wanted) {
+#pragma unroll
+      for (int i = offset; i < offset + kTokens; i += kLine)
+        copy_async(slot(run) + i, token_address<T>(view, channel_, place) + i, wanted);
+    };
+    copy(kX, p_.x, 0, inside);
+    copy(kDy, g_.dy, 0, inside);
+    if constexpr (kGated) {
+      copy(kInGate, p_.in_gate, 0, inside);
+      copy(kOutGate, p_.out_gate, 0, inside);
+    }
+    if (lane_index() == 0) {
+      copy(kX, p_.x, -kTokens, inside && place.token > 0);
+      if constexpr (kGated) copy(kInGate, p_.in_gate, -kTokens, inside && place.token > 0);
+    }
   }
 
+  // The tensor's rows have `length` tokens, and start `lead` after x's.
+  CC_DEVICE void request_lines(Run run, const View& view, const Place& place, int lead,
+                               int length) const {
+    const T* address = token_address<T>(view, channel_, place) - lead;
+    const int skew = skew_of(address), first = place.token - lead - skew;
+    const auto copy = [&](T* to, int i) {
+      const bool wanted = place.token < packing_.length && first + i > -kLine;
+      const int tokens = wanted ? clamp(length - first - i, 0, kLine) : 0;
+      copy_prefix_async(to, address - skew + i, tokens * sizeof(T));
+    };
+#pragma unroll
+    for (int i = 0; i < kTokens; i += kLine) {
+      copy(slot(run) + i, i);
+      if (run == kX && lane_index() == 0) copy(slot(run) + i - kTokens, i - kTokens);
+    }
+    if (spills(place)) copy(slot(run + kToSpill), kTokens);
+  }
+
+  // The `N` tokens that end with the lane's pack.
+  template <int N>
+  CC_DEVICE UnalignedPack<T, N> take_lines(Run run, const View& view, const Place& place,
+                                           int lead) const {
+    UnalignedPack<T, N> pack;
+    pack.skew = skew_of(token_address<T>(view, channel_, place) - lead);
+#pragma unroll
+    for (int i = 0; i < pack.kLines; ++i) {
+      const bool spilled = i + 1 == pack.kLines && spills(place);
+      pack.lines[i] = Pack<T, kLine>::load(spilled ? slot(run + kToSpill)
+                                                   : slot(run) + kTokens - N + i * kLine);
+    }
+    return pack;
+  }
+
+  CC_DEVICE bool spills(const Place& place) const {
+    return lane_index() == kWarp - 1 || place.token + kTokens >= packing_.length;
+  }
+
+  CC_DEVICE T* slot(int run) const { return ours_ + filling_ * kStageTokens + run * kRunTokens; }
+
+  const Conv1dParams& p_;
+  const Conv1dGrads& g_;
+  const RowPacking& packing_;
+  int channel_;
   T* ours_ = shared_memory<T>() + threadIdx.x / kWarp * kStages * kStageTokens +
              (threadIdx.x % kWarp + 1) * kTokens;
   int filling_ = 0;
@@ -81,12 +152,12 @@ class PackRing {
 // A warp walks its stretch of a channel from the end, 32 packs a step, with the next steps' loads
 // in flight. An input's gradient needs dz of the tokens after it: those come from the next lane,
 // and for the last lane from the step before. Each warp leaves one part of the sums.
-template <class T, int kTaps, bool kGated>
-__global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kGated>()))
+template <class T, int kTaps, Variant kVariant>
+__global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kVariant>()))
     backward_kernel(CC_PARAM Conv1dParams p, CC_PARAM Conv1dGrads g, CC_PARAM RowPacking packing,
                     CC_PARAM PartialSums<float> sums) {
-  using Ring = PackRing<T, kTaps, kGated>;
-  using Window = typename Ring::Window;
+  using Ring = PackRing<T, kTaps, kVariant>;
+  constexpr bool kGated = kVariant == Variant::kGated, kSkewed = kVariant == Variant::kSkewed;
   constexpr int kTokens = Ring::kTokens, kHalo = kTaps - 1;
   const int lane = threadIdx.x % kWarp;
   const auto [channel, stretch, exists] =
@@ -97,24 +168,23 @@ __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kGated>()))
   // Where the stretch ends inside a row, one more step computes dz of the pack that follows it.
   const bool cuts_row = packing.packs_per_row.divide(end).remainder != 0;
   int first = cuts_row ? end : (end - 1) / kWarp * kWarp;
-  const auto request = [&, c = channel](Ring& ring, int run) {
-    const bool needed = run >= begin && run + lane <= end;
-    ring.request(p, g, c,
-                 packing.place<kTokens>(p, c, needed ? run + lane : packing.packs_per_channel));
+  Ring ring(p, g, packing, channel);
+  const auto request = [&, c = channel](int run) {
+    const bool needed = run >= begin && run + lane <= end + kSkewed;
+    ring.request(packing.place<kTokens>(c, needed ? run + lane : packing.packs_per_channel));
   };
 
   await_prior_kernels();
   admit_next_kernel();
-  Ring ring;
 #pragma unroll
-  for (int ahead = 0; ahead < kStages - 1; ++ahead) request(ring, first - ahead * kWarp);
+  for (int ahead = 0; ahead < kStages - 1; ++ahead) request(first - ahead * kWarp);
   const Filter<kTaps, 1> filter(p, channel);
   Floats<kHalo> carried{};
   Floats<kTaps + 1> dfilter{};
 
   for (; first >= begin; first -= kWarp) {
-    request(ring, first - (kStages - 1) * kWarp);
-    Window window{};
+    request(first - (kStages - 1) * kWarp);
+    typename Ring::Window window{};
     typename Ring::Tokens dy, out_gate{};
     const RowPacking::Place place = ring.take(window, dy, out_gate);
     const bool ours = first < end;
@@ -125,13 +195,13 @@ __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kGated>()))
     const auto u = window.widen(place.token, p.seqlen);
     Floats<kTokens> dz = dy.widen();
     if constexpr (kGated) {
-      if (ours) store(g.dout_gate, dz * Window::convolve(filter, p.width, u));
+      if (ours) store(g.dout_gate, dz * Ring::Aligned::convolve(filter, p.width, u));
       dz = dz * out_gate.widen();
     } else if (p.activation != Activation::kNone) {
-      dz = activation_gradients(p.activation, Window::convolve(filter, p.width, u), dz);
+      dz = activation_gradients(p.activation, Ring::Aligned::convolve(filter, p.width, u), dz);
     }
-    if (place.token < 0 || place.token + kTokens > p.seqlen)
-      dz = clip_to_row(dz, place.token, p.seqlen);
+    const int output = place.token - (kSkewed ? p.lead() : 0);
+    if (output < 0 || output + kTokens > p.out_len) dz = clip_to_row(dz, output, p.out_len);
 
     Floats<kHalo> after;
 #pragma unroll
@@ -140,7 +210,7 @@ __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kGated>()))
       carried[i] = dz[i];
     }
     if (!ours) continue;
-    after = keep_if(place.token + kTokens < p.seqlen, after);
+    after = keep_if(place.token + kTokens < packing.length, after);
 
     Floats<kTokens> du{};
 #pragma unroll
@@ -153,8 +223,12 @@ __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kGated>()))
         if (lag == 0) dfilter[kTaps] += dz[i];
       }
     }
-    store(g.dx, kGated ? du * window.own.gate.widen() : du);
-    if constexpr (kGated) store(g.din_gate, du * window.own.x.widen());
+    if constexpr (kGated) {
+      store(g.dx, du * window.own.gate.widen());
+      store(g.din_gate, du * window.own.x.widen());
+    } else {
+      store(g.dx, du);
+    }
   }
   await_copies();  // none may land after the block has given up its memory
 
@@ -166,9 +240,9 @@ __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kGated>()))
 }
 
 // Long stretches spend least on their sums; short ones fill the GPU on a small input.
-int choose_warp_steps(const Conv1dParams& p, int pack_tokens) {
+int choose_warp_steps(const Conv1dParams& p, const Conv1dGrads& g) {
   constexpr int64_t kWarpsWanted = 1 << 13;
-  const int64_t steps = int64_t{p.batch} * p.dim * RowPacking::count_packs(p, pack_tokens) / kWarp;
+  const int64_t steps = int64_t{p.batch} * p.dim * RowPacking::count_packs(p, g) / kWarp;
   return static_cast<int>(clamp<int64_t>(steps / kWarpsWanted, 4, 8));
 }
 
@@ -176,15 +250,17 @@ int choose_warp_steps(const Conv1dParams& p, int pack_tokens) {
 
 PartialSums<float> channel_first_backward(const Conv1dParams& p, const Conv1dGrads& g,
                                           int spare_parts, Context& context) {
-  PartialSums<float> sums{};
+  const RowPacking packing(p, g, choose_warp_steps(p, g));
+  const auto sums =
+      PartialSums<float>::allocate(p, packing.warps_per_channel + spare_parts, context);
+  using enum Variant;
+  const Variant chosen = p.gated() ? kGated : is_skewed(p, g) ? kSkewed : kPlain;
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
-      dispatch_value<false, true>(p.gated(), [&](auto gated) {
-        constexpr int kTokens = kPackTokens<T, taps.value>;
-        const RowPacking packing(p, kTokens, choose_warp_steps(p, kTokens));
-        sums = PartialSums<float>::allocate(p, packing.warps_per_channel + spare_parts, context);
-        launch(context, "channel_first_backward", backward_kernel<T, taps.value, gated.value>,
-               packing.grid(kThreads, PackRing<T, taps.value, gated.value>::kBlockBytes), p, g,
+      dispatch_value<kPlain, kGated, kSkewed>(chosen, [&](auto variant) {
+        launch(context, chosen == kSkewed ? "skewed_backward" : "channel_first_backward",
+               backward_kernel<T, taps.value, variant.value>,
+               packing.grid(kThreads, PackRing<T, taps.value, variant.value>::kBlockBytes), p, g,
                packing, sums);
       });
     });

@@ -10,7 +10,7 @@ constexpr int kSteps = 2;
 constexpr int kMaxDilation = 4;  // a register is picked at compile time, so each is a kernel
 
 // A warp takes `kSteps` runs of 32 packs, and loads them all before it computes the first.
-template <class T, int kTaps, Fusion kFusion, int kDilation>
+template <class T, int kTaps, Fusion kFusion, int kDilation, bool kSkewed = false>
 __global__ void CC_BOUNDS(kThreads, 1)
     forward_kernel(CC_PARAM Conv1dParams p, CC_PARAM RowPacking packing) {
   using Window = PackWindow<T, kTaps, kFusion == Fusion::kGate, kDilation>;
@@ -21,12 +21,12 @@ __global__ void CC_BOUNDS(kThreads, 1)
 
   await_prior_kernels();
   RowPacking::Place places[kSteps];
-  Window windows[kSteps];
+  std::conditional_t<kSkewed, SkewedWindow<T, kTaps>, Window> windows[kSteps];
   Pack<T, kTokens> sides[kSteps]{};
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     const int index = (stretch * kSteps + step) * kWarp + threadIdx.x % kWarp;
-    const auto place = places[step] = packing.place<kTokens>(p, channel, index);
+    const auto place = places[step] = packing.place<kTokens>(channel, index);
     windows[step].load(p, channel, place);
     if constexpr (kFusion != Fusion::kNone) {
       const T* side = token_address<T>(side_input<kFusion>(p), channel, place);
@@ -37,9 +37,9 @@ __global__ void CC_BOUNDS(kThreads, 1)
 
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    const auto z =
-        Window::convolve(filter, p.width, windows[step].widen(places[step].token, p.seqlen));
-    store_in_row<T>(p.y, channel, places[step], p.seqlen,
+    const int newest = places[step].token + (kSkewed ? p.lead() : 0);
+    const auto z = Window::convolve(filter, p.width, windows[step].widen(newest, p.seqlen));
+    store_in_row<T>(p.y, channel, places[step], p.out_len,
                     finish<kFusion>(p.activation, z, sides[step]));
   }
 }
@@ -48,42 +48,37 @@ __global__ void CC_BOUNDS(kThreads, 1)
 
 bool channel_first_serves(const Conv1dParams& p, const Conv1dGrads& g) {
   const bool may_dilate = p.width <= 4 && !p.gated() && !g.dy;
-  if (!has_short_filter(p) || p.dilation > (may_dilate ? kMaxDilation : 1) || p.lead() != 0 ||
-      p.out_len != p.seqlen || needs_tap_masks(p)) {
+  if (!has_short_filter(p) || p.dilation > (may_dilate ? kMaxDilation : 1) || needs_tap_masks(p) ||
+      p.x.time_stride != 1 || (g.dy && (g.dy.time_stride != 1 || p.lead() < 0))) {
     return false;
   }
-  const int tokens = p.x.dtype == DType::kFloat && p.width <= 4 ? 4 : 8;
-  for (const View* view : {&p.x, &p.in_gate, &p.out_gate, &p.residual, &p.y, &g.dy, &g.dx,
-                           &g.din_gate, &g.dout_gate}) {
-    if (!*view) continue;
-    // Packs must fall on the same tokens in every tensor, and the last must end where that does.
-    const int64_t span =
-        (p.batch - 1) * view->batch_stride + (p.dim - 1) * view->channel_stride + p.seqlen;
-    if (view->time_stride != 1 || !is_aligned(view->data, 16) || span % tokens != 0 ||
-        (view->batch_stride - p.x.batch_stride) % tokens != 0 ||
-        (view->channel_stride - p.x.channel_stride) % tokens != 0) {
-      return false;
-    }
+  for (const View* view :
+       {&p.in_gate, &p.out_gate, &p.residual, &p.y, &g.dx, &g.din_gate, &g.dout_gate}) {
+    if (!is_aligned_alike(p, g, *view)) return false;
   }
-  const int64_t packs = int64_t{p.batch} * RowPacking::count_packs(p, tokens);
+  if (is_skewed(p, g) && (p.gated() || p.residual || p.dilation != 1)) return false;
+  const int64_t packs = int64_t{p.batch} * RowPacking::count_packs(p, g);
   return round_up(packs, 64 * kWarp) <= kMaxGridThreads &&
          ceil_div(packs, kSteps * kWarp) * kWarp <= kMaxGridThreads / p.dim;
 }
 
 void channel_first_forward(const Conv1dParams& p, Context& context) {
+  const RowPacking packing(p, {}, kSteps);
+  const auto run = [&](const char* name, auto kernel) {
+    launch(context, name, kernel, packing.grid(kThreads), p, packing);
+  };
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
+      if (is_skewed(p, {}))
+        return run("skewed_forward", forward_kernel<T, taps.value, Fusion::kNone, 1, true>);
       dispatch_fusion(p, [&](auto fusion) {
-        const RowPacking packing(p, kPackTokens<T, taps.value>, kSteps);
-        const auto run = [&](auto dilation) {
-          launch(context, "channel_first_forward",
-                 forward_kernel<T, taps.value, fusion.value, dilation.value>,
-                 packing.grid(kThreads), p, packing);
+        const auto run_aligned = [&](auto dilation) {
+          run("channel_first_forward", forward_kernel<T, taps.value, fusion.value, dilation.value>);
         };
         if constexpr (taps.value == 4 && fusion.value != Fusion::kGate) {
-          dispatch_value<1, 2, 3, kMaxDilation>(p.dilation, run);
+          dispatch_value<1, 2, 3, kMaxDilation>(p.dilation, run_aligned);
         } else {
-          dispatch_value<1>(p.dilation, run);
+          dispatch_value<1>(p.dilation, run_aligned);
         }
       });
     });

@@ -1,9 +1,10 @@
-// Channel-first rows whose taps do not fall on aligned packs: dilated, non-causal, masked, or
-// aligned differently from one tensor to the next. Packs are aligned to y, and each tap's inputs
-// are cut out of the two aligned packs that hold them. All but the first tap read from L1.
+// The channel-first rows that channel_first.cuh does not take: masked, most dilations, and fused
+// tensors that are not aligned alike. Packs are aligned to y, and each tap's inputs are cut out of
+// the two lines that hold them. All but the first tap read from L1.
 #include "gpu/conv1d_kernels.cuh"
 #include "gpu/filter.cuh"
 #include "gpu/tap_masks.cuh"
+#include "gpu/unaligned_pack.cuh"
 
 namespace causal_conv::gpu {
 namespace {
@@ -11,53 +12,13 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kSteps = 2;  // packs a thread
 
-// 16 bytes from any address. It may touch the 16 bytes on either side of them.
-template <class T>
-class UnalignedPack {
- public:
-  static constexpr int kTokens = 16 / sizeof(T);
-  using Aligned = Pack<T, kTokens>;
-
-  UnalignedPack() = default;
-
-  CC_DEVICE UnalignedPack(bool wanted, const T* address)
-      : skew_(reinterpret_cast<uintptr_t>(address) % 16) {
-    const char* aligned = reinterpret_cast<const char*>(address) - skew_;
-    low_ = Aligned::fetch(wanted, aligned);
-    high_ = Aligned::fetch(wanted && skew_ != 0, aligned + 16);
-  }
-
-  // Registers cannot be indexed at run time, but a warp is on one row and agrees on the branch.
-  CC_DEVICE Aligned get() const {
-    if (skew_ == 0) return low_;
-    if (skew_ < 8) return skew_ < 4 ? from_word<0>() : from_word<1>();
-    return skew_ < 12 ? from_word<2>() : from_word<3>();
-  }
-
- private:
-  template <int kFirst>
-  CC_DEVICE Aligned from_word() const {
-    const auto word = [&](int i) { return i < 4 ? low_.words[i] : high_.words[i - 4]; };
-    Aligned pack;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint64_t pair = uint64_t{word(kFirst + i + 1)} << 32 | word(kFirst + i);
-      pack.words[i] = static_cast<uint32_t>(pair >> (sizeof(T) == 2 ? skew_ % 4 * 8 : 0));
-    }
-    return pack;
-  }
-
-  Aligned low_{}, high_{};
-  uint32_t skew_ = 0;
-};
-
 // A warp takes `kSteps` runs of 32 packs from one row.
 template <class T, int kTaps, Fusion kFusion>
 __global__ void CC_BOUNDS(kThreads, 1)
     forward_kernel(CC_PARAM Conv1dParams p, CC_PARAM Divisor warps_per_row,
                    CC_PARAM Divisor channels, CC_PARAM TapMasks masks) {
-  using Unaligned = UnalignedPack<T>;
-  constexpr int kTokens = Unaligned::kTokens, kRun = kWarp * kTokens;
+  constexpr int kTokens = kLineElements<T>, kRun = kWarp * kTokens;
+  using Unaligned = UnalignedPack<T, kTokens>;
   constexpr bool kGated = kFusion == Fusion::kGate, kFused = kFusion != Fusion::kNone;
   const int lane = threadIdx.x % kWarp;
   const auto [line, stretch] = warps_per_row.divide((blockIdx.x * kThreads + threadIdx.x) / kWarp);
@@ -68,8 +29,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
   const T* x = element<T>(p.x, row, channel) + p.lead();  // indexed by output, at the newest tap
   const T* gate = element<T>(p.in_gate, row, channel) + p.lead();
   const uint8_t* row_masks = masks.data ? masks.strand(row) : nullptr;
-  const int skew = static_cast<int>(reinterpret_cast<uintptr_t>(y) / sizeof(T) % kTokens);
-  const int first = stretch * kSteps * kRun - skew;
+  const int first = stretch * kSteps * kRun - skew_of(y);
 
   const int inner_begin = p.pad_left + kTokens;
   const int inner_end = lesser(p.out_len, p.seqlen - p.lead()) - kTokens;
@@ -82,12 +42,11 @@ __global__ void CC_BOUNDS(kThreads, 1)
   for (int step = 0; step < kSteps; ++step) {
     const int t = first + step * kRun + lane * kTokens;
     whole[step] = t >= inner_begin && t + kTokens <= inner_end;
-
     if (row_masks && whole[step]) {
 #pragma unroll
       for (int i = 0; i < kTokens; ++i) whole[step] &= row_masks[t + i] == all_taps(p.width);
     }
-    if constexpr (kFused) sides[step] = Unaligned(whole[step], side + t);
+    if constexpr (kFused) sides[step] = Unaligned::fetch(whole[step], side + t);
   }
   const Filter<kTaps, 1> filter(p, channel);
 
@@ -101,8 +60,8 @@ __global__ void CC_BOUNDS(kThreads, 1)
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const int from = first + lane * kTokens - lag * p.dilation;
-      inputs[step] = Unaligned(whole[step], x + from + step * kRun);
-      if constexpr (kGated) gates[step] = Unaligned(whole[step], gate + from + step * kRun);
+      inputs[step] = Unaligned::fetch(whole[step], x + from + step * kRun);
+      if constexpr (kGated) gates[step] = Unaligned::fetch(whole[step], gate + from + step * kRun);
     }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -114,7 +73,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     const auto result = finish<kFusion>(p.activation, z[step], sides[step].get());
-    Unaligned::Aligned::narrow(result).put(whole[step], y + first + step * kRun + lane * kTokens);
+    Pack<T, kTokens>::narrow(result).put(whole[step], y + first + step * kRun + lane * kTokens);
     unfinished |= uint32_t{!whole[step]} << step;
   }
 
@@ -147,7 +106,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
 void unaligned_forward(const Conv1dParams& p, Context& context) {
   const TapMasks masks = build_tap_masks(p, 1, context);
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
-    constexpr int kTokens = UnalignedPack<T>::kTokens;
+    constexpr int kTokens = kLineElements<T>;
     const bool aligned =
         is_aligned(p.y.data, 16) && (p.y.batch_stride | p.y.channel_stride) % kTokens == 0;
     const Divisor warps_per_row(
