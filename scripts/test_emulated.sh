@@ -17,5 +17,5 @@ for machine in "32 forward" "64 backward"; do
   read -r wave order <<<"$machine"
   LD_PRELOAD=$preload ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:abort_on_error=1 \
     CAUSAL_CONV_EMULATOR_WAVE=$wave CAUSAL_CONV_EMULATOR_ORDER=$order CUDA_VISIBLE_DEVICES= \
-    python -m pytest --emulator "$build" --capture=sys "$@"
+    python -m pytest --emulator="$build" --capture=sys "$@"
 done

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import oracle
 import torch
+from guards import guarded_allocations
 from support import (
     assert_gaps_untouched,
     assert_same_bits,
@@ -121,7 +122,7 @@ class Prefill(Call):
             if not self.out_layout and torch.is_tensor(value) and value.is_floating_point()
         }
         function = functions.gated_conv1d_fn if self.gated else functions.causal_conv1d_fn
-        with kernels_run() as kernels:
+        with guarded_allocations(), kernels_run() as kernels:
             results = function(x, weight, bias, **keywords, **destinations)
             results = results if wants_final else (results,)
             incoming = [dy, torch.randn_like(results[-1])][: len(results)]
@@ -174,7 +175,7 @@ class Update(Call):
 
         out = self.tokens(device, self.out_layout) if self.out_layout else None
         function = functions.gated_conv1d_update if self.gated else functions.causal_conv1d_update
-        with kernels_run() as kernels:
+        with guarded_allocations(), kernels_run() as kernels:
             result = function(x, pool, weight, bias, **keywords, out=out)
         self.compare("y", result, y)
         assert_same_bits(pool.cpu(), torch.from_numpy(after).to(pool.dtype))

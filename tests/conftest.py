@@ -22,6 +22,12 @@ def pytest_addoption(parser):
         metavar="FOLDER",
         help="run the GPU kernels on the CPU, with the emulator build in FOLDER",
     )
+    parser.addoption("--rounds", type=int, default=1, help="thousands of seeded random calls")
+
+
+def pytest_generate_tests(metafunc):
+    if "round_number" in metafunc.fixturenames:
+        metafunc.parametrize("round_number", range(metafunc.config.getoption("--rounds")))
 
 
 def pytest_configure(config):

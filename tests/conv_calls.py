@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from hypothesis import strategies as st
-from support import DTYPES, assert_within_bound, kernels_run, randn, to_numpy
+from guards import guarded_allocations
+from support import assert_within_bound, kernels_run, randn, to_numpy
 
 import causal_conv
 
@@ -78,7 +78,7 @@ class Conv:
     def check(self, device):
         """Compares the output and every gradient, and returns the kernels that ran."""
         inputs, dy = self.tensors(device)
-        with tf32(self.tf32), kernels_run() as kernels:
+        with tf32(self.tf32), guarded_allocations(), kernels_run() as kernels:
             results = with_gradients(self.function(), inputs, dy)
 
         def exactly(change):
@@ -104,46 +104,3 @@ class Conv:
             expected = SimpleNamespace(value=value, size=size)
             assert_within_bound(got, expected, count + rounded, computed_in=real, name=name)
         return kernels
-
-
-@st.composite
-def convs(draw, in_channels, out_channels, groups):
-    """The channel counts, which are those of one group, come from the strategies given."""
-    rank = draw(st.sampled_from([1, 2, 2, 3]))
-
-    def each(*choices):
-        return tuple(draw(st.sampled_from(choices)) for _ in range(rank))
-
-    taps = (*each(1, 2, 3)[1:], draw(st.sampled_from([1, 2, 3, 3, 4, 5, 7])))
-    stride, dilation = each(1, 1, 2, 2, 3), each(1, 1, 1, 2, 3)
-    padding = draw(st.sampled_from(["half", "half", "any", "same", "valid"]))
-    spans = [(k - 1) * d + 1 for k, d in zip(taps, dilation, strict=True)]
-    if padding == "half":
-        padding = tuple(span // 2 for span in spans)
-    elif padding == "any":
-        padding = each(0, 1, 2, 5)
-    elif padding == "same":
-        stride = 1
-    fewest = {"same": [1] * rank, "valid": spans}.get(padding) or [
-        max(span - 2 * pad, 1) for span, pad in zip(spans, padding, strict=True)
-    ]
-    last = draw(st.sampled_from([1, 4, 7, 8, 12, 16, 17] + [64, 131] * (rank == 1)))
-    sizes = map(max, (*each(1, 2, 3, 6)[1:], last), fewest)
-    filters = draw(out_channels)
-    count = 1 if filters >= 32 else draw(groups)  # torch's fp64 is slow
-    layouts = st.sampled_from(LAYOUTS[:2] * 2 + LAYOUTS)
-    return Conv(
-        (draw(st.sampled_from([1, 2, 2, 3, 0])), count * draw(in_channels), *sizes),
-        count * filters,
-        taps,
-        stride,
-        padding,
-        dilation,
-        count,
-        bias=draw(st.booleans()),
-        dtype=draw(st.sampled_from(DTYPES)),
-        layout=draw(layouts),
-        weight_layout=draw(layouts),
-        dy_layout=draw(st.none() | layouts),
-        tf32=draw(st.booleans()),
-    )

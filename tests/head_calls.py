@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from guards import guarded_allocations
 from oracle import Sum
 from support import assert_within_bound, kernels_run, randn, to_numpy
 
@@ -68,7 +69,7 @@ class HeadCall:
         x, weight, bias, dy = inputs or self.inputs(device)
         leaves = [tensor.requires_grad_() for tensor in (x, weight, bias) if tensor is not None]
         function = functions.dynamicconv1d if self.filter_order else functions.lightconv1d
-        with kernels_run() as kernels:
+        with guarded_allocations(), kernels_run() as kernels:
             y = function(x, weight, bias, padding_l=self.padding_l)
             gradients = torch.autograd.grad(y, leaves, dy)
         assert y.dtype == x.dtype

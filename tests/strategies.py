@@ -2,6 +2,9 @@
 
 import torch
 from calls import Prefill, Update
+from conv_calls import LAYOUTS as CONV_LAYOUTS
+from conv_calls import Conv
+from head_calls import FILTER_ORDERS, HeadCall
 from hypothesis import strategies as st
 from support import DTYPES, LAYOUTS
 
@@ -23,7 +26,7 @@ def shared_fields(draw, seqlens):
         "batch": draw(st.sampled_from([2, 1, 3, 0])),
         "dim": draw(st.sampled_from([8, 16, 6, 7, 1, 24, 0])),
         "seqlen": draw(seqlens),
-        "width": draw(st.sampled_from([4, 3, 2, 4, 1, 5, 7, 8, 9, 20])),
+        "width": draw(st.sampled_from([4, 3, 2, 4, 1, 5, 7, 8, 9, 20, 45])),
         "dilation": draw(st.sampled_from([1, 1, 1, 2, 3])),
         "layout": draw(layouts),
         "dtype": draw(dtypes),
@@ -78,3 +81,64 @@ def updates(draw):
     else:
         call.cache_seqlens = draw(maybe(lists_of(count, st.integers(0, 2**31 - 1))))
     return call
+
+
+@st.composite
+def head_calls(draw):
+    heads, width = draw(st.integers(1, 3)), draw(st.sampled_from([3, 7, 1, 8, 9, 16, 31, 70]))
+    return HeadCall(
+        batch=draw(st.sampled_from([2, 1, 5, 0])),
+        dim=heads * draw(st.sampled_from([8, 4, 1, 3, 12])),
+        seqlen=draw(st.sampled_from([16, 48, 264]) | st.integers(0, 70)),
+        heads=heads,
+        width=width,
+        padding_l=draw(maybe(st.integers(0, width - 1))),
+        layout=draw(layouts),
+        filter_order=draw(maybe(st.sampled_from(list(FILTER_ORDERS)))),
+        dtype=draw(dtypes),
+        weight_dtype=draw(maybe(dtypes)),
+        bias=draw(st.booleans()),
+    )
+
+
+@st.composite
+def convs(draw, in_channels, out_channels, groups):
+    """The channel counts, which are those of one group, come from the strategies given."""
+    rank = draw(st.sampled_from([1, 2, 2, 3]))
+
+    def each(*choices):
+        return tuple(draw(st.sampled_from(choices)) for _ in range(rank))
+
+    taps = (*each(1, 2, 3)[1:], draw(st.sampled_from([1, 2, 3, 3, 4, 5, 7])))
+    stride, dilation = each(1, 1, 2, 2, 3), each(1, 1, 1, 2, 3)
+    padding = draw(st.sampled_from(["half", "half", "any", "same", "valid"]))
+    spans = [(k - 1) * d + 1 for k, d in zip(taps, dilation, strict=True)]
+    if padding == "half":
+        padding = tuple(span // 2 for span in spans)
+    elif padding == "any":
+        padding = each(0, 1, 2, 5)
+    elif padding == "same":
+        stride = 1
+    fewest = {"same": [1] * rank, "valid": spans}.get(padding) or [
+        max(span - 2 * pad, 1) for span, pad in zip(spans, padding, strict=True)
+    ]
+    last = draw(st.sampled_from([1, 4, 7, 8, 12, 16, 17] + [64, 131] * (rank == 1)))
+    sizes = map(max, (*each(1, 2, 3, 6)[1:], last), fewest)
+    filters = draw(out_channels)
+    count = 1 if filters >= 32 else draw(groups)  # torch's fp64 is slow
+    layouts = st.sampled_from(CONV_LAYOUTS[:2] * 2 + CONV_LAYOUTS)
+    return Conv(
+        (draw(st.sampled_from([1, 2, 2, 3, 0])), count * draw(in_channels), *sizes),
+        count * filters,
+        taps,
+        stride,
+        padding,
+        dilation,
+        count,
+        bias=draw(st.booleans()),
+        dtype=draw(st.sampled_from(DTYPES)),
+        layout=draw(layouts),
+        weight_layout=draw(layouts),
+        dy_layout=draw(st.none() | layouts),
+        tf32=draw(st.booleans()),
+    )

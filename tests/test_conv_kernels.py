@@ -4,30 +4,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conv_calls import Conv, convs, tf32, with_gradients
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from conv_calls import Conv, tf32, with_gradients
 from support import EMULATED, TUNED_DTYPES, assert_same_bits, kernels_run
 
 import causal_conv
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
-one_of = st.sampled_from
 both_layouts = pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 every_dtype = pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
-
-
-@settings(max_examples=60 if EMULATED else 300)
-@given(call=convs(st.just(1), one_of([1, 1, 1, 1, 2, 4, 8, 32]), one_of([1, 3, 4, 4])))
-def test_one_input_channel_a_group(gpu_kernels, call):
-    call.check(gpu_kernels)
-
-
-@settings(max_examples=20 if EMULATED else 200)
-@given(call=convs(one_of([2, 3, 8, 8, 12]), one_of([1, 3, 8, 8, 16, 20]), one_of([1, 1, 2, 3])))
-def test_dense_and_grouped(gpu_kernels, call):
-    call.check(gpu_kernels)
 
 
 @every_dtype
@@ -93,7 +78,16 @@ def test_depthwise_1d_runs_on_the_1d_kernels(gpu_kernels, layout, width, padding
     call = Conv((2, 8, 200), 8, (width,), 1, padding, dilation, groups=8, layout=layout)
     kernels = call.check(gpu_kernels)
     assert not any(name.startswith(("direct", "gemm", "plain_conv")) for name in kernels)
-    assert width > 8 or "plain_forward" not in kernels
+    assert "plain_forward" not in kernels or width > 8
+
+
+@every_dtype
+@pytest.mark.parametrize(("width", "padding"), [(3, 1), (3, 0), (4, "same"), (7, 3), (8, 7)])
+@pytest.mark.parametrize("layout", ["contiguous", "sliced"])
+def test_depthwise_1d_that_is_not_causal(gpu_kernels, dtype, width, padding, layout):
+    for length in (9, 250, 1100):
+        call = Conv((3, 3, length), 3, (width,), 1, padding, groups=3, dtype=dtype, layout=layout)
+        assert {"skewed_forward", "skewed_backward"} <= set(call.check(gpu_kernels))
 
 
 def test_fp64_runs_on_the_plain_kernels(gpu_kernels):

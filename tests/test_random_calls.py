@@ -1,33 +1,53 @@
-"""Any mix of sizes, strides, dtypes and options gives the oracle's values."""
+"""Any mix of sizes, strides, offsets, dtypes and options gives the fp64 values.
+
+A round is 1000 calls, and `--rounds` asks for more of them.
+"""
 
 import pytest
-from hypothesis import given, settings
-from strategies import prefills, updates
+from hypothesis import given, seed, settings
+from hypothesis.strategies import just, sampled_from
+from strategies import convs, head_calls, prefills, updates
+from support import EMULATED
 
 from causal_conv import reference
 
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
-@settings(max_examples=400)
-@given(call=prefills())
-def test_prefill(device, call):
-    call.check(device)
+CONVS = {
+    "direct": convs(just(1), sampled_from([1, 1, 1, 1, 2, 4, 8, 32]), sampled_from([1, 3, 4, 4])),
+    "dense": convs(
+        sampled_from([2, 3, 8, 8, 12]),
+        sampled_from([1, 3, 8, 8, 16, 20]),
+        sampled_from([1, 1, 2, 3]),
+    ),
+}
 
 
-@settings(max_examples=400)
-@given(call=updates())
-def test_update(device, call):
-    call.check(device)
+def check_calls(calls, count, round_number, check):
+    @seed(round_number)
+    @settings(max_examples=count)
+    @given(calls)
+    def run(call):
+        check(call)
+
+    run()
+
+
+@pytest.mark.parametrize(("calls", "count"), [(prefills, 350), (updates, 300), (head_calls, 100)])
+def test_1d(device, calls, count, round_number):
+    check_calls(calls(), count, round_number, lambda call: call.check(device))
+
+
+@pytest.mark.parametrize(("kind", "count"), [("direct", 150), ("dense", 100)])
+def test_general(gpu_kernels, kind, count, round_number):
+    count = count // 4 if EMULATED else count
+    check_calls(CONVS[kind], count, round_number, lambda call: call.check(gpu_kernels))
 
 
 @pytest.mark.not_emulated
-@settings(max_examples=150)
-@given(call=updates())
-def test_reference_update(device, call):
-    assert call.check(device, reference) == []
+@pytest.mark.parametrize("calls", [prefills, updates])
+def test_reference(device, calls):
+    def check(call):
+        assert call.check(device, reference) == []
 
-
-@pytest.mark.not_emulated
-@settings(max_examples=150)
-@given(call=prefills())
-def test_reference_prefill(device, call):
-    assert call.check(device, reference) == []
+    check_calls(calls(), 150, 0, check)

@@ -1,0 +1,65 @@
+"""Threads, each on a stream of its own, get the bits that they would get alone."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+from threading import Barrier
+
+import pytest
+import torch
+from support import assert_same_bits, randn
+
+import causal_conv
+
+pytestmark = pytest.mark.not_emulated
+
+
+def training_step(function, *tensors):
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    y = function(*leaves)
+    return y, *torch.autograd.grad(y, leaves, y.detach())
+
+
+def serving_step(x, pool, weight, cu_seqlens):
+    pool = pool.clone()
+    return causal_conv.causal_conv1d_update(x, pool, weight, cu_seqlens=cu_seqlens), pool
+
+
+def jobs_on(device):
+    values = partial(randn, dtype=torch.bfloat16, device=device)
+    boundaries = torch.tensor([0, 1, 200, 700], device=device)
+    packed = partial(causal_conv.causal_conv1d_fn, cu_seqlens=boundaries, activation="silu")
+    first, last = values(1, 64, 700), values(1, 64, 700, layout="channel_last")
+    trained = [
+        (causal_conv.causal_conv1d_fn, first, values(64, 4)),
+        (packed, last, values(64, 4)),
+        (packed, first, values(64, 31)),
+        (causal_conv.gated_conv1d_fn, last[:, :48], values(16, 3)),
+        (causal_conv.dynamicconv1d, last, values(1, 4, 7, 700)),
+    ]
+    if device != "cpu":
+        image = values(4, 32, 20, 24)
+        trained.append((causal_conv.conv2d, image, values(48, 32, 3, 3)))
+        trained.append((partial(causal_conv.conv2d, groups=32), image, values(32, 1, 3, 3)))
+    serve = partial(serving_step, last, values(3, 64, 4), values(64, 4), boundaries)
+    return [serve, *(partial(training_step, *arguments) for arguments in trained)]
+
+
+def test_several_threads_and_streams_at_once(device):
+    jobs, threads, repeats = jobs_on(device), 4, 5
+    alone = [job() for job in jobs]
+    on_gpu, start = device != "cpu", Barrier(threads)
+    if on_gpu:
+        torch.cuda.synchronize()
+
+    def work(first):
+        order = [(first + i) % len(jobs) for i in range(repeats * len(jobs))]
+        with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else nullcontext():
+            start.wait()
+            results = [(index, jobs[index]()) for index in order]
+            for index, together in results:
+                for got, expected in zip(together, alone[index], strict=True):
+                    assert_same_bits(got, expected)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(work, range(threads)))
