@@ -1,5 +1,6 @@
 """What the tests share: tensors in every layout, and comparisons."""
 
+import os
 from contextlib import contextmanager
 
 import numpy as np
@@ -96,6 +97,12 @@ def assert_same_bits(a, b):
 
 def runs_gpu_kernels(device):
     return EMULATED or device != "cpu"
+
+
+def has_tensor_cores():
+    if EMULATED:
+        return os.environ.get("CAUSAL_CONV_EMULATOR_WAVE", "32") == "32"
+    return torch.version.hip is None and torch.cuda.get_device_capability() >= (8, 0)
 
 
 @contextmanager

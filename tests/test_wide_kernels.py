@@ -3,13 +3,12 @@
 The CPU takes the same calls, with no claim about its kernels.
 """
 
-import os
 
 import pytest
 import torch
 from calls import Prefill, Update
 from head_calls import HeadCall
-from support import EMULATED, assert_same_bits, randn, runs_gpu_kernels
+from support import assert_same_bits, has_tensor_cores, randn, runs_gpu_kernels
 
 from causal_conv import causal_conv1d_fn, lightconv1d
 
@@ -24,19 +23,13 @@ each_layout = pytest.mark.parametrize("layout", ["channel_first", "channel_last"
 each_core = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 
 
-def has_tensor_cores(device):
-    if EMULATED:
-        return os.environ.get("CAUSAL_CONV_EMULATOR_WAVE", "32") == "32"
-    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
 def check(call, device, **keywords):
     kernels = call.check(device, **keywords)
     assert kernels
     if not runs_gpu_kernels(device):
         return
     factors = {call.dtype, call.weight_dtype, getattr(call, "state_dtype", None)} - {None}
-    tensor = factors in ({torch.float16}, {torch.bfloat16}) and has_tensor_cores(device)
+    tensor = factors in ({torch.float16}, {torch.bfloat16}) and has_tensor_cores()
     assert f"wide_{'tensor' if tensor else 'register'}_forward" in kernels
     if not isinstance(call, Update):
         tensor &= not getattr(call, "gated", False)

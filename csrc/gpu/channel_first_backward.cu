@@ -78,9 +78,8 @@ class PackRing {
   }
 
  private:
-  // Spills take the place of the gates.
   enum Run { kX, kDy, kInGate, kOutGate };
-  static constexpr int kToSpill = kInGate - kX;
+  static CC_DEVICE int spill_of(Run run) { return kInGate + run; }  // a skewed call has no gates
 
   CC_DEVICE void request_packs(const Place& place) const {
     const bool inside = place.token < packing_.length;
@@ -116,7 +115,7 @@ class PackRing {
       copy(slot(run) + i, i);
       if (run == kX && lane_index() == 0) copy(slot(run) + i - kTokens, i - kTokens);
     }
-    if (spills(place)) copy(slot(run + kToSpill), kTokens);
+    if (spills(place)) copy(slot(spill_of(run)), kTokens);
   }
 
   // The `N` tokens that end with the lane's pack.
@@ -128,8 +127,8 @@ class PackRing {
 #pragma unroll
     for (int i = 0; i < pack.kLines; ++i) {
       const bool spilled = i + 1 == pack.kLines && spills(place);
-      pack.lines[i] = Pack<T, kLine>::load(spilled ? slot(run + kToSpill)
-                                                   : slot(run) + kTokens - N + i * kLine);
+      pack.lines[i] =
+          Pack<T, kLine>::load(spilled ? slot(spill_of(run)) : slot(run) + kTokens - N + i * kLine);
     }
     return pack;
   }

@@ -1,11 +1,12 @@
 """The benchmark's suites, a file each."""
 
-from . import cpu, decode, gated, general, short, wide
+from . import cpu, decode, gated, general, neighbours, short, wide
 from .harness import Suite
 
 SUITES: dict[str, Suite] = {
     "short": short.SUITE,
-    "neighbours": short.NEIGHBOURS,
+    "neighbours": neighbours.VARIATIONS,
+    "sweep": neighbours.SWEEP,
     "decode": decode.SUITE,
     "gated": gated.SUITE,
     "cpu": cpu.PREFILL,

@@ -30,7 +30,7 @@ def decode(batch: int, transposed: bool, eager: bool = False) -> Workload:
 
     contenders = {OURS: stepping(causal_conv.causal_conv1d_update)}
     if original := peers.causal_conv1d():
-        contenders["causal-conv1d"] = stepping(original.causal_conv1d_update)
+        contenders[peers.ORIGINAL] = stepping(original.causal_conv1d_update)
     if (fla := peers.fla()) and not transposed:
         contenders["fla"] = lambda x, state, weight, bias: (
             lambda: fla.causal_conv1d_update(x, state, None, weight, bias, "silu")

@@ -30,7 +30,7 @@ def workload(width: int, with_backward: bool) -> Workload:
 
     functions: dict[str, Callable[..., Tensor]] = {OURS: causal_conv.gated_conv1d_fn}
     if (original := peers.causal_conv1d()) and width <= 4:
-        functions["causal-conv1d"] = gating(original.causal_conv1d_fn)
+        functions[peers.ORIGINAL] = gating(original.causal_conv1d_fn)
     functions["F.conv1d"] = gating(peers.torch_conv1d)
     functions["compiled"] = peers.compiled(gating(peers.shifted_sum))
     direction = partial(backward, with_forward=True) if with_backward else forward

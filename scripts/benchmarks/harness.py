@@ -15,6 +15,8 @@ from torch import Tensor
 OURS = "causal_conv"
 ROTATION_BYTES = 256 << 20  # five times an H100's L2
 REPEATS = 11
+GRAPH_CALLS = 12
+SLOW_MICROSECONDS = 2000  # such a call needs few repeats, and would take seconds over them all
 
 Call = Callable[[], Tensor | Sequence[Tensor]]
 # Takes one set of inputs, does whatever is not to be timed, and returns the call that is.
@@ -56,6 +58,7 @@ class Result:
     microseconds: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     speedup: float | None = None
+    workspace: float = 0  # ours, as a share of the tensor that the floor is counted in
 
     def share(self, contender: str = OURS) -> float:
         return self.floor / self.microseconds[contender]
@@ -91,23 +94,38 @@ def backward(function: Callable[..., Tensor], *, with_forward: bool = False) -> 
     return prepare
 
 
+def time_replays(replay: Callable[[], object], count: int) -> float:
+    """The median, in microseconds. An untimed run comes first, and keeps the GPU busy."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    for event in events:
+        replay()
+        event.record()
+    events[-1].synchronize()
+    return float(statistics.median(a.elapsed_time(b) for a, b in pairwise(events)) * 1e3)
+
+
 def time_graph(calls: Sequence[Call]) -> float:
     """Microseconds a call, in replays of one graph. Results stay alive, so they rotate too."""
-    calls = list(calls) * math.ceil(12 / len(calls))
+    is_slow = time_replays(calls[0], 1) > SLOW_MICROSECONDS
+    calls = list(calls) * (1 if is_slow else math.ceil(GRAPH_CALLS / len(calls)))
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:
         results = [call() for call in calls]
     finally:
         graph.capture_end()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPEATS + 1)]
-    for event in events:
-        graph.replay()
-        event.record()
-    events[-1].synchronize()
+    microseconds = time_replays(graph.replay, 3 if is_slow else REPEATS)
     del results
-    milliseconds = statistics.median(a.elapsed_time(b) for a, b in pairwise(events))
-    return float(milliseconds * 1e3 / len(calls))
+    return microseconds / len(calls)
+
+
+def workspace_bytes(call: Call) -> int:
+    """The most GPU memory that a call holds beyond its results."""
+    torch.cuda.reset_peak_memory_stats()
+    results = call()
+    workspace = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del results
+    return workspace
 
 
 def time_eager(calls: Sequence[Call], seconds: float = 0.02) -> float:
@@ -181,8 +199,9 @@ def _measure(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
                 result.failures[name] = failure
                 continue
             calls = [contender(*values) for values in inputs]
-            calls[0]()
             result.microseconds[name] = timer(calls)
+            if name == OURS and device != "cpu" and isinstance(floor, Floor):
+                result.workspace = workspace_bytes(calls[0]) / floor.elements / floor.dtype.itemsize
         except Exception as error:  # a peer may refuse a row in any way it likes
             if name == OURS:
                 raise

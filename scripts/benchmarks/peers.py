@@ -15,6 +15,8 @@ from torch import Tensor
 
 from .harness import Call, Contender
 
+ORIGINAL = "causal-conv1d"
+
 
 @cache
 def causal_conv1d() -> Any:

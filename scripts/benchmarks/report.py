@@ -51,10 +51,13 @@ def table(results: list[Result]) -> str:
         lines.append(
             [result.name, f"{result.floor:.1f}", target, *(cell(result, n) for n in names)]
         )
+    if any(result.workspace >= 0.001 for result in results):
+        column = ["Workspace", "---:", *(f"{result.workspace:.1%}" for result in results)]
+        lines = [[*line, last] for line, last in zip(lines, column, strict=True)]
     if speedups := [result.speedup for result in results if result.speedup]:
-        lines.append(["geometric mean"] + [""] * (len(names) + 2))
+        lines.append(["geometric mean"] + [""] * (len(lines[0]) - 1))
         values = [*(result.speedup for result in results), statistics.geometric_mean(speedups)]
-        column = ["Speed-up", "---:", *(f"{value:.1f}x" if value else "" for value in values)]
+        column = ["Speed-up", "---:", *(f"{value:.2f}x" if value else "" for value in values)]
         lines = [[*line, last] for line, last in zip(lines, column, strict=True)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

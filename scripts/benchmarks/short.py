@@ -1,4 +1,4 @@
-"""Short filters, forward and backward: the shapes of real models, and their neighbours."""
+"""Short filters, forward and backward, in the shapes of real models."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import causal_conv
-from causal_conv import _causal_ops
+from causal_conv._backward import causal_conv1d_backward
 
 from . import peers
 from .harness import OURS, Call, Floor, Row, Suite, Workload, backward, forward
@@ -22,6 +22,7 @@ class Shape:
     seqlen: int
     layout: str = "channel_first"  # or channel_last, mamba, megatron
     pitch: int | None = None  # channels of the projection that x is a slice of
+    skipped: int = 0  # tokens before x, in the rows that it is a slice of
     width: int = 4
     activation: str | None = "silu"
     dtype: torch.dtype = torch.bfloat16
@@ -31,16 +32,17 @@ class Shape:
     residual: bool = False
     strided_dx: bool = False
 
-    def tokens(self, channels: int | None = None) -> Tensor:
+    def tokens(self, sliced: bool = False) -> Tensor:
         orders = {
             "channel_first": (0, 1, 2),
             "channel_last": (0, 2, 1),
             "mamba": (1, 0, 2),
             "megatron": (2, 0, 1),
         }
-        sizes = (self.batch, channels or self.dim, self.seqlen)
+        skipped, channels = (self.skipped, self.pitch or self.dim) if sliced else (0, self.dim)
+        sizes = (self.batch, channels, skipped + self.seqlen)
         memory = torch.empty_permuted(sizes, orders[self.layout], dtype=self.dtype, device="cuda")
-        return memory.normal_()[:, : self.dim]
+        return memory.normal_()[:, : self.dim, skipped:]
 
     def parameters(self) -> tuple[Tensor, Tensor]:
         randn = partial(torch.randn, dtype=self.weight_dtype or self.dtype, device="cuda")
@@ -58,8 +60,9 @@ class Shape:
 def peer_functions(shape: Shape, packing: dict[str, Tensor]) -> dict[str, Callable[..., Tensor]]:
     """Functions of (x, weight, bias), from the peers that can express the row."""
     functions: dict[str, Callable[..., Tensor]] = {}
-    if (original := peers.causal_conv1d()) and shape.width <= 4:
-        functions["causal-conv1d"] = partial(
+    refused = shape.width > 4 or (packing and shape.layout != "channel_last")
+    if (original := peers.causal_conv1d()) and not refused:
+        functions[peers.ORIGINAL] = partial(
             original.causal_conv1d_fn, seq_idx=packing.get("seq_idx"), activation=shape.activation
         )
     if (fla := peers.fla()) and shape.layout == "channel_last" and shape.width <= 4:
@@ -83,7 +86,7 @@ def workload(shape: Shape, is_backward: bool) -> Workload:
 
     def make_inputs() -> tuple[Tensor, ...]:
         last = [shape.tokens() for wanted in (shape.residual, is_backward) if wanted]
-        return shape.tokens(shape.pitch), *shape.parameters(), *last
+        return shape.tokens(sliced=True), *shape.parameters(), *last
 
     def call_with(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda x, weight, bias, residual=None: function(
@@ -110,30 +113,17 @@ def workload(shape: Shape, is_backward: bool) -> Workload:
 
 def into_strided_dx(shape: Shape, x: Tensor, weight: Tensor, bias: Tensor, dy: Tensor) -> Call:
     """As mamba_ssm calls it: dx is a slice of the projection's gradient."""
-    dx = shape.tokens(shape.pitch)
-    arguments = (
-        dy,
-        None,
-        x,
-        weight,
-        bias,
-        None,
-        None,
-        None,
-        1,
-        int(bool(shape.activation)),
-        False,
-        dx,
-    )
-    return lambda: (dx, *_causal_ops.backward_into(*arguments)[:2])
+    dx = shape.tokens(sliced=True)
+    given = (dy, None, x, weight, bias, None, None, shape.activation, dx)
+    return lambda: causal_conv1d_backward(*given)[:3]  # type: ignore[return-value]
 
 
 def forward_row(name: str, shape: Shape, target: float | None = None) -> Row:
-    return Row(f"{name} forward", partial(workload, shape, False), target)
+    return Row(f"{name} forward", partial(workload, shape, False), target, peers.ORIGINAL)
 
 
 def backward_row(name: str, shape: Shape, target: float | None = None) -> Row:
-    return Row(f"{name} backward", partial(workload, shape, True), target)
+    return Row(f"{name} backward", partial(workload, shape, True), target, peers.ORIGINAL)
 
 
 MAMBA1 = Shape(8, 4096, 2048)
@@ -154,54 +144,4 @@ MODELS = {
 SUITE = Suite(
     [forward_row(name, shape, target) for name, (shape, target, _) in MODELS.items()]
     + [backward_row(name, shape, target) for name, (shape, _, target) in MODELS.items()]
-)
-
-
-def neighbours_of(model: str, both_ways: dict[str, Any], forward_only: dict[str, Any]) -> list[Row]:
-    """No cliff: each must reach nine tenths of the model's own target."""
-    shape, forward_target, backward_target = MODELS[model]
-    rows = []
-    for name, changes in (both_ways | forward_only).items():
-        rows.append(forward_row(f"{model} {name}", replace(shape, **changes), 0.9 * forward_target))
-        if name in both_ways:
-            rows.append(
-                backward_row(f"{model} {name}", replace(shape, **changes), 0.9 * backward_target)
-            )
-    return rows
-
-
-def option_rows(model: str) -> list[Row]:
-    shape = MODELS[model][0]
-    return [
-        forward_row(f"{model} dilation 3", replace(shape, dilation=3), 0.85),
-        backward_row(f"{model} dilation 3", replace(shape, dilation=3)),
-        forward_row(f"{model} residual", replace(shape, residual=True), 0.85),
-    ]
-
-
-VARIANTS = {
-    "fp16": {"dtype": torch.float16},
-    "fp32": {"dtype": torch.float32},
-    "fp32 weights": {"weight_dtype": torch.float32},
-    "width 2": {"width": 2},
-    "width 3": {"width": 3},
-}
-WIDER = {"width 5": {"width": 5}, "width 8": {"width": 8}}
-NEIGHBOURS = Suite(
-    [
-        *neighbours_of("mamba1", {**VARIANTS, "mamba_ssm strides": {"layout": "mamba"}}, WIDER),
-        *option_rows("mamba1"),
-        *neighbours_of("qwen3next", VARIANTS, WIDER),
-        *option_rows("qwen3next"),
-        *neighbours_of(
-            "mamba2",
-            {
-                "Megatron strides": {"layout": "megatron"},
-                "pitch 3352": {"batch": 8, "dim": 1792, "pitch": 3352},
-            },
-            {},
-        ),
-        backward_row("mamba2 strided dx", replace(MAMBA2, strided_dx=True), 0.9 * 0.85),
-        forward_row("pitch 514", Shape(32, 384, 4096, "channel_last", pitch=514), 0.75),
-    ]
 )

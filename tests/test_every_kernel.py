@@ -1,0 +1,74 @@
+"""A few small calls that reach every GPU kernel: what scripts/sanitize.sh runs by default."""
+
+import re
+from pathlib import Path
+
+import torch
+from calls import Prefill, Update
+from conv_calls import Conv
+from head_calls import HeadCall
+from support import has_tensor_cores
+
+CF, CL = "channel_first", "channel_last"
+FP32, FP64 = torch.float32, torch.float64
+STATES = {"initial_spare": 0, "final_spare": 0}
+DOCUMENTS = {"batch": 1, "seqlen": 129, "seq_idx": [t // 50 - (t == 7) for t in range(129)]}
+POOL = {"batch": 1, "seqlen": 90, "cu_seqlens": [0, 1, 1, 70, 88], "slots": 5}
+SLOTS = {"conv_state_indices": [4, 0, 2, -1]}
+
+
+def calls_in(layout):
+    for width in (4, 7):
+        yield Prefill(layout=layout, width=width, seqlen=301)
+        yield Prefill(layout=layout, width=width, gated=True, dtype=FP32)
+        yield Prefill(layout=layout, width=width, dim=7, batch=1, seqlen=263)
+        yield Prefill(layout=layout, width=width, residual=True, **DOCUMENTS, **STATES)
+        yield Update(layout=layout, width=width, **POOL, **SLOTS)
+    yield Prefill(layout=layout, dilation=3, **STATES)
+    yield Prefill(layout=layout, dtype=FP64, **STATES)
+    yield Update(layout=CL, state_layout=layout)
+    yield Update(layout=layout, dtype=FP64)
+    for width, dtype in [
+        (31, torch.bfloat16),
+        (130, torch.float16),
+        (256, torch.bfloat16),
+        (20, FP32),
+    ]:
+        yield Prefill(layout=layout, width=width, dtype=dtype, batch=1, seqlen=530)
+    yield Prefill(layout=layout, width=17, **DOCUMENTS, **STATES)
+    yield Update(layout=layout, width=17, **POOL, **SLOTS)
+    yield Update(layout=layout, width=17)
+    yield HeadCall(layout=layout, seqlen=24, filter_order="fairseq")
+    yield HeadCall(layout=layout, dim=6, filter_order="contiguous")
+
+
+def convs_in(layout):
+    yield Conv((2, 3, 77), 3, (7,), padding=3, groups=3, layout=layout)
+    yield Conv((2, 4, 5, 24), 4, (3, 3), 2, 1, groups=4, layout=layout)
+    yield Conv((2, 4, 5, 24), 4, (7, 7), 1, 3, groups=4, layout=layout)
+    yield Conv((2, 1, 5, 24), 32, (3, 3), 2, 1, layout=layout)
+    yield Conv((2, 72, 6, 8), 72, (1, 1), layout=layout)
+    yield Conv((2, 16, 6, 7), 20, (3, 3), 2, 1, layout=layout)
+    yield Conv((2, 32, 4, 5), 48, (1, 2), 3, groups=8, layout=layout)
+    for tf32 in (False, True):
+        yield Conv((1, 8, 3, 4, 5), 16, (2, 2, 3), dtype=FP32, tf32=tf32, layout=layout)
+    yield Conv((2, 4, 5, 6), 6, (2, 3), groups=2, dtype=FP64, layout=layout)
+
+
+def kernels_in_the_sources():
+    """Launchers name their kernels in quotes. A matrix product adds its units, tile and loader."""
+    sources = (Path(__file__).parents[1] / "csrc/gpu").glob("*.cu")
+    return {name for path in sources for name in re.findall(r'"([a-z_]+)"', path.read_text())}
+
+
+def test_every_kernel(gpu_kernels):
+    calls = [*calls_in(CF), *calls_in(CL), *convs_in("contiguous"), *convs_in("channels_last")]
+    calls.append(Prefill(layout="time_slice", seqlen=530))
+    ran = {
+        part
+        for call in calls
+        for kernel in call.check(gpu_kernels)
+        for part in re.split(r"_[a-z0-9]+_\d+_", kernel)
+    }
+    unusable = set() if has_tensor_cores() else {"wide_tensor_forward", "wide_tensor_backward"}
+    assert kernels_in_the_sources() - ran == unusable
