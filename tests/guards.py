@@ -1,39 +1,42 @@
-"""Guard values in and around every tensor that our ops allocate: results, gradients and scratch."""
+"""Guard values in and around every GPU tensor that our ops allocate: results, gradients, scratch.
+
+On the CPU torch allocates without the dispatcher, and the emulator's AddressSanitizer stands in.
+"""
 
 import os
 import warnings
 from contextlib import contextmanager
 
 import torch
-from support import EMULATED
 
 POISON = 0xFF  # NaN in every float dtype, so an element that is never written shows
-# A memory checker sees more than a margin does, and must find the memory as the op left it.
-MARGIN = 0 if EMULATED else 256
-UNDER_COMPUTE_SANITIZER = "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ
+MARGIN = 512  # bytes, which keep the allocator's alignment
+# compute-sanitizer sees more than a margin does, and must find the memory as the op left it.
+GUARDED = torch.cuda.is_available() and "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
 
 
 @contextmanager
 def guarded_allocations():
-    if UNDER_COMPUTE_SANITIZER:
-        yield
-        return
+    """Gives the list of margins, and on exit checks that they are as they were."""
     margins = []
+    if not GUARDED:
+        yield margins
+        return
 
     def empty_strided(sizes, strides, *, dtype=None, device=None, **_):
         last = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
         result = torch.empty(0, dtype=dtype, device=device)
-        end = MARGIN + (last + 1 if all(sizes) else 0) * result.itemsize
+        if not all(sizes):
+            return result.as_strided_(sizes, strides)
+        end = MARGIN + (last + 1) * result.itemsize
         memory = torch.empty(end + MARGIN, dtype=torch.uint8, device=device).fill_(POISON)
         margins.extend([memory[:MARGIN], memory[end:]])
-        return result.set_(memory.untyped_storage(), MARGIN // result.itemsize, sizes, strides)
+        return result.set_(memory.untyped_storage()[MARGIN:end], 0, sizes, strides)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is being overridden
-            for key in ("CPU", "CUDA"):
-                library.impl("empty_strided", empty_strided, key)
-        yield
-    for device in {margin.device for margin in margins}:
-        written = torch.cat([margin for margin in margins if margin.device == device]) != POISON
-        assert not written.any(), "a kernel wrote beyond a tensor that its op allocated"
+            library.impl("empty_strided", empty_strided, "CUDA")
+        yield margins
+    untouched = not margins or (torch.cat(margins) == POISON).all()
+    assert untouched, "a kernel wrote beyond a tensor that its op allocated"

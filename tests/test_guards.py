@@ -2,30 +2,29 @@
 
 import pytest
 import torch
-from guards import UNDER_COMPUTE_SANITIZER, guarded_allocations
+from guards import GUARDED, MARGIN, guarded_allocations
 
 from causal_conv import causal_conv1d_fn
 from causal_conv._extension import trace_kernels
 
-pytestmark = [
-    pytest.mark.not_emulated,
-    pytest.mark.skipif(UNDER_COMPUTE_SANITIZER, reason="the guards are off"),
-]
+pytestmark = pytest.mark.skipif(not GUARDED, reason="needs a GPU, and its caching allocator")
 
 
 def convolve(device):
     return causal_conv1d_fn(torch.ones(1, 2, 5, device=device), torch.ones(2, 3, device=device))
 
 
-def test_an_output_that_no_kernel_writes_is_nan(device):
+def test_an_output_that_no_kernel_writes_is_nan(gpu):
     with guarded_allocations(), trace_kernels(dry_run=True):
-        assert convolve(device).isnan().all()
+        assert convolve(gpu).isnan().all()
 
 
-@pytest.mark.parametrize("offset", [-1, 10])
-def test_a_write_beside_an_output_is_seen(device, offset):
-    def write_beside(y):
-        y.as_strided((), (), y.storage_offset() + offset).zero_()
+@pytest.mark.parametrize("side", ["before", "after"])
+def test_a_write_beside_an_output_is_seen(gpu, side):
+    def write_beside(y, margins):
+        start = y.data_ptr() + (y.nbytes if side == "after" else -MARGIN)
+        (margin,) = (margin for margin in margins if margin.data_ptr() == start)
+        margin[0 if side == "after" else -1] = 0
 
-    with pytest.raises(AssertionError, match="wrote beyond"), guarded_allocations():
-        write_beside(convolve(device))
+    with pytest.raises(AssertionError, match="wrote beyond"), guarded_allocations() as margins:
+        write_beside(convolve(gpu), margins)

@@ -3,7 +3,6 @@
 The CPU takes the same calls, with no claim about its kernels.
 """
 
-
 import pytest
 import torch
 from calls import Prefill, Update
