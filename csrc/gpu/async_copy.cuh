@@ -23,20 +23,6 @@ CC_DEVICE void copy_async(void* to, const void* from, bool wanted = true) {
 #endif
 }
 
-// The same for the first `bytes` of 16, an even number. The rest are written as zeros.
-CC_DEVICE void copy_prefix_async(void* to, const void* from, int bytes) {
-#if CC_SM >= 80
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(bytes)
-               : "memory");
-#else
-  copy_async(to, from, bytes == 16);
-  for (int i = 0; i < bytes % 16; i += 2)
-    store_vector(static_cast<char*>(to) + i,
-                 load_vector<uint16_t>(static_cast<const char*>(from) + i));
-#endif
-}
-
 // The same for 2, 4 or 8 bytes. The hardware lacks the first, which is therefore copied at once.
 template <int kBytes>
 CC_DEVICE void copy_small_async(void* to, const void* from, bool wanted) {

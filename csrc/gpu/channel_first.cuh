@@ -33,15 +33,20 @@ inline bool is_aligned_alike(const Conv1dParams& p, const Conv1dGrads& g, const 
                    (view.channel_stride - result.channel_stride) % pack_tokens(p) == 0);
 }
 
-// The elements from the first of an input to just beyond its last.
-CC_INLINE int64_t span_of(const Conv1dParams& p, const View& view) {
-  return (p.batch - 1) * view.batch_stride + (p.dim - 1) * view.channel_stride + p.seqlen;
+// The elements from a tensor's first to just beyond its last. Its rows have `length` tokens.
+CC_INLINE int64_t span_of(const Conv1dParams& p, const View& view, int length) {
+  return (p.batch - 1) * view.batch_stride + (p.dim - 1) * view.channel_stride + length;
+}
+
+template <class T>
+CC_DEVICE const T* end_of(const Conv1dParams& p, const View& view, int length) {
+  return static_cast<const T*>(view.data) + span_of(p, view, length);
 }
 
 // Whether whole packs would miss some input's tokens, or run past its end.
 inline bool is_skewed(const Conv1dParams& p, const Conv1dGrads& g) {
   for (const View* view : {&p.x, &p.in_gate, &p.out_gate, &p.residual, &g.dy}) {
-    if (*view && span_of(p, *view) % pack_tokens(p) != 0) return true;
+    if (*view && span_of(p, *view, p.seqlen) % pack_tokens(p) != 0) return true;
   }
   return !is_aligned_alike(p, g, p.x) || !is_aligned_alike(p, g, g.dy) || p.lead() != 0 ||
          p.out_len != p.seqlen;
@@ -208,21 +213,19 @@ struct SkewedWindow {
     const bool inside = place.token < p.out_len && begin < end;
     inputs.skew = skew_of(row + newest);
     const int first = newest - kTokens - inputs.skew;
-    // The tensor's last line may be no whole one.
-    if (inside && row + end + kLine > static_cast<const T*>(p.x.data) + span_of(p, p.x)) {
-#pragma unroll
-      for (int i = 0; i < Inputs::kLines; ++i) {
-        inputs.lines[i] = Inputs::Line::gather([&](int j) {
-          const int t = first + i * kLine + j;
-          return begin <= t && t < end ? row[t] : T{};
-        });
-      }
-      return;
-    }
+    const T* last = end_of<T>(p, p.x, p.seqlen);
+    const bool near_last = inside && row + end + kLine > last;
 #pragma unroll
     for (int i = 0; i < Inputs::kLines; ++i) {
       const int t = first + i * kLine;
-      inputs.lines[i] = Inputs::Line::fetch(inside && t + kLine > begin && t < end, row + t);
+      inputs.lines[i] =
+          Inputs::Line::fetch(inside && !near_last && t + kLine > begin && t < end, row + t);
+    }
+    if (!near_last) return;
+#pragma unroll
+    for (int i = 0; i < Inputs::kLines; ++i) {
+      const int t = first + i * kLine;
+      if (t + kLine > begin) inputs.lines[i] = load_last_line(row + t, last);
     }
   }
 

@@ -105,10 +105,12 @@ class PackRing {
                                int length) const {
     const T* address = token_address<T>(view, channel_, place) - lead;
     const int skew = skew_of(address), first = place.token - lead - skew;
+    const T* end = end_of<T>(p_, view, length);
     const auto copy = [&](T* to, int i) {
-      const bool wanted = place.token < packing_.length && first + i > -kLine;
-      const int tokens = wanted ? clamp(length - first - i, 0, kLine) : 0;
-      copy_prefix_async(to, address - skew + i, tokens * sizeof(T));
+      const T* line = address - skew + i;
+      const bool wanted = place.token < packing_.length && first + i > -kLine && first + i < length;
+      if (wanted && line + kLine > end) return load_last_line(line, end).store(to);
+      copy_async(to, line, wanted);
     };
 #pragma unroll
     for (int i = 0; i < kTokens; i += kLine) {
