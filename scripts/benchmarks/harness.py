@@ -16,7 +16,8 @@ OURS = "causal_conv"
 ROTATION_BYTES = 256 << 20  # five times an H100's L2
 REPEATS = 11
 GRAPH_CALLS = 12
-SLOW_MICROSECONDS = 2000  # such a call needs few repeats, and would take seconds over them all
+# In microseconds. A long call needs no company in its graph, and a slow one few repeats.
+LONG_CALL, SLOW_CALL = 700, 2000
 
 Call = Callable[[], Tensor | Sequence[Tensor]]
 # Takes one set of inputs, does whatever is not to be timed, and returns the call that is.
@@ -106,15 +107,15 @@ def time_replays(replay: Callable[[], object], count: int) -> float:
 
 def time_graph(calls: Sequence[Call]) -> float:
     """Microseconds a call, in replays of one graph. Results stay alive, so they rotate too."""
-    is_slow = time_replays(calls[0], 1) > SLOW_MICROSECONDS
-    calls = list(calls) * (1 if is_slow else math.ceil(GRAPH_CALLS / len(calls)))
+    estimate = time_replays(calls[0], 1)
+    calls = list(calls) * (1 if estimate > LONG_CALL else math.ceil(GRAPH_CALLS / len(calls)))
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:
         results = [call() for call in calls]
     finally:
         graph.capture_end()
-    microseconds = time_replays(graph.replay, 3 if is_slow else REPEATS)
+    microseconds = time_replays(graph.replay, 3 if estimate > SLOW_CALL else REPEATS)
     del results
     return microseconds / len(calls)
 
