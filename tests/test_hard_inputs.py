@@ -274,6 +274,25 @@ def test_a_bad_value_stays_in_its_window(device, layout, gated, width, dilation,
         assert_same_bits(dweight[torch.arange(8) != 3], clean[2][torch.arange(8) != 3])
 
 
+@pytest.mark.parametrize("layout", ["channel_first", "mamba", "time_slice", "channel_last"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("width", "dilation"), [(4, 1), (8, 1), (3, 2), (12, 1)])
+def test_a_bad_channel_reaches_no_gradient_of_its_neighbours(
+    device, layout, dtype, width, dilation
+):
+    """Rows that end within a pack share it with the next channel."""
+    weight = randn(8, width, dtype=dtype, device=device)
+    for seqlen in [*range(17, 25), 255]:
+        x = randn(2, 8, seqlen, dtype=dtype, device=device, layout=layout)
+        bad = seqlen // 2 % 2
+        x[:, bad::2] = NAN
+        y, dx, dweight = gradients(
+            causal_conv1d_fn, [x, weight], x, activation="silu", dilation=dilation
+        )
+        for result in (y.transpose(0, 1), dx.transpose(0, 1), dweight):
+            assert result[1 - bad :: 2].isfinite().all()
+
+
 @pytest.mark.parametrize("seqlen", [1, 3, 40])
 @pytest.mark.parametrize("width", [4, 9])
 @pytest.mark.parametrize(

@@ -106,13 +106,13 @@ struct RowPacking {
     return {short_rows ? inner : outer, short_rows ? outer : inner, warp < jobs};
   }
 
-  // Beyond the channel's last pack, the place lies beyond its row.
+  // Beyond the channel's last pack, the place and its whole window lie beyond the row.
   template <int kTokens>
   CC_DEVICE Place place(int channel, int index) const {
     const auto [row, pack] = packs_per_row.divide(index);
     const uint32_t start = row * batch_stride + channel * channel_stride;
     const int token = pack * kTokens - static_cast<int>(start % kTokens);
-    return {row, index < packs_per_channel ? token : length};
+    return {row, index < packs_per_channel ? token : length + kTokens};
   }
 };
 
@@ -213,8 +213,7 @@ struct SkewedWindow {
     const bool inside = place.token < p.out_len && begin < end;
     inputs.skew = skew_of(row + newest);
     const int first = newest - kTokens - inputs.skew;
-    const T* last = end_of<T>(p, p.x, p.seqlen);
-    const bool near_last = inside && row + end + kLine > last;
+    const bool near_last = inside && row + end + kLine > end_of<T>(p, p.x, p.seqlen);
 #pragma unroll
     for (int i = 0; i < Inputs::kLines; ++i) {
       const int t = first + i * kLine;
@@ -222,10 +221,13 @@ struct SkewedWindow {
           Inputs::Line::fetch(inside && !near_last && t + kLine > begin && t < end, row + t);
     }
     if (!near_last) return;
+    // The tensor's last line may be no whole one.
 #pragma unroll
     for (int i = 0; i < Inputs::kLines; ++i) {
-      const int t = first + i * kLine;
-      if (t + kLine > begin) inputs.lines[i] = load_last_line(row + t, last);
+      inputs.lines[i] = Inputs::Line::gather([&](int j) {
+        const int t = first + i * kLine + j;
+        return begin <= t && t < end ? row[t] : T{};
+      });
     }
   }
 

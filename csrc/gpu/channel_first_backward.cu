@@ -19,7 +19,8 @@ constexpr int resident_blocks() {
 }
 
 // A warp's packs in flight, in shared memory rather than in registers. A stage has, for each
-// tensor, the pack before the warp's first and then the 32 of its lanes; then their places.
+// tensor, the pack before the warp's first and then the 32 of its lanes; then their places
+// and skews.
 //
 // In a skewed call a lane copies from the start of the line that its pack starts in. The rest of
 // the pack is in the next lane's copy, or in a spill where that lane is not on this row.
@@ -44,8 +45,11 @@ class PackRing {
 
   CC_DEVICE void request(const Place& place) {
     if constexpr (kSkewed) {
-      request_lines(kX, p_.x, place, 0, p_.seqlen);
-      request_lines(kDy, g_.dy, place, p_.lead(), p_.out_len);
+      const T* x = token_address<T>(p_.x, channel_, place);
+      const T* dy = token_address<T>(g_.dy, channel_, place) - p_.lead();
+      const uint32_t x_skew = skew_of(x), dy_skew = skew_of(dy);
+      request_lines(place, x, dy);
+      store_vector(slot(kRuns) + kLine / 2, uint2{x_skew, dy_skew});
     } else {
       request_packs(place);
     }
@@ -60,8 +64,9 @@ class PackRing {
     await_copies<kStages - 1>();
     sync_warp();
     if constexpr (kSkewed) {
-      window.inputs = take_lines<2 * kTokens>(kX, p_.x, place, 0);
-      dy = take_lines<kTokens>(kDy, g_.dy, place, p_.lead()).get();
+      const uint2 skews = load_vector<uint2>(slot(kRuns) + kLine / 2);
+      window.inputs = take_lines<2 * kTokens>(kX, place, skews.x);
+      dy = take_lines<kTokens>(kDy, place, skews.y).get();
     } else {
       const auto own = [&](Run run) { return Tokens::load(slot(run)); };
       const auto before = [&](Run run) {
@@ -100,32 +105,43 @@ class PackRing {
     }
   }
 
-  // The tensor's rows have `length` tokens, and start `lead` after x's.
-  CC_DEVICE void request_lines(Run run, const View& view, const Place& place, int lead,
-                               int length) const {
-    const T* address = token_address<T>(view, channel_, place) - lead;
-    const int skew = skew_of(address), first = place.token - lead - skew;
-    const T* end = end_of<T>(p_, view, length);
-    const auto copy = [&](T* to, int i) {
-      const T* line = address - skew + i;
-      const bool wanted = place.token < packing_.length && first + i > -kLine && first + i < length;
-      if (wanted && line + kLine > end) return load_last_line(line, end).store(to);
-      copy_async(to, line, wanted);
-    };
+  // `x` and `dy` point at the place's first input and output.
+  CC_DEVICE void request_lines(const Place& place, const T* x, const T* dy) const {
+    const T *x_end = end_of<T>(p_, p_.x, p_.seqlen), *dy_end = end_of<T>(p_, g_.dy, p_.out_len);
+    const bool inside = place.token < packing_.length;
+    const auto for_each_line = [&](auto copy) CC_INLINED {
+      const auto line = [&](Run run, T* to, int i, bool wanted) CC_INLINED {
+        const T* address = run == kX ? x : dy;
+        const int offset = i - skew_of(address), length = run == kX ? p_.seqlen : p_.out_len;
+        const int last = place.token - (run == kX ? 0 : p_.lead()) + offset + kLine - 1;
+        const bool in_row = static_cast<unsigned>(last) < static_cast<unsigned>(length + kLine - 1);
+        copy(to, address + offset, wanted & in_row, run == kX ? x_end : dy_end);
+      };
 #pragma unroll
-    for (int i = 0; i < kTokens; i += kLine) {
-      copy(slot(run) + i, i);
-      if (run == kX && lane_index() == 0) copy(slot(run) + i - kTokens, i - kTokens);
+      for (int i = 0; i < kTokens; i += kLine) {
+        line(kX, slot(kX) + i, i, inside);
+        line(kDy, slot(kDy) + i, i, inside);
+        if (lane_index() == 0) line(kX, slot(kX) + i - kTokens, i - kTokens, inside);
+      }
+      line(kX, slot(spill_of(kX)), kTokens, inside & spills(place));
+      line(kDy, slot(spill_of(kDy)), kTokens, inside & spills(place));
+    };
+    if (!inside || (x + kTokens + kLine <= x_end && dy + kTokens + kLine <= dy_end)) {
+      return for_each_line(
+          [](T* to, const T* from, bool wanted, const T*) { copy_async(to, from, wanted); });
     }
-    if (spills(place)) copy(slot(spill_of(run)), kTokens);
+    // A tensor's last line may be no whole one.
+    for_each_line([](T* to, const T* from, bool wanted, const T* end) {
+#pragma unroll 1
+      for (int i = 0; i < kLine; ++i) to[i] = wanted && from + i < end ? from[i] : T{};
+    });
   }
 
   // The `N` tokens that end with the lane's pack.
   template <int N>
-  CC_DEVICE UnalignedPack<T, N> take_lines(Run run, const View& view, const Place& place,
-                                           int lead) const {
+  CC_DEVICE UnalignedPack<T, N> take_lines(Run run, const Place& place, int skew) const {
     UnalignedPack<T, N> pack;
-    pack.skew = skew_of(token_address<T>(view, channel_, place) - lead);
+    pack.skew = skew;
 #pragma unroll
     for (int i = 0; i < pack.kLines; ++i) {
       const bool spilled = i + 1 == pack.kLines && spills(place);

@@ -15,12 +15,6 @@ CC_DEVICE int skew_of(const T* address) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(address) % 16 / sizeof(T));
 }
 
-// A line within which a tensor may end, element by element. Beyond `end` it has zeros.
-template <class T>
-CC_DEVICE Pack<T, kLineElements<T>> load_last_line(const T* line, const T* end) {
-  return Pack<T, kLineElements<T>>::gather([&](int i) { return line + i < end ? line[i] : T{}; });
-}
-
 template <class T, int N>
 struct UnalignedPack {
   static constexpr int kLines = N / kLineElements<T> + 1;
