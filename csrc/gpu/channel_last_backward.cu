@@ -254,7 +254,7 @@ __global__ void CC_BOUNDS(kThreads, kGated ? 3 : 4)
 // Long tiles spend least on their halo and their sums; short ones fill the GPU on a small input.
 int choose_tile_steps(const Conv1dParams& p, int taps, int channels) {
   const int64_t steps = int64_t{p.batch} * walk_length(p) * (p.dim / channels);
-  return steps >= 1 << 23 ? (taps == 4 ? 64 : 128) : steps >= 1 << 20 ? 32 : 16;
+  return taps * (steps >= 1 << 23 ? 16 : steps >= 1 << 20 ? 8 : 4);
 }
 
 }  // namespace

@@ -34,7 +34,7 @@ __global__ void CC_BOUNDS(Team::kThreads, Team::kBlocks)
 
 template <class Team>
 void launch_forward(const Conv1dParams& p, Sink sink, Context& context) {
-  const int teams = Team::kAlongTime ? 1 << 15 : 1 << 11;
+  const int teams = Team::kAlongTime ? 1 << 15 : 1 << 12;
   const WidePlan plan = plan_wide<Team>(p, Direction::kForward, teams, context);
   Source source = inputs_of(p);
   source.values.fit(p.seqlen, p, plan.timeline, Team::kAlongTime);
