@@ -24,6 +24,7 @@ def calls_in(layout):
         yield Prefill(layout=layout, width=width, dim=7, batch=1, seqlen=263)
         yield Prefill(layout=layout, width=width, residual=True, **DOCUMENTS, **STATES)
         yield Update(layout=layout, width=width, **POOL, **SLOTS)
+    yield Prefill(layout=layout, seqlen=264)
     yield Prefill(layout=layout, dilation=3, **STATES)
     yield Prefill(layout=layout, dtype=FP64, **STATES)
     yield Update(layout=CL, state_layout=layout)

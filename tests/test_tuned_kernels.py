@@ -39,12 +39,19 @@ def both_ways(family):
     return f"{family}_forward", f"{family}_backward"
 
 
+def is_flat(call):
+    odd_rows = 16 <= call.seqlen < 4096 and call.seqlen * call.dtype.itemsize % 16
+    return odd_rows and 2 <= call.width <= 4 and not call.gated and not call.residual
+
+
 def check_layout(call, device):
     forward, backward = both_ways(FAMILY_OF_LAYOUT[call.layout])
     if call.layout == "time_slice" and call.gated:
         forward, backward = both_ways("unaligned")
     elif call.layout == "time_slice" and call.residual:
         forward = "unaligned_forward"
+    elif call.layout == "channel_first" and is_flat(call):
+        forward = "flat_forward"
     check(call, device, forward, backward)
 
 
@@ -173,7 +180,8 @@ def test_long_chunks_take_the_prefill_kernel(device, state_layout, fusion):
 
 @pytest.mark.parametrize("layout", ["channel_last", "channel_first"])
 def test_fp32_weights_keep_the_tuned_kernels(device, layout):
-    check(Prefill(layout=layout, weight_dtype=torch.float32), device, *both_ways(layout))
+    for seqlen in (37, 40):
+        check_layout(Prefill(layout=layout, seqlen=seqlen, weight_dtype=torch.float32), device)
 
 
 @pytest.mark.parametrize("layout", ["channel_last", "channel_first"])

@@ -63,6 +63,7 @@ bool channel_first_serves(const Conv1dParams& p, const Conv1dGrads& g) {
 }
 
 void channel_first_forward(const Conv1dParams& p, Context& context) {
+  if (flat_serves(p)) return flat_forward(p, context);
   const RowPacking packing(p, {}, kSteps);
   const auto run = [&](const char* name, auto kernel) {
     launch(context, name, kernel, packing.grid(kThreads), p, packing);

@@ -21,6 +21,10 @@ void channel_first_forward(const Conv1dParams& p, Context& context);
 PartialSums<float> channel_first_backward(const Conv1dParams& p, const Conv1dGrads& g,
                                           int spare_parts, Context& context);
 
+// Of the calls that channel_first_forward is given, those on contiguous tensors with odd rows.
+bool flat_serves(const Conv1dParams& p);
+void flat_forward(const Conv1dParams& p, Context& context);
+
 // Widths up to 8 on the other channel-first rows.
 bool unaligned_serves(const Conv1dParams& p, const Conv1dGrads& g);
 void unaligned_forward(const Conv1dParams& p, Context& context);
