@@ -25,6 +25,7 @@ def torch_prefill(x: Tensor, weight: Tensor, bias: Tensor, activation: str) -> T
 
 
 def torch_decode(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
+    """By a product and a sum, because F.conv1d over the window takes several times as long."""
     state.copy_(torch.cat([state[..., 1:], x[..., None]], dim=2))
     return F.silu((state * weight).sum(2) + bias)
 

@@ -74,12 +74,8 @@ def pinned_conv(module: TorchConv, x: Tensor) -> Tensor:
             "causal_conv: module must be a torch.nn.Conv1d, Conv2d or Conv3d, "
             f"got {type(module).__name__}"
         )
-    rank, weight, bias, padding = (
-        len(module.kernel_size),
-        module.weight,
-        module.bias,
-        module.padding,
-    )
+    rank, weight, bias = len(module.kernel_size), module.weight, module.bias
+    padding = module.padding
     if module.padding_mode != "zeros":
         x, padding = _pad(module, x), (0,)
     return _convolve(rank, x, weight, bias, module.stride, padding, module.dilation, module.groups)

@@ -85,14 +85,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     backward = None if "conv_state" in arguments else _backward_kernels(fn, arguments)
 
     def join(names: list[str]) -> str:
-        if on_reference:
-            return (
-                "none"
-                if first is not None and first.is_meta
-                else "torch"
-                if on_torch
-                else "reference"
-            )
+        if first is not None and on_reference and not first.is_meta:
+            return "torch" if on_torch else "reference"
         return " + ".join(names) or "none"
 
     return Explanation(

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 from guards import guarded_allocations
-from support import assert_within_bound, kernels_run, randn, to_numpy
+from support import assert_within_bound, kernels_run, randn, to_numpy, with_gradients
 
 import causal_conv
 
@@ -37,12 +37,6 @@ def tf32(allowed):
         yield
     finally:
         switch.fp32_precision = before
-
-
-def with_gradients(function, tensors, dy):
-    leaves = [None if t is None else t.detach().requires_grad_() for t in tensors]
-    y = function(*leaves)
-    return [y, *torch.autograd.grad(y, [t for t in leaves if t is not None], dy)]
 
 
 @dataclass

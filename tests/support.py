@@ -95,6 +95,18 @@ def assert_same_bits(a, b):
     assert torch.equal(a.detach().view(integer), b.detach().view(integer))
 
 
+def with_gradients(function, tensors, dy=None, **keywords):
+    """The result, then the gradient of each tensor that is not None. `dy` is ones by default."""
+    leaves = [None if tensor is None else tensor.detach().requires_grad_() for tensor in tensors]
+    y = function(*leaves, **keywords)
+    given = [leaf for leaf in leaves if leaf is not None]
+    return y, *torch.autograd.grad(y, given, torch.ones_like(y) if dy is None else dy)
+
+
+def both_ways(family):
+    return f"{family}_forward", f"{family}_backward"
+
+
 def runs_gpu_kernels(device):
     return EMULATED or device != "cpu"
 

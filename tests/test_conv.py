@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from conv_calls import Conv, arrange, tf32, with_gradients
-from support import EMULATED, assert_same_bits, kernels_run, randn, runs_gpu_kernels
+from conv_calls import Conv, arrange, tf32
+from support import EMULATED, assert_same_bits, kernels_run, randn, runs_gpu_kernels, with_gradients
 
 import causal_conv
 from causal_conv import conv1d, conv2d, conv3d, explain, patch, pinned_conv

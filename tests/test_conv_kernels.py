@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conv_calls import Conv, tf32, with_gradients
-from support import EMULATED, TUNED_DTYPES, assert_same_bits, kernels_run
+from conv_calls import Conv, tf32
+from support import EMULATED, TUNED_DTYPES, assert_same_bits, kernels_run, with_gradients
 
 import causal_conv
 
@@ -78,7 +78,7 @@ def test_depthwise_1d_runs_on_the_1d_kernels(gpu_kernels, layout, width, padding
     call = Conv((2, 8, 200), 8, (width,), 1, padding, dilation, groups=8, layout=layout)
     kernels = call.check(gpu_kernels)
     assert not any(name.startswith(("direct", "gemm", "plain_conv")) for name in kernels)
-    assert "plain_forward" not in kernels or width > 8
+    assert "plain_forward" not in kernels or (width > 8 and padding >= width)
 
 
 @every_dtype

@@ -13,7 +13,7 @@ from calls import Prefill, Update
 from head_calls import FILTER_ORDERS, HeadCall
 from hypothesis import given, settings
 from strategies import prefills, updates
-from support import DTYPES, TUNED_DTYPES, assert_same_bits, lay_out, randn
+from support import DTYPES, TUNED_DTYPES, assert_same_bits, both_ways, lay_out, randn
 
 import causal_conv
 from causal_conv import causal_conv1d_fn, causal_conv1d_update
@@ -51,10 +51,6 @@ def check(call, isa, *expected):
     build = "fp64" if call.dtype == torch.float64 else isa
     assert all(kernel.startswith(f"{build}_") for kernel in kernels)
     assert {f"{build}_{kernel}" for kernel in expected} <= kernels
-
-
-def both_ways(family):
-    return f"{family}_forward", f"{family}_backward"
 
 
 @settings(max_examples=100)

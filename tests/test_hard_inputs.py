@@ -3,18 +3,12 @@
 import pytest
 import torch
 from calls import Prefill, Update
-from support import assert_same_bits, randn, runs_gpu_kernels
+from support import assert_same_bits, randn, runs_gpu_kernels, with_gradients
 
 from causal_conv import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn
 
 NAN = torch.nan
 each_layout = pytest.mark.parametrize("layout", ["channel_last", "channel_first"])
-
-
-def gradients(function, tensors, dy=None, **keywords):
-    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-    y = function(*leaves, **keywords)
-    return y, *torch.autograd.grad(y, leaves, torch.ones_like(y) if dy is None else dy)
 
 
 @each_layout
@@ -46,8 +40,8 @@ def test_more_than_65535_of_anything(device, layout, shape):
         return sum(weight[:, k, None] * padded[..., k : k + shape[2]] for k in range(4))
 
     dy = torch.randn_like(x)
-    expected = gradients(shifted_sum, [x.double(), weight.double()], dy.double())
-    for got, exact in zip(gradients(causal_conv1d_fn, [x, weight], dy), expected, strict=True):
+    expected = with_gradients(shifted_sum, [x.double(), weight.double()], dy.double())
+    for got, exact in zip(with_gradients(causal_conv1d_fn, [x, weight], dy), expected, strict=True):
         torch.testing.assert_close(
             got.double(), exact, rtol=1e-5, atol=1e-5 * exact.abs().max().item()
         )
@@ -68,7 +62,7 @@ def test_offsets_beyond_32_bits(device, strides):
     # On the CPU the pages in between are never touched, so they cost nothing.
     x = torch.empty_strided((2, 8, 8), strides, dtype=torch.bfloat16, device=device).normal_()
     weight = randn(8, 4, dtype=torch.bfloat16, device=device)
-    far, near = (gradients(causal_conv1d_fn, [given, weight]) for given in (x, x.contiguous()))
+    far, near = (with_gradients(causal_conv1d_fn, [given, weight]) for given in (x, x.contiguous()))
     assert_same_bits(far[0], near[0])
     torch.testing.assert_close(far[1:], near[1:])
 
@@ -84,8 +78,8 @@ def test_more_than_2_to_the_32_elements(gpu, layout):
     x = torch.empty_strided((batch, 256, 4099), row.stride(), dtype=row.dtype, device=gpu).copy_(
         row
     )
-    y, dx, dweight = gradients(causal_conv1d_fn, [x, weight], x, activation="silu")
-    expected = gradients(causal_conv1d_fn, [row, weight], row, activation="silu")
+    y, dx, dweight = with_gradients(causal_conv1d_fn, [x, weight], x, activation="silu")
+    expected = with_gradients(causal_conv1d_fn, [row, weight], row, activation="silu")
     for index in (0, batch // 2, batch - 1):
         assert_same_bits(y[index], expected[0][0])
         torch.testing.assert_close(dx[index], expected[1][0])
@@ -136,7 +130,7 @@ def test_training_through_short_chunks(device, layout, chunk):
 
     dy = randn(2, 8, 9, device=device)
     torch.testing.assert_close(
-        gradients(run, tensors, dy, size=chunk), gradients(run, tensors, dy, size=6)
+        with_gradients(run, tensors, dy, size=chunk), with_gradients(run, tensors, dy, size=6)
     )
 
 
@@ -150,7 +144,7 @@ def test_incoming_gradients_of_any_strides(device, layout):
     ):
         dense = torch.empty_like(tensors[0]).copy_(dy)
         torch.testing.assert_close(
-            *(gradients(causal_conv1d_fn, tensors, g, activation="silu") for g in (dy, dense))
+            *(with_gradients(causal_conv1d_fn, tensors, g, activation="silu") for g in (dy, dense))
         )
 
 
@@ -158,8 +152,8 @@ def test_incoming_gradients_of_any_strides(device, layout):
 def test_inputs_of_stride_zero(device, axis):
     x = randn(3, 8, 20, device=device).narrow(axis, 0, 1).expand(3, 8, 20)
     tensors = [x, randn(1, 4, device=device).expand(8, 4), randn(1, device=device).expand(8)]
-    expected = gradients(causal_conv1d_fn, [tensor.contiguous() for tensor in tensors])
-    torch.testing.assert_close(gradients(causal_conv1d_fn, tensors), expected)
+    expected = with_gradients(causal_conv1d_fn, [tensor.contiguous() for tensor in tensors])
+    torch.testing.assert_close(with_gradients(causal_conv1d_fn, tensors), expected)
 
 
 @each_layout
@@ -260,9 +254,9 @@ def test_a_bad_value_stays_in_its_window(device, layout, gated, width, dilation,
     weight = randn(8, width, device=device)
     for t in (0, 31, 32, 76):
         x = randn(3, 24 if gated else 8, 77, dtype=torch.bfloat16, device=device, layout=layout)
-        clean = gradients(function, [x, weight], **keywords)
+        clean = with_gradients(function, [x, weight], **keywords)
         x[1, 3, t] = poison
-        y, dx, dweight = gradients(function, [x, weight], **keywords)
+        y, dx, dweight = with_gradients(function, [x, weight], **keywords)
         reach = torch.zeros_like(y, dtype=torch.bool)
         reach[1, 3, t : t + width * dilation : dilation] = True
         assert not y[reach].isfinite().any()
@@ -286,7 +280,7 @@ def test_a_bad_channel_reaches_no_gradient_of_its_neighbours(
         x = randn(2, 8, seqlen, dtype=dtype, device=device, layout=layout)
         bad = seqlen // 2 % 2
         x[:, bad::2] = NAN
-        y, dx, dweight = gradients(
+        y, dx, dweight = with_gradients(
             causal_conv1d_fn, [x, weight], x, activation="silu", dilation=dilation
         )
         for result in (y.transpose(0, 1), dx.transpose(0, 1), dweight):
@@ -339,6 +333,6 @@ def test_wild_boundaries_stay_in_bounds(gpu_kernels, layout, width, boundaries):
     )
     cu_seqlens = torch.tensor(boundaries, device=gpu_kernels)
     causal_conv1d_update(x, pools[1:4], weight, cu_seqlens=cu_seqlens, out=memory[1:2])
-    gradients(causal_conv1d_fn, [x, weight], cu_seqlens=cu_seqlens, initial_states=pools[1:4])
+    with_gradients(causal_conv1d_fn, [x, weight], cu_seqlens=cu_seqlens, initial_states=pools[1:4])
     assert_same_bits(memory[::2], before[0][::2])
     assert_same_bits(pools[::4], before[1][::4])

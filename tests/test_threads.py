@@ -7,17 +7,11 @@ from threading import Barrier
 
 import pytest
 import torch
-from support import assert_same_bits, randn
+from support import assert_same_bits, randn, with_gradients
 
 import causal_conv
 
 pytestmark = pytest.mark.not_emulated
-
-
-def training_step(function, *tensors):
-    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-    y = function(*leaves)
-    return y, *torch.autograd.grad(y, leaves, y.detach())
 
 
 def serving_step(x, pool, weight, cu_seqlens):
@@ -42,7 +36,7 @@ def jobs_on(device):
         trained.append((causal_conv.conv2d, image, values(48, 32, 3, 3)))
         trained.append((partial(causal_conv.conv2d, groups=32), image, values(32, 1, 3, 3)))
     serve = partial(serving_step, last, values(3, 64, 4), values(64, 4), boundaries)
-    return [serve, *(partial(training_step, *arguments) for arguments in trained)]
+    return [serve, *(partial(with_gradients, function, tensors) for function, *tensors in trained)]
 
 
 def test_several_threads_and_streams_at_once(device):

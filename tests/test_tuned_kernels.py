@@ -6,7 +6,7 @@ The CPU takes the same calls, with no claim about its kernels.
 import pytest
 import torch
 from calls import Prefill, Update
-from support import TUNED_DTYPES, runs_gpu_kernels
+from support import TUNED_DTYPES, both_ways, runs_gpu_kernels
 
 FUSIONS = {
     "plain": {},
@@ -33,10 +33,6 @@ def check(call, device, *expected):
     assert kernels
     if runs_gpu_kernels(device):
         assert set(expected) <= set(kernels)
-
-
-def both_ways(family):
-    return f"{family}_forward", f"{family}_backward"
 
 
 def is_flat(call):

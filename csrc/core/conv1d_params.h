@@ -1,8 +1,10 @@
 // The one 1-D operation, and the only thing that the op layer hands to its kernels:
 //
-//   u          = x, or in_gate * x rounded to x's dtype
-//   z[b, c, t] = bias[c] + sum_k weight[c / channels_per_filter, k] * u[b, c, t + k * dilation -
-//   pad_left] y          = activation(z), then * out_gate or + residual
+//   u = x, or in_gate * x rounded to x's dtype
+//   z[b, c, t] = bias[c] + sum_k weight[f, k] * u[b, c, t + k * dilation - pad_left]
+//   y = activation(z), then * out_gate or + residual
+//
+// Channel c has filter f = c / channels_per_filter.
 #pragma once
 
 #include "core/activation.h"

@@ -54,32 +54,29 @@ struct Formula {
     return z;
   }
 
-  CC_INLINE Real output(const Sequence& s, int c, int64_t t) const {
-    const Sequence::Kind kind = token_kind(p, s, t);
-    if (kind != Sequence::kLive) return kind == Sequence::kPadding ? 0 : __builtin_nanf("");
-    const Real y = activate<Math>(p.activation, preactivation(s, c, t));
+  // The output of a live token, from its pre-activation.
+  CC_INLINE Real finish(const Sequence& s, int c, int64_t t, Real z) const {
+    const Real y = activate<Math>(p.activation, z);
     if (p.gated()) return y * load(p.out_gate, s.row, c, t);
     return p.residual ? y + load(p.residual, s.row, c, t) : y;
   }
 
-  // Whether the input at `t` is carried into the final state.
-  CC_INLINE bool survives(const Sequence& s, int64_t t) const {
-    return s.length() == 0 || same_document(p, s, t, s.end - 1);
+  CC_INLINE Real output(const Sequence& s, int c, int64_t t) const {
+    const Sequence::Kind kind = token_kind(p, s, t);
+    if (kind != Sequence::kLive) return kind == Sequence::kPadding ? 0 : __builtin_nanf("");
+    return finish(s, c, t, preactivation(s, c, t));
   }
 
   // Writes one channel of the final state, which may be the very columns that it reads.
   CC_INLINE void store_state(const Sequence& s, int c) const {
-    if (s.write_slot < 0) return;
     const States& states = p.states;
-    const bool ring_in_place = states.ring_counts && s.read_slot == s.write_slot;
-    const int count = ring_in_place ? lesser(s.length(), states.final_len) : states.final_len;
-    // Columns move to the right when more are rolled back than appended: then start at the newest.
-    const bool newest_first = s.length() < states.initial_len - s.next_column;
+    const int count = columns_to_store(states, s);
+    const bool newest_first = columns_move_right(states, s);
     for (int i = 0; i < count; ++i) {
       const int age = newest_first ? i + 1 : count - i;
       const int64_t t = int64_t{s.end} - age;
       // As a double, an old column of any dtype moves unchanged.
-      const double value = survives(s, t) ? input<double>(s, c, t) : 0;
+      const double value = survives(p, s, t) ? input<double>(s, c, t) : 0;
       store_any<Math>(states.final, s.write_slot, c, final_column(states, s, age), value);
     }
   }

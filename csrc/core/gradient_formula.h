@@ -38,7 +38,7 @@ struct GradientFormula {
       }
     }
     const int64_t column = from - s.end + p.states.final_len;
-    if (g.dfinal && column >= 0 && forward.survives(s, from)) {
+    if (g.dfinal && column >= 0 && survives(p, s, from)) {
       sum += Forward::load(g.dfinal, s.index, c, column);
     }
     return sum;

@@ -103,6 +103,31 @@ CC_INLINE int final_column(const States& states, const Sequence& s, int age) {
   return column < 0 ? column + states.final_len : column;
 }
 
+// Whether the input at `t` is carried into the final state.
+CC_INLINE bool survives(const Conv1dParams& p, const Sequence& s, int64_t t) {
+  return s.length() == 0 || same_document(p, s, t, s.end - 1);
+}
+
+// How many of the newest inputs go into the final state. A ring keeps its older ones where they
+// are.
+CC_INLINE int columns_to_store(const States& states, const Sequence& s) {
+  if (s.write_slot < 0) return 0;
+  const bool ring_in_place = states.ring_counts && s.read_slot == s.write_slot;
+  return ring_in_place ? lesser(s.length(), states.final_len) : states.final_len;
+}
+
+// Columns move to the right when more are rolled back than appended: a copy in place must then
+// start at the newest.
+CC_INLINE bool columns_move_right(const States& states, const Sequence& s) {
+  return s.length() < states.initial_len - s.next_column;
+}
+
+// With one token a sequence, `y` may be `x`. One kernel must then store the state, and `y` after
+// it.
+CC_INLINE bool is_single_step(const Conv1dParams& p) {
+  return p.states.final && p.seqlen == 1 && !p.cu_seqlens;
+}
+
 // How many of a sequence's first tokens read its initial state. Tuned kernels leave these heads
 // to the kernels that know about states.
 CC_INLINE int head_length(const Conv1dParams& p) {

@@ -58,13 +58,14 @@ void conv1d_forward(const Conv1dParams& p, Context& context) {
   const Kernels& kernels = kernels_for(p.x.dtype);
   const Plan plan = plan_tokens(p, p.out_len, 1);
   const double states = state_work(p, p.states.final_len);
-  if (announce(context, kernels, plan, is_step(p) ? "step" : "forward")) {
-    launch(context, kernels, plan, plan.items(), token_work(p, plan) + (is_step(p) ? states : 0),
+  if (announce(context, kernels, plan, is_single_step(p) ? "step" : "forward")) {
+    launch(context, kernels, plan, plan.items(),
+           token_work(p, plan) + (is_single_step(p) ? states : 0),
            [&](const Share& share) { kernels.forward(p, share); });
   }
 
   // A pass of its own, for it may overwrite the columns that the first tokens read.
-  if (!p.states.final || is_step(p)) return;
+  if (!p.states.final || is_single_step(p)) return;
   const Plan columns = make_plan(extent(p, 1), /*along_time=*/false, 0);
   if (announce(context, kernels, columns, "final_states")) {
     launch(context, kernels, columns, p.sequences * columns.blocks, states,

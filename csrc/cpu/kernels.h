@@ -1,8 +1,8 @@
 // The only door between baseline code and the builds of simd/kernels.cpp.
 #pragma once
 
-#include "core/conv1d_params.h"
 #include "core/dynamic_params.h"
+#include "core/sequence.h"
 #include "cpu/plan.h"
 
 namespace causal_conv::cpu {
@@ -11,6 +11,7 @@ struct Kernels {
   const char* name;
   int real_size;  // bytes of the type that arithmetic is done in
 
+  // In a single step it stores the states too.
   void (*forward)(const Conv1dParams&, const Share&);
   // Leaves each span's filter gradient in `partial_sums`: (span, tap, channel), the bias's last.
   void (*backward)(const Conv1dParams&, const Conv1dGrads&, void* partial_sums, const Share&);
@@ -23,11 +24,6 @@ struct Kernels {
   void (*dynamic_backward)(const DynamicParams&, const DynamicGrads&, void* partial_sums,
                            const Share&);
 };
-
-// With one token a sequence, `y` may be `x`. Then `forward` stores each state itself, before `y`.
-CC_INLINE bool is_step(const Conv1dParams& p) {
-  return p.states.final && p.seqlen == 1 && !p.cu_seqlens;
-}
 
 // clang-format off
 namespace baseline { extern const Kernels kKernels; }  // SSE2, NEON, or what the compiler targets

@@ -25,7 +25,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
   Pack<T, kTokens> sides[kSteps]{};
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    const int index = (stretch * kSteps + step) * kWarp + threadIdx.x % kWarp;
+    const int index = (stretch * kSteps + step) * kWarp + lane_index();
     const auto place = places[step] = packing.place<kTokens>(channel, index);
     windows[step].load(p, channel, place);
     if constexpr (kFusion != Fusion::kNone) {

@@ -21,8 +21,7 @@ CC_INLINE int walk_length(const Conv1dParams& p) {
 }
 
 // One thread's walk along its tile. Each step recomputes one pre-activation, and scatters its
-// gradient to the taps and to the inputs of the window. The oldest of those inputs is then
-// complete.
+// gradient to the taps and to the inputs of the window. That completes the window's oldest input.
 template <class T, int kTaps, int kChannels, bool kGated>
 class Walk {
  public:
@@ -199,7 +198,7 @@ __global__ void CC_BOUNDS(kThreads, kGated ? 3 : 4)
                     CC_PARAM Divisor columns, CC_PARAM TapMasks masks,
                     CC_PARAM PartialSums<float> sums) {
   constexpr int kBlockChannels = kWarp * kChannels, kSumsPerWarp = (kTaps + 1) * kBlockChannels;
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  const int lane = lane_index(), warp = threadIdx.x / kWarp;
   const auto [part, column] = columns.divide(blockIdx.x);
   const int first_channel = column * kBlockChannels, channel = first_channel + lane * kChannels;
   const int tiles = static_cast<int>(lesser<int64_t>(kWarps, tiling.tiles - part * kWarps));
@@ -271,7 +270,7 @@ PartialSums<float> channel_last_backward(const Conv1dParams& p, const Conv1dGrad
           const TapMasks masks = build_tap_masks(p, tiling.phases.value(), context);
           const Divisor columns(ceil_div(p.dim, kWarp * channels.value));
           const int64_t parts = ceil_div(tiling.tiles, kWarps);
-          sums = PartialSums<float>::allocate(p, parts + spare_parts, context);
+          sums = PartialSums<float>::allocate(parts + spare_parts, p.width, p.dim, context);
           const int shared_bytes = Walk<T, taps.value, channels.value, gated.value>::kRingBytes +
                                    kThreads * (taps.value + 1) * channels.value * sizeof(float);
           launch(context, "channel_last_backward",

@@ -61,7 +61,7 @@ void conv1d_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& conte
   if (!family) return plain_backward(p, g, context);
   const PartialSums<float> sums = family->backward(p, g, plain_edge_parts(p), context);
   plain_edges_backward(p, g, sums, context);
-  reduce_partial_sums(p, g, sums, context);
+  sums.reduce(g.dweight, g.dbias, p.channels_per_filter, context);
 }
 
 }  // namespace causal_conv::gpu

@@ -1,6 +1,7 @@
 // The kernel families of the 1-D operation. conv1d.cu chooses among them.
 #pragma once
 
+#include "core/conv1d_params.h"
 #include "gpu/partial_sums.cuh"
 
 namespace causal_conv::gpu {

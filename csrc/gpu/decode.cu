@@ -32,8 +32,8 @@ struct DecodeParams {
   Divisor packs;
   int batch, slots, column_stride;
   Activation activation;
-  Matrix in_gate,
-      side;  // `side` is the output gate if there is an input gate, or else the residual
+  Matrix in_gate;
+  Matrix side;  // the output gate if there is an input gate, or else the residual
   View slot_indices;
 };
 

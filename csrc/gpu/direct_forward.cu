@@ -1,3 +1,4 @@
+#include "gpu/conv_plain.cuh"
 #include "gpu/direct.cuh"
 #include "gpu/grid_stride.cuh"
 
@@ -20,7 +21,7 @@ __global__ void filter_rows_kernel(CC_PARAM ConvParams p, CC_PARAM FilterRows ro
       const int64_t offset =
           p.weight.offset(filter / p.out_channels, filter % p.out_channels, 0, tap / width / height,
                           tap / width % height, tap % width);
-      value = load_any<Math, float>({p.weight.data, 1, 0, 0, p.dtype}, offset, 0, 0);
+      value = load_element<float>(p.dtype, p.weight.data, offset);
     }
     rows.data[index] = value;
   });

@@ -99,22 +99,18 @@ __global__ void CC_BOUNDS(kDirectThreads, V::kBlocks)
 }  // namespace
 
 void direct_weight_gradient(const ConvParams& p, const ConvGrads& g, Context& context) {
-  // To the reduction, a filter of any rank is one long row.
-  Conv1dParams flat;
-  flat.dim = p.filters(), flat.width = static_cast<int>(p.taps());
-  Conv1dGrads targets;
-  targets.dweight = g.dweight, targets.dbias = g.dbias;
   const int threads_wanted = multiprocessors(context) * 2048;
 
   dispatch_element(p.dtype, [&]<class T>(Tag<T>) {
     dispatch_variant<kQuad>(p, g.dy, [&]<class V>(V) {
       const Teams teams(p, g.dy, V::kTaps, V::kOut, threads_wanted);
-      const auto partial = PartialSums<float>::allocate(flat, teams.parts, context);
+      const auto partial = PartialSums<float>::allocate(teams.parts, static_cast<int>(p.taps()),
+                                                        p.filters(), context);
       const int64_t threads = int64_t{teams.threads_per_part()} * teams.parts;
       launch(context, "direct_weight_gradient", weight_gradient_kernel<T, V>,
              {ceil_div(threads, kDirectThreads), kDirectThreads}, p, g.dy, teams, partial,
              packing_of(g.dy, p.axes[kLastAxis].out, V::kOut, p.dtype));
-      reduce_partial_sums(flat, targets, partial, context);
+      partial.reduce(g.dweight, g.dbias, 1, context);
     });
   });
 }

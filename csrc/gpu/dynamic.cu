@@ -1,5 +1,4 @@
-// Chooses the kernels of dynamic convolution. Its own take a thread an element, and any call at
-// all.
+// Chooses the kernels of dynamic convolution. Those here take any call, a thread an element.
 #include "core/backends.h"
 #include "core/dynamic_formula.h"
 #include "gpu/dynamic_tiled.cuh"
@@ -53,21 +52,10 @@ template <class Real>
 PartialSums<Real> plain_dbias(const DynamicParams& p, const View& dy, Context& context) {
   constexpr int kTokensOfPart = 64;
   const Box box{p.batch, p.dim, ceil_div(int64_t{p.out_len}, kTokensOfPart), dy.time_stride != 1};
-  const PartialSums<Real> sums{context.scratch<Real>(box.count()), box.rows * box.positions, 1,
-                               p.dim};
+  const auto sums = PartialSums<Real>::allocate(box.rows * box.positions, 0, p.dim, context);
   launch(context, "plain_dynamic_dbias", dbias_kernel<Real>, grid_for_items(box.count()), p, dy,
          box, sums);
   return sums;
-}
-
-// The bias gradient is that of a filter with no taps.
-template <class Real>
-void reduce_dbias(const PartialSums<Real>& sums, const View& dbias, Context& context) {
-  Conv1dParams no_taps;
-  no_taps.dim = sums.dim;
-  Conv1dGrads destination;
-  destination.dbias = dbias;
-  reduce_partial_sums(no_taps, destination, sums, context);
 }
 
 }  // namespace
@@ -83,11 +71,11 @@ void dynamic_forward(const DynamicParams& p, Context& context) {
 
 void dynamic_backward(const DynamicParams& p, const DynamicGrads& g, Context& context) {
   if (tiled_dynamic_serves(p, g)) {
-    if (g.dbias) reduce_dbias(tiled_dynamic_dbias(p, g.dy, context), g.dbias, context);
+    if (g.dbias) tiled_dynamic_dbias(p, g.dy, context).reduce({}, g.dbias, 1, context);
     return tiled_dynamic_backward(p, g, context);
   }
   dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
-    if (g.dbias) reduce_dbias(plain_dbias<Real>(p, g.dy, context), g.dbias, context);
+    if (g.dbias) plain_dbias<Real>(p, g.dy, context).reduce({}, g.dbias, 1, context);
     const Box tokens{p.batch, p.dim, p.seqlen, p.x.time_stride != 1};
     launch(context, "plain_dynamic_dx", dx_kernel<Real>, grid_for_items(tokens.count()), p, g,
            tokens);

@@ -195,8 +195,7 @@ __global__ void CC_BOUNDS(kThreads, 4)
       if (first + k < 0 || first + k >= p.width) continue;  // not as a zero: 0 * NaN is NaN
 #pragma unroll
       for (int i = 0; i < kTokens; ++i) {
-        const float weight =
-            shuffle(own[i], threadIdx.x % kWarp + (k - at.lane) * kSpacing<kAlongTime>);
+        const float weight = shuffle(own[i], lane_index() + (k - at.lane) * kSpacing<kAlongTime>);
         sums[i] = multiply_add(splat<kChannels>(weight), window[i + k], sums[i]);
       }
     }
@@ -347,7 +346,7 @@ PartialSums<float> tiled_dynamic_dbias(const DynamicParams& p, const View& dy, C
   const Tiling tiling = make_tiling(p, ceil_div(p.out_len, kBiasTiles),
                                     ceil_div(p.channels_per_head, kCrewChannels), 0);
   const int64_t parts = int64_t{p.batch} * tiling.tiles.value();
-  const PartialSums<float> sums{context.scratch<float>(parts * p.dim), parts, 1, p.dim};
+  const auto sums = PartialSums<float>::allocate(parts, 0, p.dim, context);
   dispatch_layout(p, [&]<class T>(Tag<T>, auto along_time) {
     launch(context, "tiled_dynamic_dbias", dbias_kernel<T, along_time.value>, grid_of(tiling), p,
            dy, tiling, sums);

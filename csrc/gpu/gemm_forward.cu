@@ -93,8 +93,8 @@ struct OutputTile {
   CC_DEVICE void store_channels_first(const Product& product, bool packed) const {
     const Panel<T, kWidth> panel{Product::shared()};
     for_each_pair(product, [&](int row, int n, const Pack<T, 2>& pair) {
-      const int below =
-          n * kAtomBytes / sizeof(T);  // the swizzle repeats from fragment to fragment
+      // The swizzle repeats from fragment to fragment.
+      const int below = n * kAtomBytes / sizeof(T);
       panel.at(Product::column(0, 0), row)[below] = pair[0];
       panel.at(Product::column(0, 1), row)[below] = pair[1];
     });

@@ -109,8 +109,7 @@ __global__ void reduce_kernel(CC_PARAM ConvParams p, CC_PARAM ConvGrads g, CC_PA
   });
 }
 
-// A block turns 128 pixels by a line of channels. It reads dy as the unfolded input of a 1x1
-// filter.
+// A block turns 128 pixels by a line of channels. To it, dy is a 1x1 filter's unfolded input.
 template <class T>
 __global__ void CC_BOUNDS(kGemmThreads, 4)
     rows_kernel(CC_PARAM Unfolded<T> dy, T* rows, CC_PARAM Divisor lines, CC_PARAM Divisor groups) {

@@ -107,36 +107,4 @@ CC_DEVICE Matrices<kCount> load_matrices(const void* row) {
   return m;
 }
 
-// The reverse of `load_matrices<4>`. It is one instruction from Hopper on.
-template <bool kTransposed = false>
-CC_DEVICE void store_matrices(void* row, const Matrices<4>& m) {
-#if CC_SM >= 90
-#define CC_STORE(shape)                                                           \
-  asm volatile("stmatrix.sync.aligned.m8n8." shape                                \
-               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),  \
-               "r"(m.words[0]), "r"(m.words[1]), "r"(m.words[2]), "r"(m.words[3]) \
-               : "memory")
-  if constexpr (kTransposed) {
-    CC_STORE("x4.trans");
-  } else {
-    CC_STORE("x4");
-  }
-#undef CC_STORE
-#else
-  const int own_row = lane_index() / 4, column = lane_index() % 4 * 2;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if constexpr (kTransposed) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        store_vector(row_of_lane(row, 8 * i + column + half) + 2 * own_row,
-                     static_cast<uint16_t>(m.words[i] >> 16 * half));
-      }
-    } else {
-      store_vector(row_of_lane(row, 8 * i + own_row) + 2 * column, m.words[i]);
-    }
-  }
-#endif
-}
-
 }  // namespace causal_conv::gpu

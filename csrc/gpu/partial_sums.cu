@@ -27,7 +27,7 @@ CC_DEVICE Real sum_slices(Real value) {
 template <class Real>
 __global__ void reduce_kernel(CC_PARAM PartialSums<Real> sums, CC_PARAM View dweight,
                               CC_PARAM View dbias, int channels_per_filter, unsigned tap_blocks) {
-  const int lane = threadIdx.x % kWarp, slice = threadIdx.x / kWarp, width = sums.taps - 1;
+  const int lane = lane_index(), slice = threadIdx.x / kWarp, width = sums.taps - 1;
   const bool is_bias = blockIdx.x >= tap_blocks;
   const int tap = is_bias ? width : blockIdx.x % width;
   const int64_t group = is_bias ? blockIdx.x - tap_blocks : blockIdx.x / width;
@@ -62,21 +62,20 @@ __global__ void reduce_kernel(CC_PARAM PartialSums<Real> sums, CC_PARAM View dwe
 }  // namespace
 
 template <class Real>
-void reduce_partial_sums(const Conv1dParams& p, const Conv1dGrads& g, const PartialSums<Real>& sums,
-                         Context& context) {
-  const int filters_of_block = is_widely_shared(p.channels_per_filter) ? 1 : kWarp;
-  const int64_t tap_blocks = ceil_div(int64_t{p.filters()}, filters_of_block) * p.width;
-  const int64_t bias_blocks = g.dbias ? ceil_div(int64_t{p.dim}, kWarp) : 0;
+void PartialSums<Real>::reduce(const View& dweight, const View& dbias, int channels_per_filter,
+                               Context& context) const {
+  const int filters_of_block = is_widely_shared(channels_per_filter) ? 1 : kWarp;
+  const int64_t tap_blocks =
+      ceil_div(int64_t{dim} / channels_per_filter, filters_of_block) * (taps - 1);
+  const int64_t bias_blocks = dbias ? ceil_div(int64_t{dim}, kWarp) : 0;
   const int threads =
-      static_cast<int>(clamp<int64_t>(ceil_div(sums.parts, kBatch), 1, kMaxSlices)) * kWarp;
+      static_cast<int>(clamp<int64_t>(ceil_div(parts, kBatch), 1, kMaxSlices)) * kWarp;
   const Grid grid{tap_blocks + bias_blocks, threads, threads * int{sizeof(Real)}};
-  launch(context, "reduce_partial_sums", reduce_kernel<Real>, grid, sums, g.dweight, g.dbias,
-         p.channels_per_filter, static_cast<unsigned>(tap_blocks));
+  launch(context, "reduce_partial_sums", reduce_kernel<Real>, grid, *this, dweight, dbias,
+         channels_per_filter, static_cast<unsigned>(tap_blocks));
 }
 
-template void reduce_partial_sums(const Conv1dParams&, const Conv1dGrads&,
-                                  const PartialSums<float>&, Context&);
-template void reduce_partial_sums(const Conv1dParams&, const Conv1dGrads&,
-                                  const PartialSums<double>&, Context&);
+template void PartialSums<float>::reduce(const View&, const View&, int, Context&) const;
+template void PartialSums<double>::reduce(const View&, const View&, int, Context&) const;
 
 }  // namespace causal_conv::gpu

@@ -2,7 +2,7 @@
 // a call leaves its own sums, and one kernel adds those up.
 #pragma once
 
-#include "core/conv1d_params.h"
+#include "core/view.h"
 #include "gpu/platform.cuh"
 
 namespace causal_conv::gpu {
@@ -14,9 +14,14 @@ struct PartialSums {
   int64_t parts;
   int taps, dim;
 
-  static PartialSums allocate(const Conv1dParams& p, int64_t parts, Context& context) {
-    return {context.scratch<Real>(parts * (p.width + 1) * p.dim), parts, p.width + 1, p.dim};
+  // `width` counts a filter's taps along all its axes, and is 0 where there is only a bias.
+  static PartialSums allocate(int64_t parts, int width, int dim, Context& context) {
+    return {context.scratch<Real>(parts * (width + 1) * dim), parts, width + 1, dim};
   }
+
+  // Adds the parts, and the channels that share a filter. `dbias` may be absent.
+  void reduce(const View& dweight, const View& dbias, int channels_per_filter,
+              Context& context) const;
 
   CC_INLINE Real& at(int64_t part, int tap, int channel) const {
     return data[(part * taps + tap) * dim + channel];
@@ -28,10 +33,5 @@ struct PartialSums {
     if (lag == lags || lag < width) at(part, lag == lags ? width : width - 1 - lag, channel) = sum;
   }
 };
-
-// Adds the parts into dweight and dbias.
-template <class Real>
-void reduce_partial_sums(const Conv1dParams& p, const Conv1dGrads& g, const PartialSums<Real>& sums,
-                         Context& context);
 
 }  // namespace causal_conv::gpu

@@ -66,8 +66,7 @@ __global__ void token_gradients_kernel(CC_PARAM Conv1dParams p, CC_PARAM Conv1dG
   });
 }
 
-// A sequence's positions are its initial state's columns, then `heads` first tokens, then last
-// ones.
+// A sequence's positions are its initial state's columns, `heads` first tokens, then last ones.
 template <class Real>
 __global__ void edge_gradients_kernel(CC_PARAM Conv1dParams p, CC_PARAM Conv1dGrads g,
                                       CC_PARAM View dz, CC_PARAM Box box, int heads) {
@@ -131,7 +130,7 @@ int64_t parts_for(const Conv1dParams& p, int64_t outputs, int share) {
 
 void plain_forward(const Conv1dParams& p, Context& context) {
   dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
-    const bool one_token = p.states.final && p.seqlen == 1 && !p.cu_seqlens;
+    const bool one_token = is_single_step(p);
     if (!one_token) {
       const Box box = token_box(p, p.out_len);
       launch(context, "plain_forward", outputs_kernel<Real>, grid_for_items(box.count()), p, box);
@@ -165,9 +164,9 @@ void plain_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& contex
            g, dz, box);
     edge_gradients<Real>(p, g, dz, 0, 0, context);
     const int64_t parts = parts_for(p, int64_t{p.batch} * p.out_len, 64);
-    const auto sums = PartialSums<Real>::allocate(p, parts, context);
+    const auto sums = PartialSums<Real>::allocate(parts, p.width, p.dim, context);
     filter_gradients(p, g, dz, sums, parts, 0, context);
-    reduce_partial_sums(p, g, sums, context);
+    sums.reduce(g.dweight, g.dbias, p.channels_per_filter, context);
   });
 }
 

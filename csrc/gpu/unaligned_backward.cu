@@ -34,7 +34,7 @@ struct Row {
 template <class T, bool kGated, int kSteps>
 CC_DEVICE void stage_inputs(const Conv1dParams& p, int row, int channel, int first, int before,
                             int after, float* tile) {
-  const int lane = threadIdx.x % kWarp;
+  const int lane = lane_index();
   const Row<T> x(p.x, row, channel, p.seqlen), gate(p.in_gate, row, channel, p.seqlen);
   const auto load = [&](int i) {
     return Input<T, 1, kGated>{x.load(first + i), kGated ? gate.load(first + i) : Pack<T, 1>{}};
@@ -97,7 +97,7 @@ __global__ void CC_BOUNDS(kThreads, kTaps == 4 ? 8 : 5)
     backward_kernel(CC_PARAM Conv1dParams p, CC_PARAM Conv1dGrads g, CC_PARAM BackwardTiling tiling,
                     CC_PARAM TapMasks masks, CC_PARAM PartialSums<float> sums) {
   constexpr int kSteps = kBackwardSteps, kTile = BackwardTiling::kTile;
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, history = p.history();
+  const int lane = lane_index(), warp = threadIdx.x / kWarp, history = p.history();
   const auto split = tiling.warps_per_channel.divide(blockIdx.x * kWarps + warp);
   const int channel = split.quotient, part = split.remainder;
   if (channel >= p.dim) return;
@@ -202,7 +202,7 @@ PartialSums<float> unaligned_backward(const Conv1dParams& p, const Conv1dGrads& 
   const TapMasks masks = build_tap_masks(p, 1, context);
   const BackwardTiling tiling(p);
   const int64_t parts = tiling.warps_per_channel.value();
-  const auto sums = PartialSums<float>::allocate(p, parts + spare_parts, context);
+  const auto sums = PartialSums<float>::allocate(parts + spare_parts, p.width, p.dim, context);
   const Grid grid{ceil_div(parts * p.dim, kWarps), kThreads,
                   kWarps * BackwardTiling::floats_per_warp(p.history()) * int{sizeof(float)}};
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {

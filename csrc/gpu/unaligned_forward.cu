@@ -20,7 +20,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
   constexpr int kTokens = kLineElements<T>, kRun = kWarp * kTokens;
   using Unaligned = UnalignedPack<T, kTokens>;
   constexpr bool kGated = kFusion == Fusion::kGate, kFused = kFusion != Fusion::kNone;
-  const int lane = threadIdx.x % kWarp;
+  const int lane = lane_index();
   const auto [line, stretch] = warps_per_row.divide((blockIdx.x * kThreads + threadIdx.x) / kWarp);
   const auto [row, channel] = channels.divide(line);
   if (row >= p.batch) return;

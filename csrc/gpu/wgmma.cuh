@@ -9,8 +9,7 @@ namespace causal_conv::gpu::warpgroup {
 #if CC_WGMMA
 
 // Describes a matrix in the 128-byte swizzle, which starts in an atom of 8 lines aligned to its
-// size. The next atom along the lines is `slab_bytes` further; the next across them follows at
-// once.
+// size. The next atom along the lines is `slab_bytes` further; the next across them is adjacent.
 CC_DEVICE uint64_t describe(const void* matrix, int slab_bytes) {
   constexpr uint64_t kAtomBytes = 1024, kSwizzle128 = 1;
   return (shared_address(matrix) & 0x3ffff) >> 4 | static_cast<uint64_t>(slab_bytes >> 4) << 16 |

@@ -11,8 +11,7 @@ struct Operands {
   View dfinal, dinitial;
 };
 
-// The sum of the filter's `k`-th tap from the newest, for the team's channel `c`. The bias is tap
-// -1.
+// The sum of the `k`-th tap from the newest, for the team's channel `c`. The bias is tap -1.
 template <class Team>
 CC_DEVICE float& sum_at(const PartialSums<float>& sums, const Walk<Team>& walk, int c, int k) {
   return sums.at(walk.part, sums.taps - 2 - k, walk.first_channel + c);
@@ -70,7 +69,7 @@ CC_RARE void exchange_with_states(const Conv1dParams& p, const WidePlan& plan,
     const int channel = walk.first_channel + c;
     const int64_t final = int64_t{t} - s.end + p.states.final_len;
     const int64_t initial = int64_t{t} - s.begin + p.states.initial_len;
-    if (operands.dfinal && t < s.end && final >= 0 && formula.survives(s, t))
+    if (operands.dfinal && t < s.end && final >= 0 && survives(p, s, t))
       du += formula.load(operands.dfinal, s.index, channel, final);
     if (t < s.begin && initial >= 0)
       formula.store(operands.dinitial, s.index, channel, initial, du);
@@ -107,8 +106,7 @@ class BackwardWalk {
           uint32_t left = tile.stage(window, operands_.dz, plan_.window, 0);
           const uint32_t inputs_left =
               tile.stage(inputs, operands_.inputs, kTokens, plan_.inputs_offset);
-      // A loop, so that the general way to load is compiled once.
-#pragma unroll 1
+#pragma unroll 1  // so that the general way to load is compiled once
           for (int i = 0; i < 2 && (left | inputs_left); ++i, left = inputs_left) {
             tile.stage_rest(left, i ? operands_.inputs : operands_.dz,
                             i ? first : first - plan_.back, i ? kTokens : plan_.window,
@@ -190,7 +188,7 @@ PartialSums<float> launch_backward(const Conv1dParams& p, Operands operands, Con
   operands.dz.values.fit(p.out_len, p, plan.timeline, Team::kAlongTime);
   for (TiledView* view : {&operands.inputs.values, &operands.sinks[0].out, &operands.sinks[1].out})
     view->fit(p.seqlen, p, plan.timeline, Team::kAlongTime);
-  const auto sums = PartialSums<float>::allocate(p, plan.parts.value(), context);
+  const auto sums = PartialSums<float>::allocate(plan.parts.value(), p.width, p.dim, context);
   launch(context, sizeof(typename Team::E) == 4 ? "wide_register_backward" : "wide_tensor_backward",
          backward_kernel<Team, kMaxTaps>, plan.grid, p, plan, operands, sums);
   return sums;
@@ -245,7 +243,7 @@ void wide_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& context
                                         : launch_backward<Team<float, 8, 4, 3>, kMaxWideTaps>)
       : p.x.dtype == DType::kHalf ? launch_on_tensor_cores<Half>
                                   : launch_on_tensor_cores<BFloat16>;
-  reduce_partial_sums(p, g, launcher(p, operands, context), context);
+  launcher(p, operands, context).reduce(g.dweight, g.dbias, p.channels_per_filter, context);
 }
 
 }  // namespace causal_conv::gpu

@@ -76,7 +76,7 @@ void wide_convolve(const Conv1dParams& p, const View& out, Sink::Finish finish, 
 }
 
 void wide_forward(const Conv1dParams& p, Context& context) {
-  const bool one_token = p.states.final && p.seqlen == 1 && !p.cu_seqlens;
+  const bool one_token = is_single_step(p);
   if (!one_token && p.gated()) wide_convolve(p, p.y, Sink::kMultiply, p.out_gate, context);
   if (!one_token && !p.gated()) wide_convolve(p, p.y, Sink::kActivate, p.residual, context);
   if (p.states.final) wide_states(p, one_token, context);

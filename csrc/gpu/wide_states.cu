@@ -25,15 +25,12 @@ __global__ void CC_BOUNDS(kThreads, 1)
 
   await_prior_kernels();
   const Sequence s = sequence_at(p, index);
-  const bool ring_in_place = p.states.ring_counts && s.read_slot == s.write_slot;
-  const int columns = c >= p.dim || s.write_slot < 0 ? 0
-                      : ring_in_place                ? lesser(s.length(), p.states.final_len)
-                                                     : p.states.final_len;
+  const int columns = c < p.dim ? columns_to_store(p.states, s) : 0;
   float values[kThreadColumns];
 #pragma unroll
   for (int i = 0; i < kThreadColumns; ++i) {
     const int age = i * slices + slice + 1;
-    const bool kept = age <= columns && formula.survives(s, s.end - age);
+    const bool kept = age <= columns && survives(p, s, s.end - age);
     values[i] = kept ? formula.input(s, c, s.end - age) : 0;
   }
   const Sequence::Kind kind = whole_call ? token_kind(p, s, 0) : Sequence::kPadding;
@@ -58,9 +55,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
   if (kind == Sequence::kLive) {
     float z = p.bias ? formula.load(p.bias, 0, c, 0) : 0;
     for (int other = 0; other < slices; ++other) z += sums[other * channels + own];
-    y = activate<Math>(p.activation, z);
-    if (p.gated()) y *= formula.load(p.out_gate, s.row, c, 0);
-    if (p.residual) y += formula.load(p.residual, s.row, c, 0);
+    y = formula.finish(s, c, 0, z);
   }
   formula.store(p.y, s.row, c, 0, y);
 }

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import causal_conv
+from causal_conv.__main__ import torch_decode
 
 from . import peers
 from .gated import gating
@@ -100,12 +101,6 @@ def headed(width: int, dynamic: bool, direction: str) -> Workload:
     return workload(lambda: (make_x(), make_weight()), make_x, name, pytorch, direction)
 
 
-def torch_update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
-    """By a product and a sum, because F.conv1d over the window takes several times as long."""
-    state.copy_(torch.cat([state[..., 1:], x[..., None]], dim=2))
-    return F.silu((state * weight).sum(2) + bias)
-
-
 def decode(batch: int, dtype: torch.dtype) -> Workload:
     def stepping(update: Callable[..., Tensor]) -> Contender:
         return lambda x, state, *filters: lambda: (update(x, state, *filters, "silu"), state)
@@ -113,7 +108,7 @@ def decode(batch: int, dtype: torch.dtype) -> Workload:
     shapes = (batch, DIM), (batch, DIM, WIDTH), (DIM, WIDTH), (DIM,)
     return Workload(
         lambda: tuple(torch.randn(shape, dtype=dtype) for shape in shapes),
-        {OURS: stepping(causal_conv.causal_conv1d_update), PYTORCH: stepping(torch_update)},
+        {OURS: stepping(causal_conv.causal_conv1d_update), PYTORCH: stepping(torch_decode)},
         stepping(causal_conv.reference.causal_conv1d_update),
         Floor(batch * DIM * WIDTH, dtype, 2),
     )

@@ -37,7 +37,7 @@ class Forward {
     } else {
       strip.clear(z_, tokens);
     }
-    if (is_step(p_)) store_state(p_, run.sequence, strip, inputs_, spare_);
+    if (is_single_step(p_)) store_state(p_, run.sequence, strip, inputs_, spare_);
     if (!run.live) return strip.store(p_.y, run.row, t, tokens, z_);
 
     lookahead_.aim_after(strip, run.row, t, tokens, run.begin, run.end);

@@ -54,20 +54,14 @@ inline bool shift_dense_columns(const States& states, const Sequence& s, const S
   return true;
 }
 
-// Whether the input at `t` is carried into the final state.
-inline bool survives(const Conv1dParams& p, const Sequence& s, int64_t t) {
-  return s.length() == 0 || same_document(p, s, t, s.end - 1);
-}
-
 // `Formula::store_state` for a block. The columns written may be the very ones that it reads.
 inline void store_state(const Conv1dParams& p, const Sequence& s, const Strip& block, Real* tile,
                         Real* spare) {
   if (s.write_slot < 0) return;
   const States& states = p.states;
   const bool shifted = shift_dense_columns(states, s, block);
-  const bool ring_in_place = states.ring_counts && s.read_slot == s.write_slot;
-  const int count = ring_in_place ? lesser(s.length(), states.final_len) : states.final_len;
-  const bool newest_first = s.length() < states.initial_len - s.next_column;
+  const int count = columns_to_store(states, s);
+  const bool newest_first = columns_move_right(states, s);
   for (int i = 0; i < count; ++i) {
     const int age = newest_first ? i + 1 : count - i;
     const int column = final_column(states, s, age);
