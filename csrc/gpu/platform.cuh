@@ -56,7 +56,8 @@
 
 // `blocks` a multiprocessor caps registers on CUDA. HIP reads a second figure in another unit.
 #ifdef CC_CUDA
-#define CC_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+#define CC_MOST_BLOCKS (CC_SM == 80 || CC_SM == 90 || CC_SM / 10 == 10 ? 32 : 16)
+#define CC_BOUNDS(threads, blocks) __launch_bounds__(threads, lesser<int>(blocks, CC_MOST_BLOCKS))
 #else
 #define CC_BOUNDS(threads, blocks) __launch_bounds__(threads)
 #endif
