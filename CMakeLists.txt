@@ -88,7 +88,9 @@ message(STATUS "causal_conv: building for ${BACKEND} ${ARCHITECTURES}")
 
 string(STRIP "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION} ${GPU_COMPILER}" COMPILER)
 target_compile_definitions(_C PRIVATE
-  TORCH_TARGET_VERSION=0x020b000000000000  # the stable ABI of torch 2.11, and of every later one
   CC_BACKEND="${BACKEND}" $<$<NOT:$<STREQUAL:${BACKEND},cpu>>:CC_HAS_GPU>)
+# The stable ABI of torch 2.11, and of every later one. 2.11's copy of pybind11 refuses this macro.
+set_source_files_properties(${OPS_SOURCES} PROPERTIES COMPILE_DEFINITIONS
+  TORCH_TARGET_VERSION=0x020b000000000000)
 set_source_files_properties(${CSRC}/module.cpp PROPERTIES COMPILE_DEFINITIONS
   "CC_ARCHITECTURES=\"${ARCHITECTURES}\";CC_COMPILER=\"${COMPILER}\"")
