@@ -1,5 +1,8 @@
 """Argument checks for the routes that never reach the compiled ones: the reference, and tracing."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -101,18 +104,24 @@ def check_causal(
     return cu_seqlens.shape[0] - 1, dim, history
 
 
-def check_pool(
-    x: Tensor,
-    conv_state: Tensor,
-    sizes: tuple[int, int, int],
-    *,
-    cache_seqlens: Tensor | None = None,
-    conv_state_indices: Tensor | None = None,
-    has_initial_state: Tensor | None = None,
-    write_indices: Tensor | None = None,
-    rollback: Tensor | None = None,
-) -> None:
-    """Checks the state of an update. `sizes` is what `check_causal` returned."""
+def check_forward(
+    arguments: Sequence[Any], out: Tensor | None = None, final_states_out: Tensor | None = None
+) -> tuple[int, int, int]:
+    """`check_causal` and the states, for the leading arguments of the op `causal_forward`."""
+    x, weight, bias, initial_states, residual, seq_idx, cu_seqlens, dilation, _, gated = arguments
+    given = {"seq_idx": seq_idx, "cu_seqlens": cu_seqlens, "residual": residual, "out": out}
+    sizes = check_causal(x, weight, bias, dilation, gated, **given)
+    expect("initial_states", initial_states, x, sizes, or_longer=True)
+    expect("final_states_out", final_states_out, x, sizes, or_longer=True)
+    return sizes
+
+
+def check_update(arguments: Sequence[Any], out: Tensor | None = None) -> tuple[int, int, int]:
+    """`check_causal` and the pool, for the arguments of the op `causal_update`."""
+    x, conv_state, weight, bias, _, cache_seqlens, conv_state_indices, gated = arguments[:8]
+    cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual = arguments[8:]
+    given = {"cu_seqlens": cu_seqlens, "residual": residual, "out": out}
+    sizes = check_causal(x, weight, bias, dilation, gated, is_update=True, **given)
     sequences, dim, history = sizes
     slots = conv_state.shape[0] if conv_state.dim() == 3 else sequences
     if conv_state_indices is None and slots < sequences:
@@ -125,3 +134,4 @@ def check_pool(
     expect("rollback", rollback, x, (sequences,), INTEGERS)
     if rollback is not None and cache_seqlens is not None:
         raise RuntimeError("causal_conv: give rollback or cache_seqlens, got both")
+    return sizes

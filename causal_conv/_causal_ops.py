@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _extension  # noqa: F401 (defines the ops)
-from ._arguments import check_causal, check_pool, expect
+from ._arguments import check_forward, check_update
 from ._autograd import Gradients, differentiable, not_differentiable
 from .reference._causal import causal_forward
 from .reference._timeline import live_tokens
@@ -38,35 +38,16 @@ def empty_states(
     return x.new_empty((sequences, columns, dim), dtype=dtype).transpose(1, 2)
 
 
-def _check_forward(*arguments: Any, out: Tensor | None = None) -> tuple[int, int, int]:
-    x, weight, bias, initial_states, residual, seq_idx, cu_seqlens, dilation, _, gated = arguments
-    sizes = check_causal(
-        x,
-        weight,
-        bias,
-        dilation,
-        gated,
-        seq_idx=seq_idx,
-        cu_seqlens=cu_seqlens,
-        residual=residual,
-        out=out,
-    )
-    expect("initial_states", initial_states, x, sizes, or_longer=True)
-    return sizes
-
-
 @torch.library.register_fake("causal_conv::causal_forward")
 def _(*arguments: Any) -> tuple[Tensor, Tensor]:
     x, *_, gated, final_len, final_dtype = arguments
-    sequences, dim, _history = _check_forward(*arguments[:-2])
+    sequences, dim, _history = check_forward(arguments[:-2])
     return empty_output(x, gated), empty_states(x, sequences, dim, final_len, final_dtype)
 
 
 @torch.library.register_fake("causal_conv::causal_forward_into")
 def _(*arguments: Any) -> None:
-    x, *_, out, final_states_out = arguments
-    sizes = _check_forward(*arguments[:-2], out=out)
-    expect("final_states_out", final_states_out, x, sizes, or_longer=True)
+    check_forward(arguments[:-2], *arguments[-2:])
 
 
 @torch.library.register_fake("causal_conv::causal_backward_into")
@@ -88,40 +69,21 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 def _(
     x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None, activation: int, gated: bool
 ) -> Tensor:
-    check_pool(x, conv_state, check_causal(x, weight, bias, 1, gated, is_update=True))
+    leading = (x, conv_state, weight, bias, activation, None, None, gated)
+    check_update((*leading, None, None, None, None, 1, None))
     return empty_output(x, gated)
 
 
 @torch.library.register_fake("causal_conv::causal_update")
-def _fake_update(*arguments: Any, out: Tensor | None = None) -> Tensor:
-    x, conv_state, weight, bias, _, cache_seqlens, conv_state_indices, gated = arguments[:8]
-    cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual = arguments[8:]
-    check_pool(
-        x,
-        conv_state,
-        check_causal(
-            x,
-            weight,
-            bias,
-            dilation,
-            gated,
-            is_update=True,
-            cu_seqlens=cu_seqlens,
-            residual=residual,
-            out=out,
-        ),
-        cache_seqlens=cache_seqlens,
-        conv_state_indices=conv_state_indices,
-        has_initial_state=has_initial_state,
-        write_indices=write_indices,
-        rollback=rollback,
-    )
+def _(*arguments: Any) -> Tensor:
+    check_update(arguments)
+    x, *_, gated = arguments[:8]
     return empty_output(x, gated)
 
 
 @torch.library.register_fake("causal_conv::causal_update_into")
 def _(*arguments: Any) -> None:
-    _fake_update(*arguments[:-1], out=arguments[-1])
+    check_update(arguments[:-1], arguments[-1])
 
 
 def _gradients(arguments: Sequence[Any], incoming: Gradients, wanted: Sequence[bool]) -> Gradients:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ._arguments import check_causal, check_pool, expect, refuse
+from ._arguments import check_forward, check_update, refuse
 from ._autograd import needs_gradient
 from ._causal_ops import empty_output, empty_states
 
@@ -84,19 +84,7 @@ def convolve(
 ) -> Any:
     x, weight, bias, initial_states, residual = tensors
     seq_idx, cu_seqlens, dilation, activation, gated = options
-    sizes = check_causal(
-        x,
-        weight,
-        bias,
-        dilation,
-        gated,
-        seq_idx=seq_idx,
-        cu_seqlens=cu_seqlens,
-        residual=residual,
-        out=out,
-    )
-    expect("initial_states", initial_states, x, sizes, or_longer=True)
-    expect("final_states_out", final_states_out, x, sizes, or_longer=True)
+    sizes = check_forward((*tensors, *options), out, final_states_out)
     if out is not None and needs_gradient(*tensors, out, final_states_out):
         raise refuse("out", "be None where a gradient is needed", "a tensor")
 
@@ -135,27 +123,7 @@ def update(
 ) -> Tensor:
     x, conv_state, weight, bias, activation, counts, read, gated = leading
     cu_seqlens, has_initial, write, rollback, dilation, residual = options
-    sizes = check_causal(
-        x,
-        weight,
-        bias,
-        dilation,
-        gated,
-        is_update=True,
-        cu_seqlens=cu_seqlens,
-        residual=residual,
-        out=out,
-    )
-    check_pool(
-        x,
-        conv_state,
-        sizes,
-        cache_seqlens=counts,
-        conv_state_indices=read,
-        has_initial_state=has_initial,
-        write_indices=write,
-        rollback=rollback,
-    )
+    check_update((*leading, *options), out)
     if not isinstance(conv_state, DTensor):
         raise refuse("conv_state", "be a DTensor, as the input is", type(conv_state).__name__)
 

@@ -9,9 +9,8 @@ from torch import Tensor
 from .._arguments import (
     ACTIVATIONS,
     activation_code,
-    check_causal,
-    check_pool,
-    expect,
+    check_forward,
+    check_update,
     refuse,
     split_legacy_activation,
 )
@@ -190,21 +189,8 @@ def convolve(
     out: Tensor | None,
 ) -> Any:
     """`tensors` and `options` are the leading arguments of the op `causal_forward`."""
-    x, weight, bias, initial_states, residual = tensors
-    seq_idx, cu_seqlens, dilation, _, gated = options
-    sizes = check_causal(
-        x,
-        weight,
-        bias,
-        dilation,
-        gated,
-        seq_idx=seq_idx,
-        cu_seqlens=cu_seqlens,
-        residual=residual,
-        out=out,
-    )
-    expect("initial_states", initial_states, x, sizes, or_longer=True)
-    expect("final_states_out", final_states_out, x, sizes, or_longer=True)
+    x, cu_seqlens = tensors[0], options[1]
+    sizes = check_forward((*tensors, *options), out, final_states_out)
     if out is not None and needs_gradient(*tensors, out):
         raise refuse("out", "be None where a gradient is needed", "a tensor")
     _check_boundaries(x, cu_seqlens)
@@ -224,27 +210,7 @@ def update(leading: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | Non
     """`leading` and `options` are the arguments of the op `causal_update`."""
     x, conv_state, weight, bias, activation, counts, read, gated = leading
     cu_seqlens, has_initial, write, rollback, dilation, residual = options
-    sizes = check_causal(
-        x,
-        weight,
-        bias,
-        dilation,
-        gated,
-        is_update=True,
-        cu_seqlens=cu_seqlens,
-        residual=residual,
-        out=out,
-    )
-    check_pool(
-        x,
-        conv_state,
-        sizes,
-        cache_seqlens=counts,
-        conv_state_indices=read,
-        has_initial_state=has_initial,
-        write_indices=write,
-        rollback=rollback,
-    )
+    sizes = check_update((*leading, *options), out)
     _check_boundaries(x, cu_seqlens)
     with torch.no_grad():
         slots = Slots(conv_state, sizes, counts, read, has_initial, write, rollback)
