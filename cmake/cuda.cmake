@@ -42,12 +42,16 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.3)
   message(FATAL_ERROR "causal_conv needs nvcc 12.3 or newer, got ${CMAKE_CUDA_COMPILER_VERSION}. "
                       "Point CUDA_HOME at one, or set CAUSAL_CONV_BACKEND=cpu.")
 endif()
+# CMake before 3.25.2 does not know that nvcc has C++20.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 set(GPU_COMPILER "nvcc ${CMAKE_CUDA_COMPILER_VERSION}")
 
 add_library(gpu_kernels OBJECT ${GPU_SOURCES})
 list(JOIN HOST_FLAGS "," host_flags)
 target_compile_options(gpu_kernels PRIVATE
-  -std=c++20  # CMake 3.25 ignores CUDA_STANDARD 20
   ${code_flags} -fmad=false -Xfatbin=-compress-all -Xcompiler=-fvisibility=hidden,${host_flags}
   $<$<BOOL:${CAUSAL_CONV_WERROR}>:-Werror=all-warnings>)
 target_link_libraries(_C PRIVATE gpu_kernels)
+# _C compiles no CUDA itself, but the Makefile generator asks.
+set_target_properties(_C PROPERTIES CUDA_ARCHITECTURES OFF)
