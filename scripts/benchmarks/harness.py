@@ -14,6 +14,7 @@ from torch import Tensor
 
 OURS = "causal_conv"
 ROTATION_BYTES = 256 << 20  # five times an H100's L2
+SETTLING_RATE = 50e9  # bytes given back for each second of waiting
 REPEATS = 11
 GRAPH_CALLS = 12
 # In microseconds. A long call needs no company in its graph, and a slow one few repeats.
@@ -158,11 +159,18 @@ def mismatch(got: Tensor | Sequence[Tensor], expected: Tensor | Sequence[Tensor]
     return None
 
 
+def release_memory() -> None:
+    """For a while after memory is given back, an H100 runs every kernel an eighth slower."""
+    held = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((held - torch.cuda.memory_reserved()) / SETTLING_RATE)
+
+
 def measure(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
     torch.manual_seed(0)
     if device == "cpu":
         return _measure(row, device, wanted)
-    torch.cuda.empty_cache()
+    release_memory()
     # Backward runs on the stream of its forward, and the default stream cannot be captured.
     with torch.cuda.stream(torch.cuda.Stream()):
         result = _measure(row, device, wanted)
@@ -207,7 +215,7 @@ def _measure(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
             if name == OURS:
                 raise
             result.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][:100]
-    # The first timing after memory is freed can be a sixth slower, which would flatter everyone.
+    # A disturbed floor would flatter everyone.
     result.floor = min(result.floor, time_floor())
     if row.baseline in result.microseconds and OURS in result.microseconds:
         result.speedup = result.microseconds[row.baseline] / result.microseconds[OURS]
