@@ -27,11 +27,13 @@ def check(call, device, **keywords):
     assert kernels
     if not runs_gpu_kernels(device):
         return
-    factors = {call.dtype, call.weight_dtype, getattr(call, "state_dtype", None)} - {None}
-    tensor = factors in ({torch.float16}, {torch.bfloat16}) and has_tensor_cores()
+    split = (call.dtype, call.weight_dtype) == (torch.bfloat16, torch.float32)
+    factors = {call.dtype, None if split else call.weight_dtype, getattr(call, "state_dtype", None)}
+    tensor = factors - {None} in ({torch.float16}, {torch.bfloat16}) and has_tensor_cores()
     assert f"wide_{'tensor' if tensor else 'register'}_forward" in kernels
     if not isinstance(call, Update):
         tensor &= not getattr(call, "gated", False)
+        tensor &= not (split and getattr(call, "activation", None))
         assert f"wide_{'tensor' if tensor else 'register'}_backward" in kernels
     assert not [kernel for kernel in kernels if kernel.startswith("plain")]
 
@@ -43,7 +45,7 @@ def dim_for(layout):
 
 @each_layout
 @each_core
-@pytest.mark.parametrize("width", [9, 17, 18, 41, 42, 137, 138, 146, 256])
+@pytest.mark.parametrize("width", [9, 17, 18, 41, 42, 73, 74, 137, 138, 146, 256])
 def test_widths_around_each_class(device, width, dtype, layout):
     sizes = {"batch": 1, "dim": dim_for(layout), "seqlen": 280, "width": width}
     check(Prefill(**sizes, layout=layout, dtype=dtype, activation=None), device)
@@ -145,6 +147,30 @@ def test_documents_across_tiles_and_mask_words(device, dtype, layout):
 def test_fp32_factors_are_not_rounded(device, dtype, wider, layout):
     call = Prefill(width=31, initial_spare=0, layout=layout, dtype=dtype, **{wider: torch.float32})
     check(call, device)
+
+
+@each_layout
+@pytest.mark.parametrize("width", [9, 33, 34, 73, 137, 256])
+def test_fp32_filters_on_tensor_cores(device, width, layout):
+    sizes = {"batch": 1, "dim": dim_for(layout), "seqlen": 280, "width": width}
+    for packing in ({}, {"seq_idx": [0] * 200 + [1] * 80}):
+        options = {"weight_dtype": torch.float32, "activation": None, **packing}
+        check(Prefill(**sizes, layout=layout, dtype=torch.bfloat16, **options), device)
+
+
+@each_layout
+@pytest.mark.parametrize("by_document", [False, True])
+def test_every_bit_of_an_fp32_tap_counts(device, by_document, layout):
+    """The output's rounding would hide the low bits, so the other taps cancel the high ones."""
+    weight = torch.zeros(8, 12, device=device)
+    weight[:, -1] = 1 + 2.0 ** -torch.arange(2, 24, 3)
+    weight[:, -2] = -1
+    x = randn(1, 8, 40, dtype=torch.bfloat16, device=device, layout=layout).fill_(1)
+    seq_idx = (torch.arange(40, device=device)[None] > 0).int() if by_document else None
+    y = causal_conv1d_fn(x.requires_grad_(), weight, seq_idx=seq_idx)
+    (dx,) = torch.autograd.grad(y, x, torch.ones_like(y))
+    for got in (y[0, :, 2:], dx[0, :, 1:-1]):
+        assert torch.equal(got.float(), weight.sum(1, keepdim=True).expand_as(got))
 
 
 @each_fusion

@@ -18,10 +18,17 @@ inline bool is_along_time(const Conv1dParams& p) {
   return p.x.channel_stride != 1 && (p.x.time_stride == 1 || p.dim < 8);
 }
 
+// An fp32 tap is the exact sum of three bf16 *pieces*, so its filter is the sum of three filters.
+inline constexpr int kFloatPieces = 3;
+
+inline bool splits_taps(const Conv1dParams& p) {
+  return p.x.dtype == DType::kBFloat16 && p.weight.dtype == DType::kFloat;
+}
+
 // Tensor cores multiply 16-bit values, so no factor may need rounding to x's dtype.
 inline bool suits_tensor_cores(const Conv1dParams& p, const Context& context) {
-  return size_of(p.x.dtype) == 2 && p.weight.dtype == p.x.dtype &&
-         p.weight.time_stride <= INT32_MAX / 2 &&
+  return size_of(p.x.dtype) == 2 && (p.weight.dtype == p.x.dtype || splits_taps(p)) &&
+         p.weight.time_stride <= INT32_MAX / 4 &&
          (!p.states.initial || p.states.initial.dtype == p.x.dtype) && has_tensor_cores(context);
 }
 
@@ -43,7 +50,8 @@ struct WidePlan {
   int tiles, walk;        // of the timeline, and of one team
   Divisor parts, groups;  // walks along the timeline, and teams across the channels
   Divisor sharers;        // channels a filter
-  // In bytes. A row is the window, then backward the inputs, then the bias and the filter. Results
+  // In bytes. A row is the window, then backward the inputs, then the bias and a table for each
+  // piece of the filter. Results
   // overwrite its start.
   int inputs_offset, table_offset, pitch;
   Grid grid;
@@ -77,7 +85,7 @@ WidePlan plan_wide(const Conv1dParams& p, Direction direction, int teams, Contex
   plan.table_offset = greater(plan.inputs_offset + (backward ? bytes(Team::kTokens) : 0),
                               Team::template slot<float>(Team::kTokens) * 4) +
                       16;
-  plan.pitch = plan.table_offset + Core<Team>::table_words(plan.taps) * 4;
+  plan.pitch = plan.table_offset + Team::kPieces * Core<Team>::table_words(plan.taps) * 4;
   plan.grid = {int64_t{plan.parts.value()} * plan.groups.value(), Team::kThreads,
                Team::row_offset(Team::kChannels, plan.pitch)};
   return plan;
@@ -134,7 +142,7 @@ class Walk {
     E* window = tile.template row<E>(c, 0);
     const uint32_t* table = tile.template row<uint32_t>(c, plan_.table_offset);
     const float bias = tile.template row<float>(c, plan_.table_offset)[-1];
-    const auto z = Core<Team>::convolve(window, table, plan_.taps, bias);
+    const auto z = run_core(plan_, window, table, bias);
     const bool spoiled = in_any_lane(!is_finite(Core<Team>::witness(z)));
     if (spoiled || masked)
       return convolve_with_care(plan_, Team::row_offset(c, plan_.pitch), first, bias, spoiled);
@@ -160,24 +168,34 @@ class Walk {
         p_(p),
         plan_(plan) {}
 
+  static CC_DEVICE auto run_core(const WidePlan& plan, const E* window, const uint32_t* table,
+                                 float bias) {
+    auto z = Core<Team>::start(bias);
+#pragma unroll 1
+    for (int piece = 0; piece < Team::kPieces; ++piece)
+      Core<Team>::add(z, window, table + piece * Core<Team>::table_words(plan.taps), plan.taps);
+    return z;
+  }
+
   // Many loads are in flight at once: on a short walk their latency would show.
   CC_DEVICE void load_filters(Direction direction) const {
+    using W = std::conditional_t<Team::kPieces == 1, E, float>;
     constexpr int kChannels = Team::kWarpChannels, kBatch = sizeof(E) == 4 ? 1 : 4 / kChannels;
     const int words = Core<Team>::table_words(plan_.taps);
     const int own_index = own(lane_index() % kChannels), channel = first_channel + own_index;
     const bool biased = direction == Direction::kForward && p_.bias && channel < p_.dim;
-    const bool like_taps = p_.bias.dtype == kDTypeOf<E>;
-    const auto bias = Pack<E, 1>::fetch(biased && like_taps, element<E>(p_.bias, 0, channel));
+    const bool like_taps = p_.bias.dtype == kDTypeOf<W>;
+    const auto bias = Pack<W, 1>::fetch(biased && like_taps, element<W>(p_.bias, 0, channel));
     int filters[kChannels];
-    const E* starts[kChannels];
+    const W* starts[kChannels];
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
       filters[i] = plan_.sharers.divide(lesser(first_channel + own(i), p_.dim - 1)).quotient;
-      starts[i] = element<E>(p_.weight, 0, filters[i]);
+      starts[i] = element<W>(p_.weight, 0, filters[i]);
     }
 #pragma unroll 1
     for (int first = lane_index(); first < words; first += kBatch * kWarp) {
-      E taps[kBatch][kChannels]{};
+      W taps[kBatch][kChannels]{};
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
         const int k = first + b * kWarp - Core<Team>::kTableLead - plan_.shift;
@@ -188,8 +206,8 @@ class Walk {
           if constexpr (sizeof(E) == 4) {
             if (wanted) taps[b][i] = load_as<E>(p_.weight, 0, filters[i], tap);
           } else {
-            const int tap_bytes = static_cast<int>(p_.weight.time_stride * sizeof(E));
-            taps[b][i] = Pack<E, 1>::fetch(wanted, offset_by(starts[i], tap, tap_bytes))[0];
+            const int tap_bytes = static_cast<int>(p_.weight.time_stride * sizeof(W));
+            taps[b][i] = Pack<W, 1>::fetch(wanted, offset_by(starts[i], tap, tap_bytes))[0];
           }
         }
       }
@@ -198,13 +216,28 @@ class Walk {
         const int index = first + b * kWarp;
 #pragma unroll
         for (int i = 0; i < kChannels && index < words; ++i)
-          Core<Team>::set(tile.template row<uint32_t>(own(i), plan_.table_offset), index,
-                          taps[b][i]);
+          set_tap(tile.template row<uint32_t>(own(i), plan_.table_offset), words, index,
+                  taps[b][i]);
       }
     }
     if (lane_index() >= kChannels) return;
     tile.template row<float>(own_index, plan_.table_offset)[-1] =
         biased && !like_taps ? load_any<Math, float>(p_.bias, 0, channel, 0) : bias.widen()[0];
+  }
+
+  // Each piece is the top 8 bits of what those before it leave, and has a table of `words`.
+  template <class W>
+  static CC_DEVICE void set_tap(uint32_t* table, int words, int index, W tap) {
+    if constexpr (Team::kPieces == 1) {
+      Core<Team>::set(table, index, tap);
+    } else {
+#pragma unroll
+      for (int piece = 0; piece < Team::kPieces; ++piece) {
+        const BFloat16 top{static_cast<uint16_t>(bit_cast<uint32_t>(tap) >> 16)};
+        Core<Team>::set(table + piece * words, index, top);
+        tap = tap == Math::widen(top) ? 0 : tap - Math::widen(top);  // Inf - Inf would be NaN
+      }
+    }
   }
 
   // A core multiplies each input by zero taps too, which spreads a NaN or an Inf beyond its
@@ -232,7 +265,7 @@ class Walk {
       if (!is_finite(Math::widen(value))) value = {};
     }
     sync_warp();
-    const auto z = Core<Team>::convolve(window, table, plan.taps, bias);
+    const auto z = run_core(plan, window, table, bias);
     float* results = reinterpret_cast<float*>(window);
     sync_warp();
     Core<Team>::store(z, results);
@@ -253,7 +286,11 @@ class Walk {
 #pragma unroll 2
       for (int k = 0; k < count; ++k) {
         const float input = Math::widen(window[Team::template slot<E>(at + first + k)]);
-        sum = fma_if(!(hidden >> k & 1), Core<Team>::tap(table, first + k), input, sum);
+        float tap = Core<Team>::tap(table, first + k);
+#pragma unroll
+        for (int piece = 1; piece < Team::kPieces; ++piece)
+          tap += Core<Team>::tap(table + piece * Core<Team>::table_words(plan.taps), first + k);
+        sum = fma_if(!(hidden >> k & 1), tap, input, sum);
       }
     }
     return sum;

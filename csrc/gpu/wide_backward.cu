@@ -183,7 +183,9 @@ __global__ void CC_BOUNDS(Team::kThreads, Team::kBlocks)
 template <class Team, int kMaxTaps>
 PartialSums<float> launch_backward(const Conv1dParams& p, Operands operands, Context& context) {
   // A walk ends by adding up and storing its taps, so wider filters take longer walks.
-  const int teams = !Team::kAlongTime ? 1 << 8 : p.width < 48 ? 1 << 14 : 1 << 12;
+  const int teams = Team::kAlongTime                ? (p.width < 48 ? 1 << 14 : 1 << 12)
+                    : sizeof(typename Team::E) == 4 ? 768
+                                                    : 256;
   const WidePlan plan = plan_wide<Team>(p, Direction::kBackward, teams, context);
   operands.dz.values.fit(p.out_len, p, plan.timeline, Team::kAlongTime);
   for (TiledView* view : {&operands.inputs.values, &operands.sinks[0].out, &operands.sinks[1].out})
@@ -195,18 +197,18 @@ PartialSums<float> launch_backward(const Conv1dParams& p, Operands operands, Con
 }
 
 // The classes of width differ in the registers that the filter gradient takes.
-template <class T>
+template <class T, int kPieces = 1>
 PartialSums<float> launch_on_tensor_cores(const Conv1dParams& p, Operands operands,
                                           Context& context) {
   const int taps = padded_taps(p, Direction::kBackward);
   if (is_along_time(p)) {
-    if (taps <= 41) return launch_backward<Team<T, 1, 1, 20>, 41>(p, operands, context);
-    if (taps <= 137) return launch_backward<Team<T, 1, 1, 16>, 137>(p, operands, context);
-    return launch_backward<Team<T, 1, 1, 12>, kMaxWideTaps>(p, operands, context);
+    if (taps <= 41) return launch_backward<Team<T, 1, 1, 20, kPieces>, 41>(p, operands, context);
+    if (taps <= 137) return launch_backward<Team<T, 1, 1, 16, kPieces>, 137>(p, operands, context);
+    return launch_backward<Team<T, 1, 1, 12, kPieces>, kMaxWideTaps>(p, operands, context);
   }
-  if (taps <= 41) return launch_backward<Team<T, 16, 8, 2>, 41>(p, operands, context);
-  if (taps <= 137) return launch_backward<Team<T, 16, 16, 1>, 137>(p, operands, context);
-  return launch_backward<Team<T, 16, 16, 1>, kMaxWideTaps>(p, operands, context);
+  if (taps <= 73) return launch_backward<Team<T, 16, 8, 2, kPieces>, 73>(p, operands, context);
+  if (taps <= 137) return launch_backward<Team<T, 16, 16, 1, kPieces>, 137>(p, operands, context);
+  return launch_backward<Team<T, 16, 16, 1, kPieces>, kMaxWideTaps>(p, operands, context);
 }
 
 // Memory for a tensor like the output, laid out as the kernels read it.
@@ -219,8 +221,10 @@ View scratch_like_output(const Conv1dParams& p, DType dtype, Context& context) {
 }  // namespace
 
 void wide_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& context) {
-  // A gate's product with dy has more bits than tensor cores take.
-  const bool tensor_cores = suits_tensor_cores(p, context) && !p.gated();
+  // A gate's product with dy has more bits than tensor cores take. So has an activation's gradient,
+  // whose rounding would show in the gradient of an fp32 filter.
+  const bool tensor_cores = suits_tensor_cores(p, context) && !p.gated() &&
+                            !(splits_taps(p) && p.activation != Activation::kNone);
   const auto gradient = [&](const View& out, const View& factor) {
     return Sink{{out}, factor, Sink::kMultiply, Activation::kNone};
   };
@@ -242,6 +246,7 @@ void wide_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& context
       !tensor_cores ? (is_along_time(p) ? launch_backward<Team<float, 1, 1, 16>, kMaxWideTaps>
                                         : launch_backward<Team<float, 8, 4, 3>, kMaxWideTaps>)
       : p.x.dtype == DType::kHalf ? launch_on_tensor_cores<Half>
+      : splits_taps(p)            ? launch_on_tensor_cores<BFloat16, kFloatPieces>
                                   : launch_on_tensor_cores<BFloat16>;
   launcher(p, operands, context).reduce(g.dweight, g.dbias, p.channels_per_filter, context);
 }

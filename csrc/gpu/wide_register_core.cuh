@@ -27,12 +27,11 @@ struct RegisterCore {
 
   // ---- result[t] = bias + sum_k tap[k] * window[t + k] ----
 
-  static CC_DEVICE Results convolve(const float* window, const uint32_t* table, int taps,
-                                    float bias) {
-    Results z = splat<kOutputs>(bias);
+  static CC_DEVICE Results start(float bias) { return splat<kOutputs>(bias); }
+
+  static CC_DEVICE void add(Results& z, const float* window, const uint32_t* table, int taps) {
     slide(z, window, lane_index() * kOutputs, taps,
           [&](int k) { return Four::load(reinterpret_cast<const float*>(table) + k); });
-    return z;
   }
 
   static CC_DEVICE float sum(const Results& z) {

@@ -41,19 +41,22 @@ struct TensorCore {
 
   // ---- result[t] = bias + sum_k tap[k] * window[t + k] ----
 
-  static CC_DEVICE Results convolve(const E* window, const uint32_t* table, int taps, float bias) {
-    constexpr int kMaxSteps = steps(kMaxWideTaps);
+  static CC_DEVICE Results start(float bias) {
     Results z;
+#pragma unroll
+    for (FragmentC& block : z.blocks) block = splat<4>(bias);
+    return z;
+  }
+
+  static CC_DEVICE void add(Results& z, const E* window, const uint32_t* table, int taps) {
+    constexpr int kMaxSteps = steps(kMaxWideTaps);
     FragmentB inputs[kBlocks + kMaxSteps];
     const auto load_two = [&](int block) CC_INLINED {
       const auto m = load_matrices<4>(matrix_rows(window, 2 * block));
       inputs[block] = {m.words[0], m.words[1]}, inputs[block + 1] = {m.words[2], m.words[3]};
     };
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      z.blocks[i] = splat<4>(bias);
-      if (i % 2 == 0) load_two(i);
-    }
+    for (int i = 0; i < kBlocks; i += 2) load_two(i);
 
     const uint32_t* diagonal = table + kTableLead + lane_index() % 4 * 2 - lane_index() / 4;
     uint32_t lower = diagonal[-8];
@@ -74,7 +77,6 @@ struct TensorCore {
       multiply(step + 1);
       if (step + 2 >= steps(taps)) break;
     }
-    return z;
   }
 
   // Not finite, in some lane, if any input is not: one spoils a whole column of its block.

@@ -21,7 +21,8 @@ using boost::context::fiber;
 // The tighter of CUDA's and HIP's limits.
 constexpr int kMaxThreads = 1024;
 constexpr int64_t kMaxBlocks = INT32_MAX, kMaxGridThreads = UINT32_MAX;
-constexpr int kMaxSharedBytes = 64 << 10;
+// The least that any GPU with tensor cores has, and any without: see has_tensor_cores.
+constexpr int most_shared_bytes(int wave_size) { return (wave_size == 32 ? 99 : 64) << 10; }
 
 std::string setting(const char* name, std::initializer_list<const char*> choices) {
   const char* given = getenv(name);
@@ -57,7 +58,7 @@ class Machine {
     if (blocks < 1 || blocks > kMaxBlocks || blocks * threads > kMaxGridThreads) {
       fault("a grid of " + std::to_string(blocks) + " blocks");
     }
-    if (shared_bytes < 0 || shared_bytes > kMaxSharedBytes) {
+    if (shared_bytes < 0 || shared_bytes > most_shared_bytes(wave_size_)) {
       fault(std::to_string(shared_bytes) + " bytes of shared memory");
     }
     if (error_.empty()) {

@@ -61,7 +61,7 @@ int main() {
     expect_refusal("a block of", 1, 1025, 0);
     expect_refusal("a grid of", int64_t{1} << 31, 1, 0);
     expect_refusal("a grid of", 1 << 24, 256, 0);
-    expect_refusal("shared memory", 1, 1, (64 << 10) + 1);
+    expect_refusal("shared memory", 1, 1, ((emulator::wave_size() == 32 ? 99 : 64) << 10) + 1);
     expect_refusal("left before a barrier", 1, 64, 0, [] {
       if (threadIdx.x != 5) __syncthreads();
     });
