@@ -25,17 +25,21 @@ def calls_in(layout):
         yield Prefill(layout=layout, width=width, residual=True, **DOCUMENTS, **STATES)
         yield Update(layout=layout, width=width, **POOL, **SLOTS)
     yield Prefill(layout=layout, seqlen=264)
+    yield Prefill(layout=layout, gated=True, batch=1, seqlen=1045, cu_seqlens=[0, 1009, 1040])
     yield Prefill(layout=layout, dilation=3, **STATES)
     yield Prefill(layout=layout, dtype=FP64, **STATES)
     yield Update(layout=CL, state_layout=layout)
+    yield Update(layout=layout, seqlen=3)
     yield Update(layout=layout, dtype=FP64)
     for width, dtype in [
         (31, torch.bfloat16),
+        (73, torch.bfloat16),
         (130, torch.float16),
         (256, torch.bfloat16),
         (20, FP32),
     ]:
         yield Prefill(layout=layout, width=width, dtype=dtype, batch=1, seqlen=530)
+    yield Prefill(layout=layout, width=40, weight_dtype=FP32, activation=None, seqlen=530)
     yield Prefill(layout=layout, width=17, **DOCUMENTS, **STATES)
     yield Update(layout=layout, width=17, **POOL, **SLOTS)
     yield Update(layout=layout, width=17)
@@ -65,6 +69,7 @@ def kernels_in_the_sources():
 def test_every_kernel(gpu_kernels):
     calls = [*calls_in(CF), *calls_in(CL), *convs_in("contiguous"), *convs_in("channels_last")]
     calls.append(Prefill(layout="time_slice", seqlen=530))
+    calls.append(Prefill(layout="time_slice", gated=True, **DOCUMENTS, **STATES))
     ran = {
         part
         for call in calls

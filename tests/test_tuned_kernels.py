@@ -3,10 +3,13 @@
 The CPU takes the same calls, with no claim about its kernels.
 """
 
+import oracle
 import pytest
 import torch
 from calls import Prefill, Update
-from support import TUNED_DTYPES, both_ways, runs_gpu_kernels
+from support import TUNED_DTYPES, both_ways, kernels_run, lay_out, runs_gpu_kernels, with_gradients
+
+from causal_conv import causal_conv1d_fn
 
 FUSIONS = {
     "plain": {},
@@ -94,13 +97,48 @@ def test_long_tiles_of_large_inputs(gpu, layout, shape):
     check_layout(call, gpu)
 
 
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("width", [4, 7])
+@pytest.mark.parametrize("seqlen", [8192, 8197])
+@pytest.mark.parametrize(
+    ("layout", "family"),
+    [
+        ("channel_last", "channel_last"),
+        ("channel_first", "channel_first"),
+        ("channel_first", "masked"),
+        ("time_slice", "skewed"),
+    ],
+)
+def test_the_longest_tiles(gpu, layout, family, seqlen, width):
+    """It takes 2^26 elements to choose them. Channels are independent, so a sample is checked."""
+    call, sample = Prefill(batch=4, dim=2048, seqlen=seqlen, width=width), slice(0, None, 89)
+    like = {"dtype": call.dtype, "device": gpu}
+    x, dy = (lay_out(torch.randn(4, 2048, seqlen, **like), layout) for _ in range(2))
+    weight, bias = torch.randn(2048, width, **like), torch.randn(2048, **like)
+    keywords = {"activation": "silu"}
+    if family == "masked":
+        keywords["seq_idx"] = (torch.rand(4, seqlen, device=gpu) < 0.1).cumsum(1)
+    with kernels_run() as kernels:
+        results = with_gradients(causal_conv1d_fn, (x, weight, bias), dy, **keywords)
+    assert set(both_ways(family)) <= set(kernels)
+
+    def sampled(tensor):
+        return tensor[:, sample] if tensor.dim() == 3 else tensor[sample]
+
+    inputs = map(sampled, (x, weight, bias))
+    expected = call.ask_oracle(oracle.convolve, *inputs, dy=sampled(dy), **keywords)
+    for name, result in zip(("y", "x", "weight", "bias"), results, strict=True):
+        call.compare(name, sampled(result), expected[name])
+
+
 @each_fusion
 @pytest.mark.parametrize("dilation", [1, 3])
 @pytest.mark.parametrize(
     "states", [{}, {"initial_spare": 0, "final_spare": 0}], ids=["stateless", "states"]
 )
 @pytest.mark.parametrize(
-    ("layout", "family"), [("channel_last", "channel_last"), ("channel_first", "unaligned")]
+    ("layout", "family"),
+    [("channel_last", "channel_last"), ("channel_first", "masked"), ("time_slice", "unaligned")],
 )
 @pytest.mark.parametrize(
     "packing",
@@ -114,7 +152,39 @@ def test_packing(device, packing, layout, family, states, dilation, fusion):
     call = Prefill(
         batch=1, seqlen=600, layout=layout, dilation=dilation, **packing, **states, **fusion
     )
-    check(call, device, *both_ways(family))
+    check(call, device, *both_ways("unaligned" if family == "masked" and dilation > 1 else family))
+
+
+@each_fusion
+@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+@pytest.mark.parametrize("width", [1, 3, 4, 5, 8])
+def test_masks_at_every_offset_in_a_pack(device, width, dtype, fusion):
+    """Rows of an odd length start at all offsets. Documents have 1 to 12 tokens, or are padding."""
+    seq_idx = [-1 if n % 5 == 4 else n % 3 for n in range(168) for _ in range(n % 12 + 1)][:1045]
+    sizes = {"batch": 1, "dim": 8, "seqlen": 1045, "width": width}
+    call = Prefill(**sizes, seq_idx=seq_idx, layout="channel_first", dtype=dtype, **fusion)
+    check(call, device, *both_ways("masked"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "seqlen", "forward", "backward"),
+    [
+        ("channel_last", 70, "channel_last", "channel_last"),
+        ("channel_first", 2104, "channel_first", "masked"),
+        ("channel_first", 70, "flat", "masked"),
+        ("time_slice", 70, "skewed", "unaligned"),
+    ],
+)
+def test_initial_states_need_masks_only_backward(device, layout, seqlen, forward, backward):
+    call = Prefill(batch=3, seqlen=seqlen, layout=layout, initial_spare=0, final_spare=0)
+    check(call, device, f"{forward}_forward", "step", f"{backward}_backward")
+
+
+@pytest.mark.parametrize("width", [4, 7])
+@pytest.mark.parametrize("dim", [1, 4, 8, 12, 24, 64, 68, 128, 132])
+def test_few_channels_share_a_warp_among_tiles(device, dim, width):
+    call = Prefill(batch=3, dim=dim, seqlen=333, width=width, layout="megatron")
+    check(call, device, *both_ways("channel_last"))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

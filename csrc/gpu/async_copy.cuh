@@ -1,5 +1,5 @@
-// Copies from global to shared memory that pass no register. They are asynchronous from sm_80 on,
-// and elsewhere done at once.
+// Reads that pass no register: prefetches, and copies from global to shared memory. Those are
+// asynchronous from sm_80 on, and elsewhere done at once.
 #pragma once
 
 #include "gpu/platform.cuh"
@@ -23,9 +23,10 @@ CC_DEVICE void copy_async(void* to, const void* from, bool wanted = true) {
 #endif
 }
 
-// The same for 2, 4 or 8 bytes. The hardware lacks the first, which is therefore copied at once.
+// The same for 2 to 16 bytes, through L1, so that copies which share a sector fetch it once. The
+// hardware cannot copy 2 bytes, which are therefore moved at once.
 template <int kBytes>
-CC_DEVICE void copy_small_async(void* to, const void* from, bool wanted) {
+CC_DEVICE void copy_cached_async(void* to, const void* from, bool wanted) {
 #if CC_SM >= 80
   if constexpr (kBytes >= 4) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
@@ -34,6 +35,13 @@ CC_DEVICE void copy_small_async(void* to, const void* from, bool wanted) {
   } else
 #endif
     store_vector(to, wanted ? load_vector<VectorOf<kBytes>>(from) : VectorOf<kBytes>{});
+}
+
+// A hint that the line at `address` will soon be read.
+CC_DEVICE void prefetch_line([[maybe_unused]] const void* address) {
+#if CC_SM
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#endif
 }
 
 // Makes a group of this thread's copies since the last group.

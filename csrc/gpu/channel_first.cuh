@@ -9,6 +9,7 @@
 #pragma once
 
 #include "gpu/filter.cuh"
+#include "gpu/tap_masks.cuh"
 #include "gpu/unaligned_pack.cuh"
 
 namespace causal_conv::gpu {
@@ -52,13 +53,19 @@ inline bool is_skewed(const Conv1dParams& p, const Conv1dGrads& g) {
          p.out_len != p.seqlen;
 }
 
+// No call that these kernels serve is both masked and skewed.
+enum class Rows { kPlain, kMasked, kSkewed };
+
+inline Rows rows_of(const Conv1dParams& p, const Conv1dGrads& g) {
+  return needs_tap_masks(p, g) ? Rows::kMasked : is_skewed(p, g) ? Rows::kSkewed : Rows::kPlain;
+}
+
 struct RowPacking {
   uint32_t batch_stride, channel_stride;  // the result's, whose low bits place the packs
   int length;                             // of a row
   Divisor packs_per_row;
   int packs_per_channel, packs_per_warp, warps_per_channel;
-  bool short_rows;
-  Divisor inner_jobs;
+  Divisor neighbours, channels;  // the first counts a channel's stretches that adjoin in memory
   int jobs;
 
   // A pack's row, and its first token: negative where it starts in the row before.
@@ -66,17 +73,19 @@ struct RowPacking {
     int row, token;
   };
 
-  RowPacking(const Conv1dParams& p, const Conv1dGrads& g, int warp_steps)
+  RowPacking(const Conv1dParams& p, const Conv1dGrads& g, int warp_packs)
       : batch_stride(static_cast<uint32_t>(result_of(p, g).batch_stride)),
         channel_stride(static_cast<uint32_t>(result_of(p, g).channel_stride)),
         length(row_length(p, g)),
         packs_per_row(count_packs(p, g)),
         packs_per_channel(p.batch * packs_per_row.value()),
-        packs_per_warp(warp_steps * kWarp),
+        packs_per_warp(warp_packs),
         warps_per_channel(ceil_div(packs_per_channel, packs_per_warp)),
-        short_rows(packs_per_row.value() < packs_per_warp),
-        inner_jobs(short_rows ? p.dim : warps_per_channel),
-        jobs(p.dim * warps_per_channel) {}
+        neighbours(result_of(p, g).batch_stride < result_of(p, g).channel_stride
+                       ? warps_per_channel
+                       : ceil_div(packs_per_row.value(), packs_per_warp)),
+        channels(p.dim),
+        jobs(p.dim * round_up(warps_per_channel, neighbours.value())) {}
 
   // Backward places an output at its newest input, which may lie beyond the last.
   static int row_length(const Conv1dParams& p, const Conv1dGrads& g) {
@@ -99,11 +108,12 @@ struct RowPacking {
     bool exists;
   };
 
-  // Neighbouring warps take neighbouring memory: the next stretch of a long row, or the next
-  // channel's rows where they are short.
+  // Neighbouring warps take neighbouring memory: the next stretch of a row, then the next channel.
   CC_DEVICE Job job(int warp) const {
-    const auto [outer, inner] = inner_jobs.divide(warp);
-    return {short_rows ? inner : outer, short_rows ? outer : inner, warp < jobs};
+    const auto [run, inner] = neighbours.divide(warp);
+    const auto [outer, channel] = channels.divide(run);
+    const int stretch = outer * neighbours.value() + inner;
+    return {channel, stretch, stretch < warps_per_channel};
   }
 
   // Beyond the channel's last pack, the place and its whole window lie beyond the row.
@@ -138,12 +148,55 @@ CC_DEVICE void store_in_row(const View& view, int channel, const RowPacking::Pla
   T* address = token_address<T>(view, channel, place);
   if (place.token >= 0 && place.token + N <= seqlen) return pack.store(address);
   if (place.token >= seqlen) return;
+
+  // Whole words first: each store of a part of a sector is a request of its own to L2.
+  constexpr int kInWord = 4 / sizeof(T);
+  const int begin = greater(-place.token, 0), end = lesser(seqlen - place.token, N);
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (static_cast<unsigned>(place.token + i) < static_cast<unsigned>(seqlen))
-      address[i] = pack[i];
-  }
+  for (int i = 0; i < N; i += kInWord)
+    store_global_if<4>(begin <= i && i + kInWord <= end, address + i, pack.words + i / kInWord);
+  const auto store_half_word = [&](bool wanted, int i, int shift) {
+    uint32_t word = pack.words[0];
+#pragma unroll
+    for (int other = 1; other < pack.kWords; ++other)
+      word = i >= 2 * other ? pack.words[other] : word;
+    word >>= shift;
+    store_global_if<2>(wanted, address + i, &word);
+  };
+  if constexpr (kInWord == 2)
+    store_half_word(begin & 1, begin, 16), store_half_word(end & 1, end - 1, 0);
 }
+
+// The masks of the `N` tokens from a place on, cut out of the words that hold them. Beyond the row
+// all are padding.
+template <int N>
+class PackMasks {
+ public:
+  CC_DEVICE void load(const TapMasks& masks, const RowPacking::Place& place, int seqlen) {
+    const int first = place.token & ~3;
+    const uint8_t* address = masks.strand(place.row) + first;
+#pragma unroll
+    for (int i = 0; i <= Bytes::kWords; ++i) {
+      const bool inside = static_cast<unsigned>(first + 4 * i) < static_cast<unsigned>(seqlen);
+      words_[i] = 0;
+      load_global_if<4>(inside && place.token < seqlen, address + 4 * i, words_ + i);
+    }
+  }
+
+  CC_DEVICE Pack<uint8_t, N> get(const RowPacking::Place& place) const {
+    Bytes bytes;
+#pragma unroll
+    for (int i = 0; i < Bytes::kWords; ++i) {
+      const uint64_t pair = uint64_t{words_[i + 1]} << 32 | words_[i];
+      bytes.words[i] = static_cast<uint32_t>(pair >> (place.token & 3) * 8);
+    }
+    return bytes;
+  }
+
+ private:
+  using Bytes = Pack<uint8_t, N>;
+  uint32_t words_[Bytes::kWords + 1];
+};
 
 // A pack of inputs and those before it, which the neighbouring lanes' loads bring into L1.
 template <class T, int kTaps, bool kGated, int kDilation = 1>
@@ -190,6 +243,21 @@ struct PackWindow {
       for (int i = 0; i < kTokens; ++i) {
         z[i] = fma_if(has_tap<kTaps>(width, lag), filter.taps[lag][0],
                       u[kBefore + i - lag * kDilation], z[i]);
+      }
+    }
+    return z;
+  }
+
+  template <int N>
+  static CC_DEVICE Floats<kTokens> convolve(const Filter<kTaps, 1>& filter,
+                                            const Pack<uint8_t, N>& masks, const Values& u) {
+    auto z = splat<kTokens>(filter.bias[0]);
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+#pragma unroll
+      for (int lag = kTaps - 1; lag >= 0; --lag) {
+        const bool counted = lag == 0 || counts(masks, i, lag);
+        z[i] = Math::fma(filter.taps[lag][0], counted ? u[kBefore + i - lag * kDilation] : 0, z[i]);
       }
     }
     return z;

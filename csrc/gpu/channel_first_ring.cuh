@@ -6,21 +6,17 @@
 
 namespace causal_conv::gpu {
 
-enum class RingInputs { kPlain, kGated, kSkewed };
-
 // A warp's packs in flight, in shared memory rather than in registers. A stage has, for each
 // tensor, the pack before the warp's first and then the 32 of its lanes; then their places
 // and skews.
 //
 // In a skewed call a lane copies from the start of the line that its pack starts in. The rest of
 // the pack is in the next lane's copy, or in a spill where that lane is not on this row.
-template <class T, int kTaps, RingInputs kInputs>
+template <class T, int kTaps, bool kGated, bool kSkewed>
 class PackRing {
-  static constexpr bool kGated = kInputs == RingInputs::kGated,
-                        kSkewed = kInputs == RingInputs::kSkewed;
-
  public:
-  static constexpr int kStages = 3;
+  // The kernels that need more registers have fewer warps, each with more in flight.
+  static constexpr int kStages = kTaps == 4 && !kGated ? 2 : 3;
   using Aligned = PackWindow<T, kTaps, kGated>;
   using Window = std::conditional_t<kSkewed, SkewedWindow<T, kTaps>, Aligned>;
   static constexpr int kTokens = Window::kTokens, kLine = kLineElements<T>;
@@ -82,7 +78,7 @@ class PackRing {
     const auto copy = [&](Run run, const View& view, int offset, bool wanted) {
 #pragma unroll
       for (int i = offset; i < offset + kTokens; i += kLine)
-        copy_async(slot(run) + i, token_address<T>(view, channel_, place) + i, wanted);
+        copy_cached_async<16>(slot(run) + i, token_address<T>(view, channel_, place) + i, wanted);
     };
     copy(kX, p_.x, 0, inside);
     copy(kDy, g_.dy, 0, inside);
@@ -118,8 +114,9 @@ class PackRing {
       line(kDy, slot(spill_of(kDy)), kTokens, inside & spills(place));
     };
     if (!inside || (x + kTokens + kLine <= x_end && dy + kTokens + kLine <= dy_end)) {
-      return for_each_line(
-          [](T* to, const T* from, bool wanted, const T*) { copy_async(to, from, wanted); });
+      return for_each_line([](T* to, const T* from, bool wanted, const T*) {
+        copy_cached_async<16>(to, from, wanted);
+      });
     }
     // A tensor's last line may be no whole one.
     for_each_line([](T* to, const T* from, bool wanted, const T* end) {

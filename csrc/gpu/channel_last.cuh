@@ -76,7 +76,7 @@ class Strand {
   }
 
   CC_DEVICE void copy_to(void* shared, int step, bool wanted) const {
-    copy_small_async<Row::kBytes>(shared, address(step), wanted);
+    copy_cached_async<Row::kBytes>(shared, address(step), wanted);
   }
 
   CC_DEVICE void move(int steps) { origin_ = address(steps); }

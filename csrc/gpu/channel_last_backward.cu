@@ -5,14 +5,14 @@ namespace causal_conv::gpu {
 namespace {
 
 // Rows wait in a ring in shared memory, not in registers: two groups are in flight behind the one
-// in use.
+// in use. One more stage holds the *tail*: the first steps of the next tile, which are walked only
+// to finish our last inputs.
 constexpr int kStages = 3;
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarp;
+constexpr int kThreads = 128;
 
-// 8 bytes, or fewer where the window would outgrow the registers, or the ring 64 KB.
+// 8 bytes, or fewer where the ring would outgrow 64 KB.
 template <class T, int kTaps, bool kGated>
-constexpr int kMostChannels = lesser<int>((kGated ? 32 / kTaps : 8) / sizeof(T), 16 / kTaps);
+constexpr int kMostChannels = (kGated ? 32 / kTaps : 8) / sizeof(T);
 
 // The walk is over the newest input of each window, and must pass every input and every output.
 CC_INLINE int walk_begin(const Conv1dParams& p) { return lesser(p.lead(), 0); }
@@ -30,7 +30,7 @@ class Walk {
   enum Tensor { kX, kDy, kInGate, kOutGate };
   static constexpr int kTensors = kGated ? 4 : 2;
   static constexpr int kStageElements = kTaps * kTensors * kThreads * kChannels;
-  static constexpr int kRingBytes = kStages * kStageElements * sizeof(T);
+  static constexpr int kRingBytes = (kStages + 1) * kStageElements * sizeof(T);
 
   Values dfilter[kTaps + 1]{};  // by lag, then the bias
 
@@ -45,8 +45,7 @@ class Walk {
         out_gate_(p.out_gate, tile.row, channel, output(p, tile), p.dilation),
         dout_gate_(g.dout_gate, tile.row, channel, output(p, tile), p.dilation),
         inputs_(input(p, tile), p.seqlen, p.dilation, 1 - p.width, steps + p.width - 1),
-        outputs_(output(p, tile), p.out_len, p.dilation, 0, steps + p.width - 1),
-        rows_(output(p, tile), p.out_len, p.dilation, 0, steps + kTaps),
+        outputs_(output(p, tile), p.out_len, p.dilation, 0, steps + kHalo),
         owned_(input(p, tile), p.seqlen, p.dilation, 0, steps) {
 #pragma unroll
     for (int lag = 0; lag < kHalo; ++lag) raw_[lag] = load_input(-1 - lag, inputs_.holds(-1 - lag));
@@ -58,44 +57,27 @@ class Walk {
     for (int lag = 0; lag < kHalo; ++lag) u_[lag] = raw_[lag].widen();
   }
 
-  // Starts to copy the group of `kTaps` steps that lies `groups` ahead into its stage.
-  CC_DEVICE void request(int groups) const {
-    T* stage = stage_of(groups);
+  // The tail is copied first, while the next tile's thread reads the same rows: by the end of the
+  // walk they would have left L2.
+  CC_DEVICE void start(int groups) const {
+    request<kHalo>(groups, tail());
 #pragma unroll
-    for (int i = 0; i < kTaps; ++i) {
-      const int step = groups * kTaps + i;
-      x_.copy_to(slot(stage, i, kX), step, inputs_.holds(step));
-      dy_.copy_to(slot(stage, i, kDy), step, outputs_.holds(step));
-      if constexpr (kGated) {
-        in_gate_.copy_to(slot(stage, i, kInGate), step, inputs_.holds(step));
-        out_gate_.copy_to(slot(stage, i, kOutGate), step, outputs_.holds(step));
-      }
-    }
-    commit_copies();
+    for (int ahead = 0; ahead < kStages - 1; ++ahead) request<kTaps>(ahead, stage_of(ahead));
   }
 
-  // `kTaps` steps, after which the window is back in the registers where it began.
-  CC_DEVICE void advance(const Filter<kTaps, kChannels>& filter, Pack<uint8_t, kTaps> masks) {
-    request(kStages - 1);
+  // A group of `kTaps` steps, after which the window is back in the registers where it began.
+  CC_DEVICE void advance(const Filter<kTaps, kChannels>& filter, Pack<uint8_t, kTaps> masks,
+                         int groups_left) {
+    groups_left >= kStages ? request<kTaps>(kStages - 1, stage_of(kStages - 1)) : commit_copies();
     await_copies<kStages - 1>();
-    T* stage = stage_of(0);
+    run<kTaps>(filter, masks, stage_of(0));
     stage_ = stage_ + 1 == kStages ? 0 : stage_ + 1;
-    if (all_regular(masks, p_.width) && rows_.holds(0) && rows_.holds(kHalo)) {
-      with_activation(kGated ? Activation::kNone : p_.activation, [&](auto activation) CC_INLINED {
-#pragma unroll
-        for (int i = 0; i < kTaps; ++i)
-          step<true>(filter, activation.value, load_token(stage, i), 0, i);
-      });
-      return move(kTaps);
-    }
-    uint64_t rest = masks.words[0] | uint64_t{masks.words[kTaps / 8]} << 32;
-#pragma unroll 1
-    for (int i = 0; i < kTaps; ++i, rest >>= 8) {
-      const uint32_t mask =
-          outputs_.holds(0) && is_live(static_cast<uint32_t>(rest)) ? rest & 0xff : 0;
-      step<false>(filter, p_.activation, load_token(stage, i), mask, 0);
-      move(1);
-    }
+  }
+
+  // Walks the tail, which spoils `dfilter`.
+  CC_DEVICE void finish(const Filter<kTaps, kChannels>& filter, Pack<uint8_t, kTaps> masks) {
+    await_copies();
+    run<kHalo>(filter, masks, tail());
   }
 
  private:
@@ -123,6 +105,8 @@ class Walk {
     return ring_ + (stage < kStages ? stage : stage - kStages) * kStageElements;
   }
 
+  CC_DEVICE T* tail() const { return ring_ + kStages * kStageElements; }
+
   static CC_DEVICE T* slot(T* stage, int i, int tensor) {
     return stage + (i * kTensors + tensor) * kThreads * kChannels;
   }
@@ -134,10 +118,46 @@ class Walk {
     return {{load(kX), load(kInGate)}, load(kDy), load(kOutGate)};
   }
 
+  // Starts to copy the first `kCount` steps of the group that lies `groups` ahead.
+  template <int kCount>
+  CC_DEVICE void request(int groups, T* stage) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int step = groups * kTaps + i;
+      x_.copy_to(slot(stage, i, kX), step, inputs_.holds(step));
+      dy_.copy_to(slot(stage, i, kDy), step, outputs_.holds(step));
+      if constexpr (kGated) {
+        in_gate_.copy_to(slot(stage, i, kInGate), step, inputs_.holds(step));
+        out_gate_.copy_to(slot(stage, i, kOutGate), step, outputs_.holds(step));
+      }
+    }
+    commit_copies();
+  }
+
+  template <int kCount>
+  CC_DEVICE void run(const Filter<kTaps, kChannels>& filter, Pack<uint8_t, kTaps> masks, T* stage) {
+    if (all_regular(masks, p_.width) && outputs_.holds(0) && outputs_.holds(kCount - 1)) {
+      with_activation(kGated ? Activation::kNone : p_.activation, [&](auto activation) CC_INLINED {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i)
+          step<true>(filter, activation.value, load_token(stage, i), 0, i);
+      });
+      return move(kCount);
+    }
+    uint64_t rest = masks.words[0] | uint64_t{masks.words[kTaps / 8]} << 32;
+#pragma unroll 1
+    for (int i = 0; i < kCount; ++i, rest >>= 8) {
+      const uint32_t mask =
+          outputs_.holds(0) && is_live(static_cast<uint32_t>(rest)) ? rest & 0xff : 0;
+      step<false>(filter, p_.activation, load_token(stage, i), mask, 0);
+      move(1);
+    }
+  }
+
   CC_DEVICE void move(int steps) {
     x_.move(steps), in_gate_.move(steps), dx_.move(steps), din_gate_.move(steps);
     dy_.move(steps), out_gate_.move(steps), dout_gate_.move(steps);
-    inputs_.move(steps), outputs_.move(steps), rows_.move(steps), owned_.move(steps);
+    inputs_.move(steps), outputs_.move(steps), owned_.move(steps);
   }
 
   // With `kRegular` every tap counts, and `mask` is not read.
@@ -183,70 +203,73 @@ class Walk {
 
   const Conv1dParams& p_;
   Strand<T, kChannels> x_, in_gate_, dx_, din_gate_, dy_, out_gate_, dout_gate_;
-  // What is read; the outputs that exist, the unread one after the halo too; what is written.
-  StepRange inputs_, outputs_, rows_, owned_;
+  StepRange inputs_, outputs_, owned_;  // the first two are read, the last is written
   T* ring_ = shared_memory<T>() + threadIdx.x * kChannels;
   int stage_ = 0;
   Raw raw_[kTaps]{};  // the window, by lag
   Values u_[kTaps]{}, du_[kTaps]{};
 };
 
-// A block takes 32 packs of channels through `kWarps` tiles, a warp each, and leaves one part.
+// A block has `1 << lane_bits` packs of channels side by side, on each of several tiles, and leaves
+// one part of the sums.
 template <class T, int kTaps, int kChannels, bool kGated>
-__global__ void CC_BOUNDS(kThreads, kGated ? 3 : 4)
+__global__ void CC_BOUNDS(kThreads, kTaps* kChannels > 16 ? 2
+                                    : kGated              ? 3
+                                                          : 4)
     backward_kernel(CC_PARAM Conv1dParams p, CC_PARAM Conv1dGrads g, CC_PARAM StrandTiling tiling,
-                    CC_PARAM Divisor columns, CC_PARAM TapMasks masks,
+                    CC_PARAM Divisor columns, int lane_bits, CC_PARAM TapMasks masks,
                     CC_PARAM PartialSums<float> sums) {
-  constexpr int kBlockChannels = kWarp * kChannels, kSumsPerWarp = (kTaps + 1) * kBlockChannels;
-  const int lane = lane_index(), warp = threadIdx.x / kWarp;
   const auto [part, column] = columns.divide(blockIdx.x);
-  const int first_channel = column * kBlockChannels, channel = first_channel + lane * kChannels;
-  const int tiles = static_cast<int>(lesser<int64_t>(kWarps, tiling.tiles - part * kWarps));
-  float* warp_sums =
-      shared_memory<float>() + Walk<T, kTaps, kChannels, kGated>::kRingBytes / sizeof(float);
+  const int block_tiles = kThreads >> lane_bits, block_channels = kChannels << lane_bits;
+  const int first_channel = column * block_channels;
+  const int index = part * block_tiles + (threadIdx.x >> lane_bits);
+  const int channel = first_channel + (threadIdx.x * kChannels & (block_channels - 1));
 
   await_prior_kernels();
   admit_next_kernel();
-  if (warp < tiles && channel < p.dim) {
-    const auto tile = tiling.tile(part * kWarps + warp, p.dilation);
+  Floats<kChannels> dfilter[kTaps + 1]{};
+  if (index < tiling.tiles && channel < p.dim) {
+    const auto tile = tiling.tile(index, p.dilation);
     const int steps_left = ceil_div(walk_length(p) - tile.first_token, p.dilation);
-    const int steps = lesser(tiling.tile_steps, round_up(steps_left, kTaps));
-    const auto masks_at = [&](int step) {
-      return load_masks<kTaps>(masks, tile.strand, tile.first_step + step, p.width);
+    const int groups = ceil_div(lesser(tiling.tile_steps, steps_left), kTaps);
+    const auto masks_at = [&](int group) {
+      return load_masks<kTaps>(masks, tile.strand, tile.first_step + group * kTaps, p.width);
     };
-    Walk<T, kTaps, kChannels, kGated> walk(p, g, tile, steps, channel);
-#pragma unroll
-    for (int groups = 0; groups < kStages - 1; ++groups) walk.request(groups);
+    Walk<T, kTaps, kChannels, kGated> walk(p, g, tile, groups * kTaps, channel);
+    walk.start(groups);
     auto next_masks = masks_at(0);
     const Filter<kTaps, kChannels> filter(p, channel);
     walk.unpack_halo();
 
 #pragma unroll 1
-    for (int step = 0; step <= steps; step += kTaps) {
-      // The last steps lie in the next tile, and are walked only to finish our last inputs.
-      if (step == steps) {
-        float* ours = warp_sums + warp * kSumsPerWarp + lane * kChannels;
-#pragma unroll
-        for (int lag = 0; lag <= kTaps; ++lag) {
-          Pack<float, kChannels>::narrow(walk.dfilter[lag]).store(ours + lag * kBlockChannels);
-        }
-      }
+    for (int group = 0; group < groups; ++group) {
       const auto group_masks = next_masks;
-      next_masks = masks_at(step + kTaps);
-      walk.advance(filter, group_masks);
+      next_masks = masks_at(group + 1);
+      walk.advance(filter, group_masks, groups - group);
     }
-    await_copies();  // none may land after the block has given up its memory
+#pragma unroll
+    for (int lag = 0; lag <= kTaps; ++lag) dfilter[lag] = walk.dfilter[lag];
+    walk.finish(filter, next_masks);
+  }
+
+  // The sums of the block's tiles meet where the ring was.
+  float* thread_sums = shared_memory<float>();
+  __syncthreads();
+#pragma unroll
+  for (int lag = 0; lag <= kTaps; ++lag) {
+    Pack<float, kChannels>::narrow(dfilter[lag])
+        .store(thread_sums + (lag * kThreads + threadIdx.x) * kChannels);
   }
   __syncthreads();
 #pragma unroll 1
-  for (unsigned i = threadIdx.x; i < kSumsPerWarp; i += kThreads) {
-    const int target = first_channel + i % kBlockChannels;
-    if (target >= p.dim) continue;
+  for (int i = threadIdx.x; i < (kTaps + 1) * block_channels; i += kThreads) {
+    const int lag = i / kChannels >> lane_bits, offset = i & (block_channels - 1);
+    if (first_channel + offset >= p.dim) continue;
+    const float* first = thread_sums + lag * kThreads * kChannels + offset;
     float sum = 0;
-#pragma unroll
-    for (int other = 0; other < kWarps; ++other)
-      if (other < tiles) sum += warp_sums[other * kSumsPerWarp + i];
-    sums.store_by_lag(part, i / kBlockChannels, kTaps, target, sum);
+#pragma unroll 4
+    for (int tile = 0; tile < block_tiles; ++tile) sum += first[tile * block_channels];
+    sums.store_by_lag(part, lag, kTaps, first_channel + offset, sum);
   }
 }
 
@@ -254,6 +277,13 @@ __global__ void CC_BOUNDS(kThreads, kGated ? 3 : 4)
 int choose_tile_steps(const Conv1dParams& p, int taps, int channels) {
   const int64_t steps = int64_t{p.batch} * walk_length(p) * (p.dim / channels);
   return taps * (steps >= 1 << 23 ? 16 : steps >= 1 << 20 ? 8 : 4);
+}
+
+// A warp across the channels, or as much of one as they fill.
+int choose_lane_bits(int packs) {
+  int bits = 0;
+  while (1 << bits < lesser(packs, kWarp)) ++bits;
+  return bits;
 }
 
 }  // namespace
@@ -267,16 +297,16 @@ PartialSums<float> channel_last_backward(const Conv1dParams& p, const Conv1dGrad
         dispatch_channels<T, kMostChannels<T, taps.value, gated.value>>(p, g, [&](auto channels) {
           const StrandTiling tiling(p, walk_length(p),
                                     choose_tile_steps(p, taps.value, channels.value));
-          const TapMasks masks = build_tap_masks(p, tiling.phases.value(), context);
-          const Divisor columns(ceil_div(p.dim, kWarp * channels.value));
-          const int64_t parts = ceil_div(tiling.tiles, kWarps);
+          const TapMasks masks = build_tap_masks(p, g, tiling.phases.value(), context);
+          const int lane_bits = choose_lane_bits(p.dim / channels.value);
+          const Divisor columns(ceil_div(p.dim, channels.value << lane_bits));
+          const int64_t parts = ceil_div(tiling.tiles, kThreads >> lane_bits);
           sums = PartialSums<float>::allocate(parts + spare_parts, p.width, p.dim, context);
-          const int shared_bytes = Walk<T, taps.value, channels.value, gated.value>::kRingBytes +
-                                   kThreads * (taps.value + 1) * channels.value * sizeof(float);
+          const Grid grid{parts * columns.value(), kThreads,
+                          Walk<T, taps.value, channels.value, gated.value>::kRingBytes};
           launch(context, "channel_last_backward",
-                 backward_kernel<T, taps.value, channels.value, gated.value>,
-                 {parts * columns.value(), kThreads, shared_bytes}, p, g, tiling, columns, masks,
-                 sums);
+                 backward_kernel<T, taps.value, channels.value, gated.value>, grid, p, g, tiling,
+                 columns, lane_bits, masks, sums);
         });
       });
     });

@@ -11,80 +11,115 @@ constexpr int kPackBytes = 8;
 template <int kTaps, Fusion kFusion>
 constexpr int kTileSteps = kTaps > 4 && kFusion == Fusion::kNone ? 16 : 8;
 
+// On an input of a few megabytes, time goes to instructions and to the last wave of blocks. So the
+// unfused 4-tap kernel is held to 64 registers, and has a second copy of each loop, free of tests,
+// for the *usual* tile: one inside its sequence, with all taps and SiLU.
+template <int kTaps, Fusion kFusion>
+constexpr bool kIsLean = kTaps == 4 && kFusion == Fusion::kNone;
+
+// A thread's pack of channels along its tile, in each tensor.
+template <class T, int kChannels, Fusion kFusion, int kSteps>
+struct ThreadTile {
+  static constexpr bool kGated = kFusion == Fusion::kGate;
+  using Row = Pack<T, kChannels>;
+  using Raw = Input<T, kChannels, kGated>;
+
+  StrandTiling::Tile tile;
+  Strand<T, kChannels> x, gate, y, side;
+  StepRange readable, writable;
+
+  CC_DEVICE ThreadTile(const Conv1dParams& p, const StrandTiling& tiling, int index, int channel)
+      : tile(tiling.tile(index, p.dilation)),
+        x(p.x, tile.row, channel, tile.first_token + p.lead(), p.dilation),
+        gate(p.in_gate, tile.row, channel, tile.first_token + p.lead(), p.dilation),
+        y(p.y, tile.row, channel, tile.first_token, p.dilation),
+        side(side_input<kFusion>(p), tile.row, channel, tile.first_token, p.dilation),
+        readable(tile.first_token + p.lead(), p.seqlen, p.dilation, 1 - p.width, kSteps),
+        writable(tile.first_token, p.out_len, p.dilation, 0, kSteps) {}
+
+  CC_DEVICE Raw load_input(int step, bool wanted) const {
+    return {x.load(step, wanted), kGated ? gate.load(step, wanted) : Row{}};
+  }
+
+  CC_DEVICE Row load_side(int step, bool wanted) const {
+    return kFusion == Fusion::kNone ? Row{} : side.load(step, wanted);
+  }
+};
+
 // One thread a tile and a pack of channels. It issues all its loads, then slides the window down
 // them. There is no shared memory: the halo that the next tile reads again comes from L2.
 template <class T, int kTaps, int kChannels, Fusion kFusion>
-__global__ void CC_BOUNDS(kThreads, 1)
+__global__ void CC_BOUNDS(kThreads, (kIsLean<kTaps, kFusion> ? 8 : 1))
     forward_kernel(CC_PARAM Conv1dParams p, CC_PARAM StrandTiling tiling, CC_PARAM Divisor packs,
                    CC_PARAM TapMasks masks) {
+  constexpr int kSteps = kTileSteps<kTaps, kFusion>, kHalo = kTaps - 1;
+  constexpr bool kLean = kIsLean<kTaps, kFusion>;
+  using Tile = ThreadTile<T, kChannels, kFusion, kSteps>;
   using Values = Floats<kChannels>;
   using Row = Pack<T, kChannels>;
-  constexpr int kSteps = kTileSteps<kTaps, kFusion>, kHalo = kTaps - 1;
-  constexpr bool kGated = kFusion == Fusion::kGate;
   const auto [index, pack] = packs.divide(blockIdx.x * kThreads + threadIdx.x);
   if (index >= tiling.tiles) return;
-  const auto tile = tiling.tile(index, p.dilation);
-  const int channel = pack * kChannels, newest = tile.first_token + p.lead();
-  const auto strand = [&](const View& view, int token) {
-    return Strand<T, kChannels>(view, tile.row, channel, token, p.dilation);
-  };
-  const auto x = strand(p.x, newest), gate = strand(p.in_gate, newest);
-  const auto y = strand(p.y, tile.first_token),
-             side = strand(side_input<kFusion>(p), tile.first_token);
-  const StepRange readable(newest, p.seqlen, p.dilation, 1 - p.width, kSteps);
-  const StepRange writable(tile.first_token, p.out_len, p.dilation, 0, kSteps);
-  const auto load_input = [&](int step, bool wanted) {
-    Input<T, kChannels, kGated> input{x.load(step, wanted), {}};
-    if constexpr (kGated) input.gate = gate.load(step, wanted);
-    return input;
-  };
-  const auto load_side = [&](int step, bool wanted) {
-    return kFusion == Fusion::kNone ? Row{} : side.load(step, wanted);
-  };
+  const Tile ours(p, tiling, index, pack * kChannels);
 
   await_prior_kernels();
   if (p.states.final) admit_next_kernel();
-  Input<T, kChannels, kGated> inputs[kHalo + kSteps];
+  typename Tile::Raw inputs[kHalo + kSteps];
   Row sides[kSteps];
+  const auto load = [&](bool usual) CC_INLINED {
 #pragma unroll
-  for (int step = -kHalo; step < kSteps; ++step) {
-    inputs[kHalo + step] = load_input(step, readable.holds(step));
-    if (step >= 0) sides[step] = load_side(step, writable.holds(step));
-  }
-  const auto tile_masks = load_masks<kSteps>(masks, tile.strand, tile.first_step, p.width);
-  const Filter<kTaps, kChannels> filter(p, channel);
-
-  // Tokens whose taps all count: nearly all, so this loop masks nothing but its stores.
-  const uint32_t regular = all_taps(p.width) * 0x01010101u;
-  Values u[kHalo + kSteps];
-#pragma unroll
-  for (int step = -kHalo; step < kSteps; ++step) {
-    u[kHalo + step] = inputs[kHalo + step].widen();
-    if (step < 0) continue;
-    Values z = filter.bias;
-#pragma unroll
-    for (int lag = kHalo; lag >= 0; --lag) {
-      z = multiply_add_if(has_tap<kTaps>(p.width, lag), filter.taps[lag], u[kHalo + step - lag], z);
+    for (int step = -kHalo; step < kSteps; ++step) {
+      inputs[kHalo + step] = ours.load_input(step, usual || ours.readable.holds(step));
+      if (step >= 0) sides[step] = ours.load_side(step, ours.writable.holds(step));
     }
-    const bool is_regular = ((tile_masks.words[step / 4] ^ regular) & 0xffu << step % 4 * 8) == 0;
-    y.store(step, is_regular & writable.holds(step),
-            Row::narrow(finish<kFusion>(p.activation, z, sides[step])));
+  };
+  kLean&& ours.readable.holds(-kHalo) && ours.readable.holds(kSteps - 1) ? load(true) : load(false);
+  const auto tile_masks =
+      load_masks<kSteps>(masks, ours.tile.strand, ours.tile.first_step, p.width);
+  const Filter<kTaps, kChannels> filter(p, pack * kChannels);
+
+  // Tokens whose taps all count: nearly all, so this masks nothing but its stores.
+  const auto slide = [&](bool usual) CC_INLINED {
+    const uint32_t regular = all_taps(p.width) * 0x01010101u;
+    Values u[kHalo + kSteps];
+#pragma unroll
+    for (int step = -kHalo; step < kSteps; ++step) {
+      u[kHalo + step] = inputs[kHalo + step].widen();
+      if (step < 0) continue;
+      Values z = filter.bias;
+#pragma unroll
+      for (int lag = kHalo; lag >= 0; --lag) {
+        z = multiply_add_if(usual || has_tap<kTaps>(p.width, lag), filter.taps[lag],
+                            u[kHalo + step - lag], z);
+      }
+      const bool is_regular = ((tile_masks.words[step / 4] ^ regular) & 0xffu << step % 4 * 8) == 0;
+      ours.y.store(
+          step, usual || (is_regular & ours.writable.holds(step)),
+          Row::narrow(finish<kFusion>(usual ? Activation::kSilu : p.activation, z, sides[step])));
+    }
+  };
+  if (kLean && p.width == kTaps && p.activation == Activation::kSilu &&
+      all_regular(tile_masks, p.width) && ours.writable.holds(kSteps - 1)) {
+    return slide(true);
   }
+  slide(false);
 
   if (all_regular(tile_masks, p.width)) return;
   // The few next to a boundary, one at a time. Their inputs are still in L1.
+  const auto place = packs.divide(blockIdx.x * kThreads + fresh_thread_index());
+  const Tile again(p, tiling, place.quotient, place.remainder * kChannels);
 #pragma unroll 1
-  for (int step = 0; writable.holds(step); ++step) {
-    const uint32_t mask = masks.strand(tile.strand)[tile.first_step + step];
+  for (int step = 0; again.writable.holds(step); ++step) {
+    const uint32_t mask = masks.strand(again.tile.strand)[again.tile.first_step + step];
     if (mask == all_taps(p.width) || mask == kHeadToken) continue;
     Values z = filter.bias;
 #pragma unroll
     for (int lag = kHalo; lag >= 0; --lag) {
       z = multiply_add(filter.taps[lag],
-                       load_input(step - lag, is_live(mask) && counts(mask, lag)).widen(), z);
+                       again.load_input(step - lag, is_live(mask) && counts(mask, lag)).widen(), z);
     }
-    y.store(step, true,
-            masked_output<T>(mask, finish<kFusion>(p.activation, z, load_side(step, true))));
+    again.y.store(
+        step, true,
+        masked_output<T>(mask, finish<kFusion>(p.activation, z, again.load_side(step, true))));
   }
 }
 
@@ -107,7 +142,7 @@ void channel_last_forward(const Conv1dParams& p, Context& context) {
       dispatch_fusion(p, [&](auto fusion) {
         dispatch_channels<T, kPackBytes / sizeof(T)>(p, {}, [&](auto channels) {
           const StrandTiling tiling(p, p.out_len, kTileSteps<taps.value, fusion.value>);
-          const TapMasks masks = build_tap_masks(p, tiling.phases.value(), context);
+          const TapMasks masks = build_tap_masks(p, {}, tiling.phases.value(), context);
           const Divisor packs(p.dim / channels.value);
           launch(context, "channel_last_forward",
                  forward_kernel<T, taps.value, channels.value, fusion.value>,

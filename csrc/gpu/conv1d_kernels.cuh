@@ -15,8 +15,8 @@ void channel_last_forward(const Conv1dParams& p, Context& context);
 PartialSums<float> channel_last_backward(const Conv1dParams& p, const Conv1dGrads& g,
                                          int spare_parts, Context& context);
 
-// Widths up to 8, a thread to each aligned pack of a row. No masks, little dilation, and
-// nothing fused unless x and dy are aligned like the result.
+// Widths up to 8, a thread to each aligned pack of a row. Little dilation, and nothing fused or
+// masked unless x and dy are aligned like the result.
 bool channel_first_serves(const Conv1dParams& p, const Conv1dGrads& g);
 void channel_first_forward(const Conv1dParams& p, Context& context);
 PartialSums<float> channel_first_backward(const Conv1dParams& p, const Conv1dGrads& g,

@@ -38,6 +38,10 @@ struct Filter {
   Floats<kChannels> bias;
 
   CC_DEVICE Filter(const Conv1dParams& p, uint32_t channel) {
+    if (is_dense(p)) {
+      with_weight_type(p, [&]<class W>(Tag<W>) CC_INLINED { load_dense<W>(p, channel); });
+      return;
+    }
     const bool wide = p.bias.dtype == DType::kFloat;
     const int stride = static_cast<int>(p.bias.channel_stride) * (wide ? 4 : 2);
     const char* first = offset_by(p.bias.data, channel, stride);
@@ -49,13 +53,7 @@ struct Filter {
       load_global_if<2>(p.bias && !wide, address, bits + c);
     }
 
-    if (p.weight.dtype == DType::kBFloat16) {
-      load_taps<BFloat16>(p, channel);
-    } else if (p.weight.dtype == DType::kFloat) {
-      load_taps<float>(p, channel);
-    } else {
-      load_taps<Half>(p, channel);
-    }
+    with_weight_type(p, [&]<class W>(Tag<W>) CC_INLINED { load_taps<W>(p, channel); });
 
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
@@ -65,21 +63,41 @@ struct Filter {
   }
 
  private:
+  template <class F>
+  static CC_DEVICE void with_weight_type(const Conv1dParams& p, F f) {
+    if (p.weight.dtype == DType::kBFloat16) return f(Tag<BFloat16>{});
+    p.weight.dtype == DType::kFloat ? f(Tag<float>{}) : f(Tag<Half>{});
+  }
+
+  // Whether the taps are one pack and the biases another. Strides fit an int: see has_short_filter.
+  static CC_DEVICE bool is_dense(const Conv1dParams& p) {
+    const auto addresses =
+        reinterpret_cast<uintptr_t>(p.weight.data) | reinterpret_cast<uintptr_t>(p.bias.data);
+    const bool like_taps =
+        (p.bias.dtype == p.weight.dtype) & (static_cast<int>(p.bias.channel_stride) == 1);
+    return (p.width == kTaps) & (p.channels_per_filter == 1) &
+           (static_cast<int>(p.weight.time_stride) == 1) &
+           (static_cast<int>(p.weight.channel_stride) == kTaps) & (addresses % 16 == 0) &
+           (like_taps | !p.bias);
+  }
+
+  template <class W>
+  CC_DEVICE void load_dense(const Conv1dParams& p, uint32_t channel) {
+    const auto biases = Pack<W, kChannels>::fetch(static_cast<bool>(p.bias),
+                                                  static_cast<const W*>(p.bias.data) + channel);
+    const W* first = static_cast<const W*>(p.weight.data) + size_t{channel} * kTaps;
+    const auto all = Pack<W, kTaps * kChannels>::load(first).widen();
+#pragma unroll
+    for (int i = 0; i < kTaps * kChannels; ++i) taps[kTaps - 1 - i % kTaps][i / kTaps] = all[i];
+    bias = biases.widen();
+  }
+
   template <class W>
   CC_DEVICE void load_taps(const Conv1dParams& p, uint32_t channel) {
     const View& weight = p.weight;
     const bool shared = p.channels_per_filter != 1;  // then by all of these channels
     const int filter_stride = static_cast<int>(weight.channel_stride * sizeof(W));
     const int tap_stride = static_cast<int>(weight.time_stride * sizeof(W));
-    if (!shared && p.width == kTaps && tap_stride == sizeof(W) &&
-        filter_stride == kTaps * sizeof(W) && reinterpret_cast<uintptr_t>(weight.data) % 16 == 0) {
-      const auto dense = Pack<W, kTaps * kChannels>::load(static_cast<const W*>(weight.data) +
-                                                          size_t{channel} * kTaps)
-                             .widen();
-#pragma unroll
-      for (int i = 0; i < kTaps * kChannels; ++i) taps[kTaps - 1 - i % kTaps][i / kTaps] = dense[i];
-      return;
-    }
     if (shared) channel /= p.channels_per_filter;
     const char* newest =
         offset_by(weight.data, channel, filter_stride) + (p.width - 1) * tap_stride;

@@ -107,8 +107,7 @@ bool flat_serves(const Conv1dParams& p) {
       (p.weight.dtype == p.x.dtype || p.weight.dtype == DType::kFloat) &&
       (!p.bias || (p.bias.dtype == p.weight.dtype && is_dense(p, p.bias, 1)));
   return odd_rows && dense_filters && !p.gated() && !p.residual && p.dilation == 1 &&
-         !is_skewed(p, {}) && is_contiguous(p, p.x) && is_contiguous(p, p.y) &&
-         span_of(p, p.x, p.seqlen) <= 1 << 30;
+         is_contiguous(p, p.x) && is_contiguous(p, p.y) && span_of(p, p.x, p.seqlen) <= 1 << 30;
 }
 
 void flat_forward(const Conv1dParams& p, Context& context) {

@@ -4,7 +4,7 @@
 namespace causal_conv::gpu {
 namespace {
 
-constexpr int kMaxSlices = 8;
+constexpr int kMaxSlices = 32;
 constexpr int kBatch = 16;  // loads that a thread has in flight
 
 // From this many channels a filter on, a block is better spent on one filter than on 32.
@@ -25,8 +25,9 @@ CC_DEVICE Real sum_slices(Real value) {
 // A block takes one tap of 32 filters, or one tap of a widely shared filter with its lanes across
 // the channels. Its warps take the parts in turns. The blocks of the bias come last.
 template <class Real>
-__global__ void reduce_kernel(CC_PARAM PartialSums<Real> sums, CC_PARAM View dweight,
-                              CC_PARAM View dbias, int channels_per_filter, unsigned tap_blocks) {
+__global__ void CC_BOUNDS(kMaxSlices* kWarp, 1)
+    reduce_kernel(CC_PARAM PartialSums<Real> sums, CC_PARAM View dweight, CC_PARAM View dbias,
+                  int channels_per_filter, unsigned tap_blocks) {
   const int lane = lane_index(), slice = threadIdx.x / kWarp, width = sums.taps - 1;
   const bool is_bias = blockIdx.x >= tap_blocks;
   const int tap = is_bias ? width : blockIdx.x % width;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/view.h"
-#include "gpu/platform.cuh"
+#include "gpu/pack.cuh"
 
 namespace causal_conv::gpu {
 
@@ -31,6 +31,18 @@ struct PartialSums {
   CC_DEVICE void store_by_lag(int64_t part, int lag, int lags, int channel, Real sum) const {
     const int width = taps - 1;
     if (lag == lags || lag < width) at(part, lag == lags ? width : width - 1 - lag, channel) = sum;
+  }
+
+  // The same for a warp on one channel, whose lanes each hold a share of every sum.
+  template <int N>
+  CC_DEVICE void store_warp_sums(int64_t part, int channel, const Floats<N>& shares) const {
+    float ours = 0;
+#pragma unroll
+    for (int lag = 0; lag < N; ++lag) {
+      const float sum = warp_sum(shares[lag]);
+      if (lane_index() == lag) ours = sum;
+    }
+    store_by_lag(part, lane_index(), N - 1, channel, ours);
   }
 };
 

@@ -74,6 +74,16 @@ inline constexpr int kDefaultSharedBytes = 48 << 10;
 
 CC_DEVICE int lane_index() { return threadIdx.x % kWarp; }
 
+// threadIdx.x, as a value that the compiler has not seen. What follows from it is computed anew,
+// and holds no register until then.
+CC_DEVICE int fresh_thread_index() {
+  int index = threadIdx.x;
+#ifdef CC_CUDA
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+#endif
+  return index;
+}
+
 // `value` as lane `source` of this warp holds it. The whole warp must call it.
 template <class T>
 CC_DEVICE T shuffle(T value, int source) {

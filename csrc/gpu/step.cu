@@ -1,6 +1,7 @@
 // Short updates, and the heads and final states of longer calls. A thread holds the whole state of
 // its channels in registers: it has read its slot before it writes one, so nothing can race.
 #include "core/sequence.h"
+#include "gpu/async_copy.cuh"
 #include "gpu/conv1d_kernels.cuh"
 #include "gpu/filter.cuh"
 
@@ -96,9 +97,10 @@ class Window {
   Column columns_[kColumns];
 };
 
-// One thread a sequence and a pack of channels.
+// One thread a sequence and a pack of channels. A wave of blocks waits for its indices and then for
+// its states, so the fewer waves the better.
 template <class T, int kColumns, int kChannels, StateAccess kAccess>
-__global__ void CC_BOUNDS(kThreads, 1)
+__global__ void CC_BOUNDS(kThreads, kColumns == 4 && sizeof(T) == 2 ? 8 : 1)
     step_kernel(CC_PARAM Conv1dParams p, CC_PARAM Divisor packs, int tokens) {
   using Row = Pack<T, kChannels>;
   const auto [index, pack] = packs.divide(blockIdx.x * kThreads + threadIdx.x);
@@ -130,6 +132,12 @@ __global__ void CC_BOUNDS(kThreads, 1)
 
   Token token = load_token(s.begin);
   Window<T, kColumns, kChannels, kAccess> window(p.states, s, channel);
+  // The loops below take a token at a time, and would wait for DRAM on each.
+#pragma unroll 1
+  for (int i = 1; i < lesser(s.length(), kColumns + 1); ++i) {
+    if (i < tokens) prefetch_line(address(p.x, s.begin + i));
+    prefetch_line(address(p.x, s.end - i));
+  }
   const Filter<kColumns, kChannels> filter(p, channel);
   window.unpack();
 

@@ -30,8 +30,9 @@ __global__ void tap_masks_kernel(CC_PARAM Conv1dParams p, CC_PARAM Box box, uint
 
 }  // namespace
 
-TapMasks build_tap_masks(const Conv1dParams& p, int phases, Context& context) {
-  if (!needs_tap_masks(p)) return {};
+TapMasks build_tap_masks(const Conv1dParams& p, const Conv1dGrads& g, int phases,
+                         Context& context) {
+  if (!needs_tap_masks(p, g)) return {};
   const int pitch = round_up(ceil_div(p.seqlen, phases), TapMasks::kAlignment);
   const Box box{p.batch, phases, pitch, false};
   uint8_t* masks = context.scratch<uint8_t>(box.count());

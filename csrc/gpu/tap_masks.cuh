@@ -17,6 +17,20 @@ CC_INLINE uint32_t all_taps(int width) { return (1u << width) - 1; }
 CC_DEVICE bool is_live(uint32_t mask) { return mask & 1; }
 CC_DEVICE bool counts(uint32_t mask, int lag) { return mask & 1u << lag; }
 
+template <int N>
+CC_DEVICE bool counts(const Pack<uint8_t, N>& masks, int i, int lag) {
+  return counts(masks.words[i / 4], i % 4 * 8 + lag);
+}
+
+// Turns the masks of heads and invalid tokens into those of padding, so that no tap of theirs
+// counts.
+template <int N>
+CC_DEVICE Pack<uint8_t, N> only_live(Pack<uint8_t, N> masks) {
+#pragma unroll
+  for (uint32_t& word : masks.words) word &= (word & 0x01010101u) * 0xff;
+  return masks;
+}
+
 // Whether every tap of each of these tokens counts.
 template <int N>
 CC_DEVICE bool all_regular(const Pack<uint8_t, N>& masks, int width) {
@@ -37,6 +51,23 @@ CC_DEVICE Pack<T, N> masked_output(uint32_t mask, const Floats<N>& y) {
   return pack;
 }
 
+// The same for a pack of tokens, which is stored whole. A head keeps `side`, which may be a
+// residual in the output's memory.
+template <int N>
+CC_DEVICE Floats<N> masked_outputs(const Pack<uint8_t, N>& masks, Floats<N> y,
+                                   const Floats<N>& side) {
+  uint32_t live = 0x01010101u;
+#pragma unroll
+  for (const uint32_t word : masks.words) live &= word;
+  if (live == 0x01010101u) return y;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float filler = masks[i] == kPaddingToken ? 0 : __builtin_nanf("");
+    if (!is_live(masks[i])) y[i] = masks[i] == kHeadToken ? side[i] : filler;
+  }
+  return y;
+}
+
 // Masks are stored by strand: every `phases`-th token of a row, in the order a thread meets them.
 struct TapMasks {
   static constexpr int kAlignment = 16;
@@ -47,11 +78,14 @@ struct TapMasks {
   CC_DEVICE const uint8_t* strand(int index) const { return data + int64_t{index} * pitch; }
 };
 
-inline bool needs_tap_masks(const Conv1dParams& p) {
-  return p.seq_idx || p.cu_seqlens || p.states.initial || has_slot_indices(p.states);
+// Backward must leave heads out of its sums. Forward may write anything there, for a later kernel
+// to overwrite, unless that one still needs a residual in the same memory.
+inline bool needs_tap_masks(const Conv1dParams& p, const Conv1dGrads& g) {
+  return p.seq_idx || p.cu_seqlens || has_slot_indices(p.states) ||
+         (p.states.initial && (g.dy || p.residual));
 }
 
 // Launches nothing where the call needs no masks.
-TapMasks build_tap_masks(const Conv1dParams& p, int phases, Context& context);
+TapMasks build_tap_masks(const Conv1dParams& p, const Conv1dGrads& g, int phases, Context& context);
 
 }  // namespace causal_conv::gpu

@@ -179,11 +179,7 @@ __global__ void CC_BOUNDS(kThreads, kTaps == 4 ? 8 : 5)
     sync_warp();
   }
 
-#pragma unroll
-  for (int lag = 0; lag <= kTaps; ++lag) {
-    const float sum = warp_sum(dfilter[lag]);
-    if (lane == 0) sums.store_by_lag(part, lag, kTaps, channel, sum);
-  }
+  sums.store_warp_sums(part, channel, dfilter);
 }
 
 }  // namespace
@@ -199,7 +195,7 @@ bool unaligned_serves(const Conv1dParams& p, const Conv1dGrads& g) {
 
 PartialSums<float> unaligned_backward(const Conv1dParams& p, const Conv1dGrads& g, int spare_parts,
                                       Context& context) {
-  const TapMasks masks = build_tap_masks(p, 1, context);
+  const TapMasks masks = build_tap_masks(p, g, 1, context);
   const BackwardTiling tiling(p);
   const int64_t parts = tiling.warps_per_channel.value();
   const auto sums = PartialSums<float>::allocate(parts + spare_parts, p.width, p.dim, context);

@@ -1,6 +1,6 @@
-// The channel-first rows that channel_first.cuh does not take: masked, most dilations, and fused
-// tensors that are not aligned alike. Packs are aligned to y, and each tap's inputs are cut out of
-// the two lines that hold them. All but the first tap read from L1.
+// The channel-first rows that channel_first.cuh does not take: most dilations, and fused or
+// masked tensors that are not aligned alike. Packs are aligned to y, and each tap's inputs are cut
+// out of the two lines that hold them. All but the first tap read from L1.
 #include "gpu/conv1d_kernels.cuh"
 #include "gpu/filter.cuh"
 #include "gpu/tap_masks.cuh"
@@ -104,7 +104,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
 }  // namespace
 
 void unaligned_forward(const Conv1dParams& p, Context& context) {
-  const TapMasks masks = build_tap_masks(p, 1, context);
+  const TapMasks masks = build_tap_masks(p, {}, 1, context);
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     constexpr int kTokens = kLineElements<T>;
     const bool aligned =

@@ -123,7 +123,8 @@ int64_t most_positions(const Conv1dParams& p) {
 Timeline build_timeline(const Conv1dParams& p, Direction direction, bool along_time,
                         Context& context) {
   const bool backward = direction == Direction::kBackward;
-  const bool tabled = needs_tap_masks(p) || p.dilation > 1 || (backward && p.states.final_len > 0);
+  const bool tabled = needs_tap_masks(p, {}) || p.states.initial || p.dilation > 1 ||
+                      (backward && p.states.final_len > 0);
   Timeline timeline;
   auto [phases, gap, period] = extents(p, direction, p.cu_seqlens ? kSpan : 0);
   if (along_time && !tabled) {
