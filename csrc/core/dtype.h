@@ -1,7 +1,7 @@
 // Element types, at run time and at compile time.
 #pragma once
 
-#include <stdexcept>
+#include <exception>
 #include <type_traits>
 
 #include "core/common.h"
@@ -36,13 +36,20 @@ struct Tag {
   using type = T;
 };
 
+// Not a logic_error, whose header would add seconds to the build of every kernel.
+struct UnbuiltVariant : std::exception {
+  const char* what() const noexcept override {
+    return "causal_conv: a kernel variant was chosen that is not built";
+  }
+};
+
 // Calls `f(Tag<T>{})` for the element types that tuned kernels are built for.
 template <class F>
 void dispatch_element(DType dtype, F&& f) {
   if (dtype == DType::kHalf) return f(Tag<Half>{});
   if (dtype == DType::kBFloat16) return f(Tag<BFloat16>{});
   if (dtype == DType::kFloat) return f(Tag<float>{});
-  throw std::logic_error("causal_conv: a tuned kernel was chosen for a dtype that it lacks");
+  throw UnbuiltVariant();
 }
 
 // Calls `f(Tag<Real>{})` with the type that arithmetic on `dtype` is done in.
@@ -57,7 +64,7 @@ void dispatch_value(V value, F&& f) {
   const bool found =
       ((value == kValues && (f(std::integral_constant<decltype(kValues), kValues>{}), true)) ||
        ...);
-  if (!found) throw std::logic_error("causal_conv: a kernel variant was chosen that is not built");
+  if (!found) throw UnbuiltVariant();
 }
 
 }  // namespace causal_conv

@@ -2,6 +2,8 @@
 // FMA. All three read the same panels and leave their sums in the same kind of fragment.
 #pragma once
 
+#include <string>
+
 #include "gpu/gemm_tiles.cuh"
 #include "gpu/tf32.cuh"
 #include "gpu/wgmma.cuh"

@@ -1,4 +1,5 @@
-// Every difference between CUDA, HIP and the emulator that the tests use. No other file has any.
+// Every difference between CUDA, HIP and the emulator that the tests use, but for the host's
+// calls to their runtimes, which are in launch.cu.
 //
 // A "warp" is 32 consecutive threads everywhere: half a wavefront on AMD's gfx9.
 #pragma once
@@ -13,10 +14,7 @@
 #include <cuda_runtime.h>
 #endif
 
-#include <array>
-#include <atomic>
-#include <stdexcept>
-#include <string>
+#include <type_traits>
 
 #include "core/context.h"
 #include "core/portable_half.h"
@@ -344,22 +342,6 @@ struct Grid {
   int shared_bytes = 0;
 };
 
-#ifndef CC_EMULATOR
-// Written in CUDA's names: hipify translates them.
-inline void check_launch(cudaError_t status, const char* kernel) {
-  if (status == cudaSuccess) return;
-  (void)cudaGetLastError();  // reported once, here
-  std::string message = std::string("causal_conv: ") + kernel + ": " + cudaGetErrorString(status);
-  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
-    message +=
-        ". This build has no code for this GPU: `python -m causal_conv` shows both. Reinstall with "
-        "the GPU's architecture in TORCH_CUDA_ARCH_LIST (PYTORCH_ROCM_ARCH on ROCm), or with that "
-        "variable unset on this machine.";
-  }
-  throw std::runtime_error(message);
-}
-#endif
-
 // The code that runs on a device, which may be for an older one.
 struct DeviceCode {
   int sm = 0;  // its CC_SM
@@ -368,72 +350,26 @@ struct DeviceCode {
 
 #ifdef CC_CUDA
 inline constexpr bool kMayHaveWgmma = true;
-
-// The runtime does not tell sm_90a from sm_90, so this kernel's bound does.
-template <int = 0>
-__global__ void __launch_bounds__(CC_WGMMA ? 2 * kWarp : kWarp) probe() {}
-
-inline DeviceCode device_code(const Context& context) {
-  static std::array<std::atomic<DeviceCode>, 128> known{};
-  std::atomic<DeviceCode>& code = known.at(context.device);
-  if (code.load().sm == 0) {
-    cudaFuncAttributes attributes;
-    check_launch(cudaFuncGetAttributes(&attributes, probe<>), "loading kernels");
-    code = {attributes.ptxVersion, attributes.maxThreadsPerBlock == 2 * kWarp};
-  }
-  return code;
-}
 #else
 inline constexpr bool kMayHaveWgmma = false;
-inline DeviceCode device_code(const Context&) { return {}; }
 #endif
 
-// Whether to choose kernels built on gpu/mma.cuh. The emulator stands for a GPU with tensor cores
-// at wavefronts of 32, and for one without them at 64.
-inline bool has_tensor_cores([[maybe_unused]] const Context& context) {
-#ifdef CC_EMULATOR
-  return emulator::wave_size() == kWarp;
-#else
-  return device_code(context).sm >= 80;
-#endif
-}
-
-inline int multiprocessors([[maybe_unused]] const Context& context) {
-  int count = 2;  // the emulator's, so that small tests fill it
-#ifndef CC_EMULATOR
-  check_launch(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, context.device),
-               "counting multiprocessors");
-#endif
-  return count;
-}
+DeviceCode device_code(const Context& context);
+// Whether to choose kernels built on gpu/mma.cuh.
+bool has_tensor_cores(const Context& context);
+int multiprocessors(const Context& context);
+void start_kernel(const Context& context, const char* name, const void* kernel, Grid grid,
+                  void** arguments);
 
 template <class... Params>
 void launch(Context& context, const char* name, void (*kernel)(Params...), Grid grid,
             const std::type_identity_t<Params>&... args) {
   if (grid.blocks == 0 || !context.announce(name)) return;
-#if defined(CC_EMULATOR)
+#ifdef CC_EMULATOR
   emulator::launch(name, grid.blocks, grid.threads, grid.shared_bytes, [&] { kernel(args...); });
 #else
-  void* pointers[] = {const_cast<Params*>(&args)...};
-  const void* function = reinterpret_cast<const void*>(kernel);
-  const auto stream = static_cast<cudaStream_t>(context.stream);
-  const dim3 blocks(static_cast<unsigned>(grid.blocks)), threads(grid.threads);
-#if defined(CC_HIP)
-  check_launch(hipLaunchKernel(function, blocks, threads, pointers, grid.shared_bytes, stream),
-               name);
-#else
-  if (grid.shared_bytes > kDefaultSharedBytes) {
-    const auto limit = cudaFuncAttributeMaxDynamicSharedMemorySize;
-    check_launch(cudaFuncSetAttribute(function, limit, grid.shared_bytes), name);
-  }
-  cudaLaunchAttribute early_start;
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
-  const unsigned attributes = device_code(context).sm >= 90;  // only then do kernels wait
-  const cudaLaunchConfig_t config{blocks, threads,      static_cast<size_t>(grid.shared_bytes),
-                                  stream, &early_start, attributes};
-  check_launch(cudaLaunchKernelExC(&config, function, pointers), name);
-#endif
+  void* arguments[] = {const_cast<Params*>(&args)...};
+  start_kernel(context, name, reinterpret_cast<const void*>(kernel), grid, arguments);
 #endif
 }
 
