@@ -178,7 +178,7 @@ class TileProduct {
       } else {
         start_copies(step + kAhead);
         const bool always = CC_SM >= 80 && sizeof(T) == 2;
-        always || tensor_cores ? multiply_by_warp(a, b) : multiply_by_thread(a, b);
+        always || (CC_MMA && tensor_cores) ? multiply_by_warp(a, b) : multiply_by_thread(a, b);
       }
       inspect(b);
     }

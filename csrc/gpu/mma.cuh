@@ -1,5 +1,6 @@
 // Tensor cores, and the loads that feed them. Each instruction is PTX where the GPU has it, and
-// elsewhere a twin made of shuffles: the same layout, but slow. Launchers ask `has_tensor_cores`.
+// in the emulator a twin made of shuffles, with the same layout. Launchers ask `has_tensor_cores`,
+// and kernels CC_MMA.
 //
 // Everything is built of 8x8 matrices of 16-bit values. A warp holds one in a single register: lane
 // `l` has row `l / 4`, columns `2 * (l % 4)` and the next. The whole warp must make each call.
@@ -26,18 +27,18 @@ using FragmentC = Floats<4>;
 template <class T>
 CC_DEVICE void mma(FragmentC& c, const FragmentA& a, const FragmentB& b) {
 #if CC_SM >= 80
-#define CC_MMA(type)                                                                         \
+#define CC_PRODUCT(type)                                                                     \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                       \
       : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[0]), \
         "r"(b.words[1]))
   if constexpr (std::is_same_v<T, Half>) {
-    CC_MMA("f16");
+    CC_PRODUCT("f16");
   } else {
-    CC_MMA("bf16");
+    CC_PRODUCT("bf16");
   }
-#undef CC_MMA
+#undef CC_PRODUCT
 #else
   // Two words of lane `source`: four of the sixteen values along k.
   const auto fetch = [](uint32_t low, uint32_t high, int source) {

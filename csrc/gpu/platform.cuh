@@ -38,6 +38,14 @@
 #define CC_RARE static CC_DEVICE
 #endif
 
+// Whether kernels built on gpu/mma.cuh can be chosen for this code. `has_tensor_cores` is its host
+// side.
+#if CC_SM >= 80 || defined(CC_EMULATOR)
+#define CC_MMA 1
+#else
+#define CC_MMA 0
+#endif
+
 // Whether CC_SM is sm_90a, the only one with wgmma. `device_code` is its host side.
 #if CC_SM == 90 && defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define CC_WGMMA 1

@@ -13,6 +13,10 @@ template <class Team>
 using Core =
     std::conditional_t<sizeof(typename Team::E) == 4, RegisterCore<Team>, TensorCore<Team>>;
 
+// Where tensor cores are never chosen, their kernels are left empty: they would double the build.
+template <class Team>
+inline constexpr bool kIsBuilt = sizeof(typename Team::E) == 4 || CC_MMA;
+
 // Whether a warp should read along time, rather than a block across channels.
 inline bool is_along_time(const Conv1dParams& p) {
   return p.x.channel_stride != 1 && (p.x.time_stride == 1 || p.dim < 8);
@@ -51,8 +55,7 @@ struct WidePlan {
   Divisor parts, groups;  // walks along the timeline, and teams across the channels
   Divisor sharers;        // channels a filter
   // In bytes. A row is the window, then backward the inputs, then the bias and a table for each
-  // piece of the filter. Results
-  // overwrite its start.
+  // piece of the filter. Results overwrite its start.
   int inputs_offset, table_offset, pitch;
   Grid grid;
 };

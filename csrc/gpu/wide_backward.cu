@@ -177,7 +177,7 @@ template <class Team, int kMaxTaps>
 __global__ void CC_BOUNDS(Team::kThreads, Team::kBlocks)
     backward_kernel(CC_PARAM Conv1dParams p, CC_PARAM WidePlan plan, CC_PARAM Operands operands,
                     CC_PARAM PartialSums<float> sums) {
-  BackwardWalk<Team, kMaxTaps>(p, plan, operands, sums).run();
+  if constexpr (kIsBuilt<Team>) BackwardWalk<Team, kMaxTaps>(p, plan, operands, sums).run();
 }
 
 template <class Team, int kMaxTaps>

@@ -11,25 +11,27 @@ template <class Team>
 __global__ void CC_BOUNDS(Team::kThreads, Team::kBlocks)
     forward_kernel(CC_PARAM Conv1dParams p, CC_PARAM WidePlan plan, CC_PARAM Source source,
                    CC_PARAM Sink sink) {
-  const Walk<Team> walk(p, plan);
-  await_prior_kernels();
-  typename Tile<Team>::template Prefetch<Team::kTokens + 128> ahead{};
-  walk.run(
-      Direction::kForward,
-      [&](int first) { walk.tile.prefetch(ahead, source, first - plan.back, plan.window); },
-      [&](int first) {
-        const uint32_t left = walk.tile.stage(ahead, source, plan.window, 0);
-        walk.tile.stage_rest(left, source, first - plan.back, plan.window, 0);
-        if (p.states.initial)
-          Tile<Team>::stage_states(walk.tile, first - plan.back, plan.window, 0);
-      },
-      [&](int first) {
-        const bool masked = walk.is_masked(first);
+  if constexpr (kIsBuilt<Team>) {
+    const Walk<Team> walk(p, plan);
+    await_prior_kernels();
+    typename Tile<Team>::template Prefetch<Team::kTokens + 128> ahead{};
+    walk.run(
+        Direction::kForward,
+        [&](int first) { walk.tile.prefetch(ahead, source, first - plan.back, plan.window); },
+        [&](int first) {
+          const uint32_t left = walk.tile.stage(ahead, source, plan.window, 0);
+          walk.tile.stage_rest(left, source, first - plan.back, plan.window, 0);
+          if (p.states.initial)
+            Tile<Team>::stage_states(walk.tile, first - plan.back, plan.window, 0);
+        },
+        [&](int first) {
+          const bool masked = walk.is_masked(first);
 #pragma unroll 1
-        for (int i = 0; i < Team::kWarpChannels; ++i) walk.convolve(walk.own(i), first, masked);
-        Team::sync();
-        walk.tile.template store<true>(sink, first);
-      });
+          for (int i = 0; i < Team::kWarpChannels; ++i) walk.convolve(walk.own(i), first, masked);
+          Team::sync();
+          walk.tile.template store<true>(sink, first);
+        });
+  }
 }
 
 template <class Team>
