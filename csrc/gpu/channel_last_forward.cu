@@ -72,7 +72,8 @@ __global__ void CC_BOUNDS(kThreads, (kIsLean<kTaps, kFusion> ? 8 : 1))
       if (step >= 0) sides[step] = ours.load_side(step, ours.writable.holds(step));
     }
   };
-  kLean&& ours.readable.holds(-kHalo) && ours.readable.holds(kSteps - 1) ? load(true) : load(false);
+  const bool inside = kLean && ours.readable.holds(-kHalo) && ours.readable.holds(kSteps - 1);
+  inside ? load(true) : load(false);
   const auto tile_masks =
       load_masks<kSteps>(masks, ours.tile.strand, ours.tile.first_step, p.width);
   const Filter<kTaps, kChannels> filter(p, pack * kChannels);
