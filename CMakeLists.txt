@@ -89,8 +89,11 @@ message(STATUS "causal_conv: building for ${BACKEND} ${ARCHITECTURES}")
 string(STRIP "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION} ${GPU_COMPILER}" COMPILER)
 target_compile_definitions(_C PRIVATE
   CC_BACKEND="${BACKEND}" $<$<NOT:$<STREQUAL:${BACKEND},cpu>>:CC_HAS_GPU>)
-# The stable ABI of torch 2.11, and of every later one. 2.11's copy of pybind11 refuses this macro.
-set_source_files_properties(${OPS_SOURCES} PROPERTIES COMPILE_DEFINITIONS
-  TORCH_TARGET_VERSION=0x020b000000000000)
-set_source_files_properties(${CSRC}/module.cpp PROPERTIES COMPILE_DEFINITIONS
-  "CC_ARCHITECTURES=\"${ARCHITECTURES}\";CC_COMPILER=\"${COMPILER}\"")
+# The stable ABI of torch 2.11, and of every later one.
+target_compile_definitions(_C PRIVATE TORCH_TARGET_VERSION=0x020b000000000000)
+# The ops compile as one unit, since most of each file's time would go to torch's headers.
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(${CSRC}/module.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON
+  COMPILE_OPTIONS -UTORCH_TARGET_VERSION  # 2.11's copy of pybind11 refuses that macro
+  COMPILE_DEFINITIONS "CC_ARCHITECTURES=\"${ARCHITECTURES}\";CC_COMPILER=\"${COMPILER}\"")

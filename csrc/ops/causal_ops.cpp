@@ -185,7 +185,7 @@ void update_into(Tensor x, Tensor conv_state, Tensor weight, OptionalTensor bias
              cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual, out);
 }
 
-void implement(torch::stable::detail::StableLibrary& m) {
+void implement_causal(torch::stable::detail::StableLibrary& m) {
   m.impl("causal_forward", TORCH_BOX(&forward));
   m.impl("causal_forward_into", TORCH_BOX(&forward_into));
   m.impl("causal_backward", TORCH_BOX(&backward));
@@ -225,6 +225,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
   define("causal_update_into", update + ", Tensor(b!) out", "()");
 }
 
-CC_IMPLEMENT_OPS(implement)
+CC_IMPLEMENT_OPS(implement_causal)
 
 }  // namespace causal_conv::ops

@@ -116,8 +116,9 @@ void expect_gpu(const Argument& x) {
   if (!runs_gpu_kernels(x)) fail("general convolution has no CPU op: call conv1d, 2d or 3d");
 }
 
-Tensor forward(Tensor input, Tensor weight, OptionalTensor bias_, Integers stride, Integers padding,
-               Integers dilation, int64_t groups, bool channels_last, bool allow_tf32) {
+Tensor general_forward(Tensor input, Tensor weight, OptionalTensor bias_, Integers stride,
+                       Integers padding, Integers dilation, int64_t groups, bool channels_last,
+                       bool allow_tf32) {
   ConvCall call(input, weight, stride, padding, dilation, groups, channels_last, allow_tf32);
   ConvParams& p = call.params;
   const Argument bias("bias", bias_);
@@ -137,10 +138,12 @@ Tensor forward(Tensor input, Tensor weight, OptionalTensor bias_, Integers strid
 }
 
 // Returns dx, dweight and dbias. A placeholder stands for each one that is not wanted.
-std::tuple<Tensor, Tensor, Tensor> backward(Tensor dy, Tensor input, Tensor weight, Integers stride,
-                                            Integers padding, Integers dilation, int64_t groups,
-                                            bool channels_last, bool wants_dx, bool wants_dweight,
-                                            bool wants_dbias, bool allow_tf32) {
+std::tuple<Tensor, Tensor, Tensor> general_backward(Tensor dy, Tensor input, Tensor weight,
+                                                    Integers stride, Integers padding,
+                                                    Integers dilation, int64_t groups,
+                                                    bool channels_last, bool wants_dx,
+                                                    bool wants_dweight, bool wants_dbias,
+                                                    bool allow_tf32) {
   ConvCall call(input, weight, stride, padding, dilation, groups, channels_last, allow_tf32);
   const ConvParams& p = call.params;
   const Argument incoming("dout", dy);
@@ -176,9 +179,9 @@ std::tuple<Tensor, Tensor, Tensor> backward(Tensor dy, Tensor input, Tensor weig
   return {dx, dweight, dbias};
 }
 
-void implement(torch::stable::detail::StableLibrary& m) {
-  m.impl("conv_forward_kernels", TORCH_BOX(&forward));
-  m.impl("conv_backward_kernels", TORCH_BOX(&backward));
+void implement_general(torch::stable::detail::StableLibrary& m) {
+  m.impl("conv_forward_kernels", TORCH_BOX(&general_forward));
+  m.impl("conv_backward_kernels", TORCH_BOX(&general_backward));
 }
 
 }  // namespace
@@ -195,6 +198,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
             .c_str());
 }
 
-CC_IMPLEMENT_OPS(implement)
+CC_IMPLEMENT_OPS(implement_general)
 
 }  // namespace causal_conv::ops

@@ -79,8 +79,8 @@ struct HeadInputs {
 };
 
 template <bool kDynamic>
-Tensor forward(Tensor x, Tensor weight, OptionalTensor bias, std::optional<int64_t> padding_l,
-               int64_t past) {
+Tensor light_forward(Tensor x, Tensor weight, OptionalTensor bias, std::optional<int64_t> padding_l,
+                     int64_t past) {
   const HeadInputs in(x, weight, bias, padding_l, past, kDynamic);
   const Tensor y = empty_like(in.x, in.output_sizes);
   const View destination = Argument("out", y, Access::kWrite).view(0, 1, 2);
@@ -100,8 +100,9 @@ Tensor forward(Tensor x, Tensor weight, OptionalTensor bias, std::optional<int64
 
 // Returns dx, dweight and dbias.
 template <bool kDynamic>
-std::tuple<Tensor, Tensor, Tensor> backward(Tensor dy, Tensor x, Tensor weight, OptionalTensor bias,
-                                            std::optional<int64_t> padding_l, int64_t past) {
+std::tuple<Tensor, Tensor, Tensor> light_backward(Tensor dy, Tensor x, Tensor weight,
+                                                  OptionalTensor bias,
+                                                  std::optional<int64_t> padding_l, int64_t past) {
   const HeadInputs in(x, weight, bias, padding_l, past, kDynamic);
   const Argument incoming("dout", dy);
   incoming.expect_shape(in.output_sizes, "that of the output");
@@ -129,11 +130,11 @@ std::tuple<Tensor, Tensor, Tensor> backward(Tensor dy, Tensor x, Tensor weight, 
   return {dx, dweight, dbias};
 }
 
-void implement(torch::stable::detail::StableLibrary& m) {
-  m.impl("light_forward", TORCH_BOX(&forward<false>));
-  m.impl("light_backward", TORCH_BOX(&backward<false>));
-  m.impl("dynamic_forward", TORCH_BOX(&forward<true>));
-  m.impl("dynamic_backward", TORCH_BOX(&backward<true>));
+void implement_light(torch::stable::detail::StableLibrary& m) {
+  m.impl("light_forward", TORCH_BOX(&light_forward<false>));
+  m.impl("light_backward", TORCH_BOX(&light_backward<false>));
+  m.impl("dynamic_forward", TORCH_BOX(&light_forward<true>));
+  m.impl("dynamic_backward", TORCH_BOX(&light_backward<true>));
 }
 
 }  // namespace
@@ -146,6 +147,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
   }
 }
 
-CC_IMPLEMENT_OPS(implement)
+CC_IMPLEMENT_OPS(implement_light)
 
 }  // namespace causal_conv::ops
