@@ -45,6 +45,8 @@ endif()
 # CMake before 3.25.2 does not know that nvcc has C++20.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+# The host's part only chooses and launches kernels, and compiles in half the time with -Os.
+set(CMAKE_CUDA_FLAGS_RELEASE "-Xcompiler=-Os -DNDEBUG")
 set(GPU_COMPILER "nvcc ${CMAKE_CUDA_COMPILER_VERSION}")
 
 add_library(gpu_kernels OBJECT ${GPU_SOURCES})
