@@ -23,7 +23,8 @@ inline bool is_along_time(const Conv1dParams& p) {
 }
 
 // An fp32 tap is the exact sum of three bf16 *pieces*, so its filter is the sum of three filters.
-inline constexpr int kFloatPieces = 3;
+template <class E>
+inline constexpr int kMostPieces = std::is_same_v<E, BFloat16> ? 3 : 1;
 
 inline bool splits_taps(const Conv1dParams& p) {
   return p.x.dtype == DType::kBFloat16 && p.weight.dtype == DType::kFloat;
@@ -50,6 +51,7 @@ struct WidePlan {
   Timeline timeline;
   int back;               // a tile's window starts this far before it: a multiple of 8
   int shift, taps;        // zero taps before the filter, and all taps
+  int pieces;             // of each tap
   int window;             // positions
   int tiles, walk;        // of the timeline, and of one team
   Divisor parts, groups;  // walks along the timeline, and teams across the channels
@@ -68,6 +70,7 @@ WidePlan plan_wide(const Conv1dParams& p, Direction direction, int teams, Contex
   plan.timeline = build_timeline(p, direction, Team::kAlongTime, context);
   plan.back = round_up(look_back(p, direction), 8);
   plan.taps = padded_taps(p, direction), plan.shift = plan.taps - p.width;
+  plan.pieces = splits_taps(p) ? kMostPieces<E> : 1;
   plan.sharers = Divisor(p.channels_per_filter);
   plan.window = Team::kTokens + Core<Team>::reach(plan.taps);
 
@@ -88,7 +91,7 @@ WidePlan plan_wide(const Conv1dParams& p, Direction direction, int teams, Contex
   plan.table_offset = greater(plan.inputs_offset + (backward ? bytes(Team::kTokens) : 0),
                               Team::template slot<float>(Team::kTokens) * 4) +
                       16;
-  plan.pitch = plan.table_offset + Team::kPieces * Core<Team>::table_words(plan.taps) * 4;
+  plan.pitch = plan.table_offset + plan.pieces * Core<Team>::table_words(plan.taps) * 4;
   plan.grid = {int64_t{plan.parts.value()} * plan.groups.value(), Team::kThreads,
                Team::row_offset(Team::kChannels, plan.pitch)};
   return plan;
@@ -100,6 +103,7 @@ template <class Team>
 class Walk {
   using E = typename Team::E;
   static constexpr int kLaneOutputs = Team::kTokens / kWarp;
+  static constexpr bool kMaySplit = kMostPieces<E> > 1;
 
  public:
   int part, first_channel;
@@ -119,7 +123,8 @@ class Walk {
     const int begin = part * plan_.walk * Team::kTokens;
     const int end = lesser((part + 1) * plan_.walk, plan_.tiles) * Team::kTokens;
     prefetch(begin);
-    load_filters(direction);
+    using Unsplit = std::conditional_t<kMaySplit, float, E>;
+    pieces(plan_) > 1 ? load_filters<Unsplit>(direction) : load_filters<E>(direction);
 #pragma unroll 1
     for (int first = begin; first < end; first += Team::kTokens) {
       stage(first);
@@ -171,18 +176,22 @@ class Walk {
         p_(p),
         plan_(plan) {}
 
+  static CC_DEVICE int pieces(const WidePlan& plan) { return kMaySplit ? plan.pieces : 1; }
+
   static CC_DEVICE auto run_core(const WidePlan& plan, const E* window, const uint32_t* table,
                                  float bias) {
     auto z = Core<Team>::start(bias);
+    int piece = 0;
 #pragma unroll 1
-    for (int piece = 0; piece < Team::kPieces; ++piece)
+    do {
       Core<Team>::add(z, window, table + piece * Core<Team>::table_words(plan.taps), plan.taps);
+    } while (++piece < pieces(plan));
     return z;
   }
 
   // Many loads are in flight at once: on a short walk their latency would show.
+  template <class W>
   CC_DEVICE void load_filters(Direction direction) const {
-    using W = std::conditional_t<Team::kPieces == 1, E, float>;
     constexpr int kChannels = Team::kWarpChannels, kBatch = sizeof(E) == 4 ? 1 : 4 / kChannels;
     const int words = Core<Team>::table_words(plan_.taps);
     const int own_index = own(lane_index() % kChannels), channel = first_channel + own_index;
@@ -231,11 +240,11 @@ class Walk {
   // Each piece is the top 8 bits of what those before it leave, and has a table of `words`.
   template <class W>
   static CC_DEVICE void set_tap(uint32_t* table, int words, int index, W tap) {
-    if constexpr (Team::kPieces == 1) {
+    if constexpr (std::is_same_v<W, E>) {
       Core<Team>::set(table, index, tap);
     } else {
 #pragma unroll
-      for (int piece = 0; piece < Team::kPieces; ++piece) {
+      for (int piece = 0; piece < kMostPieces<E>; ++piece) {
         const BFloat16 top{static_cast<uint16_t>(bit_cast<uint32_t>(tap) >> 16)};
         Core<Team>::set(table + piece * words, index, top);
         tap = tap == Math::widen(top) ? 0 : tap - Math::widen(top);  // Inf - Inf would be NaN
@@ -258,7 +267,10 @@ class Walk {
       const int at = i * kWarp + lane_index();
       const bool masked = plan.timeline.is_masked(first + at);
       if (!masked && !spoiled) continue;
-      exact[i] = exact_sum(plan, window, table, bias, at, masked ? first + at : -1);
+      const int position = masked ? first + at : -1;
+      exact[i] = pieces(plan) > 1
+                     ? exact_sum<kMostPieces<E>>(plan, window, table, bias, at, position)
+                     : exact_sum<1>(plan, window, table, bias, at, position);
       if (masked || !is_finite(exact[i])) redone |= 1u << i;
     }
     sync_warp();
@@ -280,6 +292,7 @@ class Walk {
   }
 
   // The output `at` positions into the tile, less the taps hidden from `masked_position` if any.
+  template <int kPieces>
   static CC_DEVICE float exact_sum(const WidePlan& plan, const E* window, const uint32_t* table,
                                    float sum, int at, int masked_position) {
 #pragma unroll 1
@@ -291,7 +304,7 @@ class Walk {
         const float input = Math::widen(window[Team::template slot<E>(at + first + k)]);
         float tap = Core<Team>::tap(table, first + k);
 #pragma unroll
-        for (int piece = 1; piece < Team::kPieces; ++piece)
+        for (int piece = 1; piece < kPieces; ++piece)
           tap += Core<Team>::tap(table + piece * Core<Team>::table_words(plan.taps), first + k);
         sum = fma_if(!(hidden >> k & 1), tap, input, sum);
       }

@@ -197,18 +197,18 @@ PartialSums<float> launch_backward(const Conv1dParams& p, Operands operands, Con
 }
 
 // The classes of width differ in the registers that the filter gradient takes.
-template <class T, int kPieces = 1>
+template <class T>
 PartialSums<float> launch_on_tensor_cores(const Conv1dParams& p, Operands operands,
                                           Context& context) {
   const int taps = padded_taps(p, Direction::kBackward);
   if (is_along_time(p)) {
-    if (taps <= 41) return launch_backward<Team<T, 1, 1, 20, kPieces>, 41>(p, operands, context);
-    if (taps <= 137) return launch_backward<Team<T, 1, 1, 16, kPieces>, 137>(p, operands, context);
-    return launch_backward<Team<T, 1, 1, 12, kPieces>, kMaxWideTaps>(p, operands, context);
+    if (taps <= 41) return launch_backward<Team<T, 1, 1, 20>, 41>(p, operands, context);
+    if (taps <= 137) return launch_backward<Team<T, 1, 1, 16>, 137>(p, operands, context);
+    return launch_backward<Team<T, 1, 1, 12>, kMaxWideTaps>(p, operands, context);
   }
-  if (taps <= 73) return launch_backward<Team<T, 16, 8, 2, kPieces>, 73>(p, operands, context);
-  if (taps <= 137) return launch_backward<Team<T, 16, 16, 1, kPieces>, 137>(p, operands, context);
-  return launch_backward<Team<T, 16, 16, 1, kPieces>, kMaxWideTaps>(p, operands, context);
+  if (taps <= 73) return launch_backward<Team<T, 16, 8, 2>, 73>(p, operands, context);
+  if (taps <= 137) return launch_backward<Team<T, 16, 16, 1>, 137>(p, operands, context);
+  return launch_backward<Team<T, 16, 16, 1>, kMaxWideTaps>(p, operands, context);
 }
 
 // Memory for a tensor like the output, laid out as the kernels read it.
@@ -246,7 +246,6 @@ void wide_backward(const Conv1dParams& p, const Conv1dGrads& g, Context& context
       !tensor_cores ? (is_along_time(p) ? launch_backward<Team<float, 1, 1, 16>, kMaxWideTaps>
                                         : launch_backward<Team<float, 8, 4, 3>, kMaxWideTaps>)
       : p.x.dtype == DType::kHalf ? launch_on_tensor_cores<Half>
-      : splits_taps(p)            ? launch_on_tensor_cores<BFloat16, kFloatPieces>
                                   : launch_on_tensor_cores<BFloat16>;
   launcher(p, operands, context).reduce(g.dweight, g.dbias, p.channels_per_filter, context);
 }

@@ -45,13 +45,13 @@ void launch_forward(const Conv1dParams& p, Sink sink, Context& context) {
          forward_kernel<Team>, plan.grid, p, plan, source, sink);
 }
 
-template <class T, int kPieces = 1>
+template <class T>
 void launch_on_tensor_cores(const Conv1dParams& p, const Sink& sink, Context& context) {
-  if (is_along_time(p)) return launch_forward<Team<T, 1, 1, 28, kPieces>>(p, sink, context);
+  if (is_along_time(p)) return launch_forward<Team<T, 1, 1, 28>>(p, sink, context);
   // The rows of wider filters leave room for fewer channels.
-  if (padded_taps(p, Direction::kForward) > (kPieces > 1 ? 33 : 145))
-    return launch_forward<Team<T, 16, 8, 3, kPieces>>(p, sink, context);
-  launch_forward<Team<T, 32, 8, 3, kPieces>>(p, sink, context);
+  if (padded_taps(p, Direction::kForward) > (splits_taps(p) ? 33 : 145))
+    return launch_forward<Team<T, 16, 8, 3>>(p, sink, context);
+  launch_forward<Team<T, 32, 8, 3>>(p, sink, context);
 }
 
 }  // namespace
@@ -71,7 +71,6 @@ void wide_convolve(const Conv1dParams& p, const View& out, Sink::Finish finish, 
   const Sink sink{{out}, side, finish, p.activation};
   if (suits_tensor_cores(p, context) && sink.out.dtype == p.x.dtype) {
     if (p.x.dtype == DType::kHalf) return launch_on_tensor_cores<Half>(p, sink, context);
-    if (splits_taps(p)) return launch_on_tensor_cores<BFloat16, kFloatPieces>(p, sink, context);
     return launch_on_tensor_cores<BFloat16>(p, sink, context);
   }
   if (is_along_time(p)) return launch_forward<Team<float, 1, 1, 20>>(p, sink, context);

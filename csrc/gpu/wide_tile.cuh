@@ -9,11 +9,10 @@ namespace causal_conv::gpu {
 
 // The shape of a block. Channel-first it is one warp with one channel. Channel-last it has enough
 // channels to read whole sectors, which it transposes in registers.
-template <class Element, int kTeamChannels, int kTeamWarps, int kResidentBlocks, int kTapPieces = 1>
+template <class Element, int kTeamChannels, int kTeamWarps, int kResidentBlocks>
 struct Team {
   using E = Element;  // of the inputs in shared memory; results are float
   static constexpr int kChannels = kTeamChannels, kWarps = kTeamWarps, kBlocks = kResidentBlocks;
-  static constexpr int kPieces = kTapPieces;  // see kFloatPieces
   static constexpr bool kAlongTime = kChannels == 1;
   static constexpr int kTokens = kAlongTime ? 512 : 256;
   static constexpr int kThreads = kWarps * kWarp, kWarpChannels = kChannels / kWarps;
