@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python -c 'import torch; assert torch.cuda.is_available(), "compute-sanitizer needs a GPU"'
-[ $# -gt 0 ] || set -- tests/test_every_kernel.py
+[ $# -gt 0 ] || set -- tests/kernels/test_every_kernel.py
 logs=${SANITIZER_LOGS:-build/sanitizer}
 mkdir -p "$logs"
 

@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from conv_calls import tf32
 from support import kernels_run
+from support.conv_calls import tf32
 
 import causal_conv
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from calls import Prefill, Update
 from support import assert_same_bits, randn, runs_gpu_kernels, with_gradients
+from support.calls import Prefill, Update
 
 from causal_conv import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn
 

@@ -6,8 +6,8 @@ A round is 1000 calls, and `--rounds` asks for more of them.
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis.strategies import just, sampled_from
-from strategies import convs, head_calls, prefills, updates
 from support import EMULATED
+from support.strategies import convs, head_calls, prefills, updates
 
 from causal_conv import reference
 

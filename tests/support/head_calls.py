@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from guards import guarded_allocations
-from oracle import Sum
-from support import assert_within_bound, kernels_run, randn, to_numpy
 
 import causal_conv
+from support import assert_within_bound, kernels_run, randn, to_numpy
+from support.guards import guarded_allocations
+from support.oracle import Sum
 
 # The axes of per-token filters (batch, heads, width, seqlen), from the outermost in memory.
 FILTER_ORDERS = {"contiguous": (0, 1, 2, 3), "fairseq": (3, 0, 1, 2), "batch_first": (0, 3, 1, 2)}

@@ -2,20 +2,20 @@
 
 from dataclasses import dataclass
 
-import oracle
 import torch
-from guards import guarded_allocations
+
+import causal_conv
 from support import (
     assert_gaps_untouched,
     assert_same_bits,
     assert_within_bound,
     kernels_run,
+    oracle,
     randn,
     rounding_to,
     to_numpy,
 )
-
-import causal_conv
+from support.guards import guarded_allocations
 
 
 @dataclass(kw_only=True)

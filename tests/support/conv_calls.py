@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from guards import guarded_allocations
-from support import assert_within_bound, kernels_run, randn, to_numpy, with_gradients
 
 import causal_conv
+from support import assert_within_bound, kernels_run, randn, to_numpy, with_gradients
+from support.guards import guarded_allocations
 
 LAYOUTS = ["contiguous", "channels_last", "sliced", "sliced_channels_last", "reversed"]
 

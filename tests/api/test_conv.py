@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from conv_calls import Conv, arrange, tf32
 from support import EMULATED, assert_same_bits, kernels_run, randn, runs_gpu_kernels, with_gradients
+from support.conv_calls import Conv, arrange, tf32
 
 import causal_conv
 from causal_conv import conv1d, conv2d, conv3d, explain, patch, pinned_conv
@@ -196,7 +196,7 @@ def test_another_process_gets_the_same_bits(gpu_kernels):
     module = sys.modules["causal_conv._C"].__file__
     script = f"""
 import importlib.util, sys, torch
-sys.path[:0] = {[str(Path(__file__).parent), str(Path(causal_conv.__file__).parents[1])]}
+sys.path[:0] = {[str(Path(causal_conv.__file__).parents[1]), *sys.path]}
 spec = importlib.util.spec_from_file_location("causal_conv._C", {module!r})
 spec.loader.exec_module(sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)))
 import os, test_conv

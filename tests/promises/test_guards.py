@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from guards import GUARDED, MARGIN, guarded_allocations
+from support.guards import GUARDED, MARGIN, guarded_allocations
 
 from causal_conv import causal_conv1d_fn
 from causal_conv._extension import trace_kernels

@@ -5,8 +5,8 @@ The CPU takes the same calls, with no claim about its kernels.
 
 import pytest
 import torch
-from head_calls import FILTER_ORDERS, HeadCall
 from support import TUNED_DTYPES, assert_same_bits, runs_gpu_kernels
+from support.head_calls import FILTER_ORDERS, HeadCall
 
 from causal_conv import dynamicconv1d
 

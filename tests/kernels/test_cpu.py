@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from calls import Prefill, Update
-from head_calls import FILTER_ORDERS, HeadCall
 from hypothesis import given, settings
-from strategies import prefills, updates
 from support import DTYPES, TUNED_DTYPES, assert_same_bits, both_ways, lay_out, randn
+from support.calls import Prefill, Update
+from support.head_calls import FILTER_ORDERS, HeadCall
+from support.strategies import prefills, updates
 
 import causal_conv
 from causal_conv import causal_conv1d_fn, causal_conv1d_update

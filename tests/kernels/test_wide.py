@@ -5,9 +5,9 @@ The CPU takes the same calls, with no claim about its kernels.
 
 import pytest
 import torch
-from calls import Prefill, Update
-from head_calls import HeadCall
 from support import assert_same_bits, has_tensor_cores, randn, runs_gpu_kernels
+from support.calls import Prefill, Update
+from support.head_calls import HeadCall
 
 from causal_conv import causal_conv1d_fn, lightconv1d
 

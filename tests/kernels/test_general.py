@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conv_calls import Conv, tf32
 from support import EMULATED, TUNED_DTYPES, assert_same_bits, kernels_run, with_gradients
+from support.conv_calls import Conv, tf32
 
 import causal_conv
 

@@ -3,11 +3,18 @@
 The CPU takes the same calls, with no claim about its kernels.
 """
 
-import oracle
 import pytest
 import torch
-from calls import Prefill, Update
-from support import TUNED_DTYPES, both_ways, kernels_run, lay_out, runs_gpu_kernels, with_gradients
+from support import (
+    TUNED_DTYPES,
+    both_ways,
+    kernels_run,
+    lay_out,
+    oracle,
+    runs_gpu_kernels,
+    with_gradients,
+)
+from support.calls import Prefill, Update
 
 from causal_conv import causal_conv1d_fn
 

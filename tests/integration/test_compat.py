@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from stand_in import COMPAT, importable
 from support import assert_gaps_untouched, kernels_run, lay_out, randn
+from support.stand_in import COMPAT, importable
 from torch.testing import assert_close
 
 import causal_conv

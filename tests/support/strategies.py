@@ -1,12 +1,13 @@
 """Hypothesis strategies for whole calls."""
 
 import torch
-from calls import Prefill, Update
-from conv_calls import LAYOUTS as CONV_LAYOUTS
-from conv_calls import Conv
-from head_calls import FILTER_ORDERS, HeadCall
 from hypothesis import strategies as st
+
 from support import DTYPES, LAYOUTS
+from support.calls import Prefill, Update
+from support.conv_calls import LAYOUTS as CONV_LAYOUTS
+from support.conv_calls import Conv
+from support.head_calls import FILTER_ORDERS, HeadCall
 
 layouts = st.sampled_from(["channel_last", "channel_first", *LAYOUTS])
 dtypes = st.sampled_from(DTYPES)

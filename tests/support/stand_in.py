@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-COMPAT = Path(__file__).parents[1] / "compat"
+COMPAT = Path(__file__).parents[2] / "compat"
 
 
 def _take_out_modules():

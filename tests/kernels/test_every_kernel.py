@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 import torch
-from calls import Prefill, Update
-from conv_calls import Conv
-from head_calls import HeadCall
 from support import has_tensor_cores
+from support.calls import Prefill, Update
+from support.conv_calls import Conv
+from support.head_calls import HeadCall
 
 CF, CL = "channel_first", "channel_last"
 FP32, FP64 = torch.float32, torch.float64
@@ -62,7 +62,7 @@ def convs_in(layout):
 
 def kernels_in_the_sources():
     """Launchers name their kernels in quotes. A matrix product adds its units, tile and loader."""
-    sources = (Path(__file__).parents[1] / "csrc/gpu").glob("*.cu")
+    sources = (Path(__file__).parents[2] / "csrc/gpu").glob("*.cu")
     return {name for path in sources for name in re.findall(r'"([a-z_]+)"', path.read_text())}
 
 

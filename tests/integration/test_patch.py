@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 import transformers
-from models import OpsRun, assert_agree, build, generate, tokens, train
+from support.models import OpsRun, assert_agree, build, generate, tokens, train
 
 import causal_conv
 

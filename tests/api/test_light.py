@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from head_calls import FILTER_ORDERS, HeadCall
 from support import DTYPES
+from support.head_calls import FILTER_ORDERS, HeadCall
 
 import causal_conv
 from causal_conv import dynamicconv1d, explain, lightconv1d, reference

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 import torch
-from models import OpsRun, assert_agree, build, generate, tokens, train
-from stand_in import importable
+from support.models import OpsRun, assert_agree, build, generate, tokens, train
+from support.stand_in import importable
 from transformers.integrations import hub_kernels
 
 pytestmark = pytest.mark.not_emulated

@@ -2,8 +2,8 @@
 
 import multiprocessing.connection
 
-import distributed_checks
 import pytest
+from support import distributed_checks
 
 pytestmark = pytest.mark.not_emulated
 
