@@ -1,0 +1,137 @@
+"""Programs written against commit 2fbeafc keep working, and what they stored still opens.
+
+tests/released/generate.py made the files. Adding names, ops or keywords with defaults is allowed.
+"""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from released import generate
+from support import kernels_run, stand_in
+from torch.testing import assert_close
+
+import causal_conv
+
+pytestmark = pytest.mark.not_emulated
+
+FOLDER = Path(generate.__file__).parent
+RELEASED = json.loads((FOLDER / "interface.json").read_text())
+STORED = torch.load(FOLDER / "tensors.pt")
+
+
+@pytest.fixture(scope="module")
+def callables():
+    with stand_in.importable(with_compat=True):
+        yield generate.public_callables()
+
+
+def still_takes(released, present):
+    """Whether every call that bound to the first list of parameters binds alike to the second."""
+
+    def split(parameters):
+        positional, _, keywords = f"{parameters}, ".partition("*, ")
+        names = [[name for name in part.split(", ") if name] for part in (positional, keywords)]
+        if names[0] and names[0][-1].startswith("**"):
+            names[1].append(names[0].pop())
+        return names
+
+    (old, old_keywords), (new, new_keywords) = split(released), split(present)
+    others = {*new[len(old) :], *new_keywords}
+    added = others - set(old_keywords)
+    return (
+        new[: len(old)] == old
+        and others >= set(old_keywords)
+        and all("=" in name or name.startswith("*") for name in added)
+    )
+
+
+@pytest.mark.parametrize(
+    ("present", "expected"),
+    [
+        ("x, w, b=None, *, d=1", True),
+        ("x, w, b=None, c=0, *, e=2, d=1", True),
+        ("w, x, b=None, *, d=1", False),
+        ("x, w, b=0, *, d=1", False),
+        ("x, w, b=None, *, d=2", False),
+        ("x, w, *, b=None, d=1", False),
+        ("x, w, b=None", False),
+        ("x, w, b=None, *, d=1, e", False),
+    ],
+)
+def test_which_changes_of_a_signature_pass(present, expected):
+    assert still_takes("x, w, b=None, *, d=1", present) == expected
+
+
+@pytest.mark.parametrize("name", RELEASED["signatures"])
+def test_signatures(callables, name):
+    released, present = RELEASED["signatures"][name], generate.parameters(callables[name])
+    assert still_takes(released, present), f"({released}) became ({present})"
+
+
+@pytest.mark.parametrize("text", RELEASED["schemas"], ids=lambda text: text.partition("(")[0])
+def test_op_schemas(text):
+    present = getattr(torch.ops.causal_conv, text.partition("(")[0].partition("::")[2]).default
+    arguments, results = text.split(") -> ")
+    added = r"(, \*|, [^,=]+=[^,]+)*"
+    pattern = f"{re.escape(arguments)}{added}\\) -> {re.escape(results)}"
+    assert re.fullmatch(pattern, str(present._schema))
+
+
+def test_pickled_functions_and_classes(callables):
+    for name, value in torch.load(FOLDER / "callables.pt", weights_only=False).items():
+        assert value is callables[name], name
+
+
+def loaded_layer(name):
+    layer = generate.LAYERS[name][0]()
+    layer.load_state_dict(STORED["state_dicts"][name])
+    return layer
+
+
+@pytest.mark.parametrize("name", generate.LAYERS)
+def test_state_dicts(name):
+    x, y = STORED["calls"][name]
+    assert_close(loaded_layer(name)(x), y)
+
+
+@pytest.mark.parametrize("name", STORED["calls"])
+def test_whole_models(name):
+    model, (x, y) = (
+        torch.load(FOLDER / "models.pt", weights_only=False)[name],
+        STORED["calls"][name],
+    )
+    with kernels_run() as kernels:
+        assert_close(model(x), y)
+    # On the CPU, general convolution is PyTorch's own.
+    conv = model[0] if name == "patched" else model
+    assert kernels or type(conv).__module__ == "causal_conv.nn._conv"
+    assert causal_conv.patch(model) == []
+
+
+def test_a_conv_state(device):
+    (x, y), state = STORED["calls"]["causal"], STORED["states"]["causal"].to(device, copy=True)
+    got = loaded_layer("causal").to(device).step(x[..., -2:].to(device), state)
+    assert_close(got.cpu(), y[..., -2:])
+
+
+@pytest.mark.parametrize("name", ["light", "dynamic"])
+def test_an_incremental_state(name):
+    """Its key named an address in the process that made it, so only the buffer carries over."""
+    (x, y), state = STORED["calls"][name], {}
+    layer = torch.load(FOLDER / "models.pt", weights_only=False)[name]
+    layer(torch.zeros_like(x), state)
+    state = dict(zip(state, STORED["states"][name].values(), strict=True))
+    assert_close(layer(x[-2:], state), y[-2:])
+
+
+@pytest.mark.parametrize("name", STORED["programs"])
+def test_exported_programs(name):
+    inputs, outputs, after = STORED["programs"][name]
+    inputs = [tensor.clone() for tensor in inputs]
+    with kernels_run() as kernels:
+        assert_close(torch.export.load(FOLDER / f"{name}.pt2").module()(*inputs), outputs)
+    assert kernels
+    assert_close(inputs, after)
