@@ -42,7 +42,7 @@ if(NOT PYBIND11_INCLUDE)
 endif()
 
 set(CSRC ${PROJECT_SOURCE_DIR}/csrc)
-# No contraction: a token must get the same bits from every kernel (see core/formula.h).
+# No contraction: a token must get the same bits from every kernel (see core/depthwise_formula.h).
 set(HOST_FLAGS -Wall -Wextra -ffp-contract=off)
 if(CAUSAL_CONV_WERROR)
   list(APPEND HOST_FLAGS -Werror)
@@ -51,7 +51,7 @@ include_directories(${CSRC})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${HOST_FLAGS}>")
 
 file(GLOB OPS_SOURCES CONFIGURE_DEPENDS ${CSRC}/ops/*.cpp)
-file(GLOB GPU_SOURCES CONFIGURE_DEPENDS ${CSRC}/gpu/*.cu)
+file(GLOB_RECURSE GPU_SOURCES CONFIGURE_DEPENDS ${CSRC}/gpu/*.cu)
 include(cmake/cpu.cmake)
 
 Python_add_library(_C MODULE WITH_SOABI ${CSRC}/module.cpp ${OPS_SOURCES})

@@ -5,7 +5,7 @@ add_library(cpu_kernels STATIC ${CPU_SOURCES})
 
 function(add_cpu_build name)
   add_library(cpu_${name} OBJECT ${CSRC}/cpu/simd/kernels.cpp)
-  target_compile_definitions(cpu_${name} PRIVATE CC_BUILD=${name})
+  target_compile_definitions(cpu_${name} PRIVATE CC_ISA=${name})
   # Optimised in a debug build too: left out of line, a constructor of core/ could be shared with
   # the baseline. The loops are vectorised and unrolled by hand, so -O3 would only take longer.
   target_compile_options(cpu_${name} PRIVATE -O2 -fno-strict-aliasing ${ARGN})

@@ -26,7 +26,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+" version "${banner}")
 set(GPU_COMPILER "hipcc ${version}")
 
 set(copy ${PROJECT_BINARY_DIR}/hipified)
-file(GLOB originals CONFIGURE_DEPENDS ${CSRC}/gpu/*)
+file(GLOB_RECURSE originals CONFIGURE_DEPENDS ${CSRC}/gpu/*)
 add_custom_command(
   OUTPUT ${copy}/stamp
   COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/hipify.py ${CSRC}/gpu ${copy}
@@ -35,8 +35,11 @@ add_custom_command(
   COMMENT "Hipifying csrc/gpu" VERBATIM)
 
 foreach(source IN LISTS GPU_SOURCES)
-  cmake_path(GET source STEM name)
-  set(object ${PROJECT_BINARY_DIR}/${name}.hip.o)
+  # Families share file names, so an object is named by its folder too.
+  cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${CSRC}/gpu OUTPUT_VARIABLE name)
+  cmake_path(REMOVE_EXTENSION name)
+  string(REPLACE "/" "_" stem ${name})
+  set(object ${PROJECT_BINARY_DIR}/${stem}.hip.o)
   add_custom_command(
     OUTPUT ${object}
     COMMAND ${hipcc} -std=c++20 -O3 -fPIC -fvisibility=hidden -DCC_HIP ${HOST_FLAGS} ${code_flags}

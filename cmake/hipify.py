@@ -15,7 +15,7 @@ def main(sources: Path, destination: Path) -> None:
         output_directory=str(destination),
         header_include_dirs=[str(destination)],
         includes=[str(copy / "*")],
-        extra_files=[str(path) for path in copy.iterdir()],
+        extra_files=[str(path) for path in copy.rglob("*.cu*")],
         show_progress=False,
         is_pytorch_extension=True,
         hipify_extra_files_only=True,

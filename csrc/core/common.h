@@ -12,6 +12,12 @@
 
 namespace causal_conv {
 
+// Tuned kernels count tokens in an int, and look a tile and a filter's reach beyond both ends of a
+// row. These limits leave room for that.
+inline constexpr int kMaxLength = 1 << 30, kMaxReach = 1 << 20;
+// The largest stride, in elements of up to 4 bytes, whose bytes fit an int.
+inline constexpr int kMaxStride = INT32_MAX / 4;
+
 template <class T>
 CC_INLINE constexpr T lesser(T a, T b) {
   return b < a ? b : a;

@@ -20,6 +20,9 @@ class Context {
   // and the kernel must not run.
   virtual bool announce(const char* kernel) = 0;
 
+  // Notes, for `explain`, that a tuned family does not take `what` the call has.
+  virtual void decline(const char* /*family*/, const char* /*what*/) {}
+
   // Splits [0, count) over the framework's CPU threads, in ranges of `grain` or more.
   template <class F>
   void parallel_for(int64_t count, int64_t grain, const F& body) {

@@ -5,7 +5,7 @@
 
 namespace causal_conv {
 
-// `Math` and `Real` are those of formula.h.
+// `Math` and `Real` are those of depthwise_formula.h.
 template <class Math, class Real>
 struct DynamicFormula {
   const DynamicParams& p;

@@ -1,8 +1,8 @@
-// Which tokens make a sequence and which state it owns: the one reader of every index tensor.
-// Whatever those hold, the results stay in bounds.
+// Which tokens make a sequence, and which state it owns. Whatever the index tensors hold, the
+// results stay in bounds.
 #pragma once
 
-#include "core/conv1d_params.h"
+#include "core/depthwise_params.h"
 
 namespace causal_conv {
 
@@ -27,7 +27,7 @@ CC_INLINE bool has_slot_indices(const States& states) {
          states.ring_counts;
 }
 
-CC_INLINE Sequence sequence_at(const Conv1dParams& p, int index) {
+CC_INLINE Sequence sequence_at(const DepthwiseParams& p, int index) {
   Sequence s;
   s.index = index;
   if (p.cu_seqlens) {
@@ -59,7 +59,7 @@ CC_INLINE Sequence sequence_at(const Conv1dParams& p, int index) {
 }
 
 // The sequence that owns token `t` of `row`; an empty padding one where none does.
-CC_INLINE Sequence sequence_of(const Conv1dParams& p, int row, int t) {
+CC_INLINE Sequence sequence_of(const DepthwiseParams& p, int row, int t) {
   if (!p.cu_seqlens) return sequence_at(p, row);
   int low = 0, high = p.sequences;  // finds the first sequence that ends after t
   while (low < high) {
@@ -76,12 +76,13 @@ CC_INLINE Sequence sequence_of(const Conv1dParams& p, int row, int t) {
 }
 
 // What token `t` of its sequence is: live, padding or invalid.
-CC_INLINE Sequence::Kind token_kind(const Conv1dParams& p, const Sequence& s, int64_t t) {
+CC_INLINE Sequence::Kind token_kind(const DepthwiseParams& p, const Sequence& s, int64_t t) {
   return p.seq_idx && p.seq_idx.integer(s.row, t) < 0 ? Sequence::kPadding : s.kind;
 }
 
 // Whether `seq_idx` lets token `t` see the input at `source`. States carry the first token's id.
-CC_INLINE bool same_document(const Conv1dParams& p, const Sequence& s, int64_t source, int64_t t) {
+CC_INLINE bool same_document(const DepthwiseParams& p, const Sequence& s, int64_t source,
+                             int64_t t) {
   if (!p.seq_idx) return true;
   const int64_t id = p.seq_idx.integer(s.row, t);
   return id >= 0 && id == p.seq_idx.integer(s.row, greater<int64_t>(source, 0));
@@ -104,7 +105,7 @@ CC_INLINE int final_column(const States& states, const Sequence& s, int age) {
 }
 
 // Whether the input at `t` is carried into the final state.
-CC_INLINE bool survives(const Conv1dParams& p, const Sequence& s, int64_t t) {
+CC_INLINE bool survives(const DepthwiseParams& p, const Sequence& s, int64_t t) {
   return s.length() == 0 || same_document(p, s, t, s.end - 1);
 }
 
@@ -124,13 +125,13 @@ CC_INLINE bool columns_move_right(const States& states, const Sequence& s) {
 
 // With one token a sequence, `y` may be `x`. One kernel must then store the state, and `y` after
 // it.
-CC_INLINE bool is_single_step(const Conv1dParams& p) {
+CC_INLINE bool is_single_step(const DepthwiseParams& p) {
   return p.states.final && p.seqlen == 1 && !p.cu_seqlens;
 }
 
-// How many of a sequence's first tokens read its initial state. Tuned kernels leave these heads
-// to the kernels that know about states.
-CC_INLINE int head_length(const Conv1dParams& p) {
+// The length of a sequence's *prefix*: its first tokens, which read the initial state. The short
+// family's kernels for long rows leave these to the kernels that know about states.
+CC_INLINE int prefix_length(const DepthwiseParams& p) {
   return p.states.initial ? lesser(p.history(), p.seqlen) : 0;
 }
 

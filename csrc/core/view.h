@@ -1,7 +1,7 @@
 // A tensor as kernels see it: a pointer, three strides and a dtype.
 #pragma once
 
-#include "core/dtype.h"
+#include "core/dispatch.h"
 
 namespace causal_conv {
 

@@ -12,12 +12,12 @@ struct Kernels {
   int real_size;  // bytes of the type that arithmetic is done in
 
   // In a single step it stores the states too.
-  void (*forward)(const Conv1dParams&, const Share&);
+  void (*forward)(const DepthwiseParams&, const Share&);
   // Leaves each span's filter gradient in `partial_sums`: (span, tap, channel), the bias's last.
-  void (*backward)(const Conv1dParams&, const Conv1dGrads&, void* partial_sums, const Share&);
+  void (*backward)(const DepthwiseParams&, const DepthwiseGrads&, void* partial_sums, const Share&);
   // The items of these two are (sequence, block).
-  void (*final_states)(const Conv1dParams&, const Share&);
-  void (*initial_gradients)(const Conv1dParams&, const Conv1dGrads&, const Share&);
+  void (*final_states)(const DepthwiseParams&, const Share&);
+  void (*initial_gradients)(const DepthwiseParams&, const DepthwiseGrads&, const Share&);
 
   // A block of these two is a head. `partial_sums` is the bias's gradient: (span, channel).
   void (*dynamic_forward)(const DynamicParams&, const Share&);

@@ -11,7 +11,7 @@ namespace causal_conv::ops {
 CausalCall::CausalCall(const Argument& x, const Argument& weight, const Argument& bias,
                        int64_t dilation, int64_t activation, bool gated, bool is_update)
     : x_(x), is_update_(is_update) {
-  Conv1dParams& p = params;
+  DepthwiseParams& p = params;
   if (x.rank() != 3 && !(is_update && x.rank() == 2)) {
     const char* dim = gated ? "3 * dim" : "dim";
     fail(x.name, " must have shape (batch, ", dim, ", seqlen)", is_update ? ", or lack seqlen" : "",
@@ -68,7 +68,7 @@ std::array<View, 3> CausalCall::thirds(const Argument& bcx) const {
 }
 
 void CausalCall::set_packing(const Argument* seq_idx, const Argument& cu_seqlens) {
-  Conv1dParams& p = params;
+  DepthwiseParams& p = params;
   p.sequences = p.batch;
   if (seq_idx && *seq_idx) {
     if (cu_seqlens) fail("give seq_idx or cu_seqlens, got both");
@@ -116,7 +116,7 @@ void CausalCall::set_final_states(const Argument& final_states) {
 }
 
 void CausalCall::set_state_pool(const Argument& conv_state, const SlotArguments& slots) {
-  Conv1dParams& p = params;
+  DepthwiseParams& p = params;
   const int least_slots = slots.read_slots ? 0 : p.sequences;
   if (conv_state.rank() != 3 || conv_state.size(0) < least_slots || conv_state.size(1) != p.dim ||
       conv_state.size(2) < p.history()) {

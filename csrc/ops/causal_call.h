@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "core/conv1d_params.h"
+#include "core/depthwise_params.h"
 #include "ops/argument.h"
 
 namespace causal_conv::ops {
@@ -16,7 +16,7 @@ struct SlotArguments {
 // It keeps pointers to the arguments that it is given.
 class CausalCall {
  public:
-  Conv1dParams params;
+  DepthwiseParams params;
 
   // `x` may lack its time axis only in an update.
   CausalCall(const Argument& x, const Argument& weight, const Argument& bias, int64_t dilation,

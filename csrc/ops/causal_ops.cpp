@@ -16,7 +16,7 @@ const char* input_name(bool gated) { return gated ? "bcx" : "x"; }
 
 void run_forward(const Argument& x, const CausalCall& call) {
   TorchContext context(x);
-  CC_RUN(x, conv1d_forward, call.params, context);
+  CC_RUN(x, depthwise_forward, call.params, context);
 }
 
 // The inputs that forward and backward share, checked.
@@ -50,7 +50,7 @@ std::tuple<Tensor, Tensor> forward(Tensor x, Tensor weight, OptionalTensor bias,
                                    int64_t final_len, std::optional<ScalarType> final_dtype) {
   SequenceInputs in(x, weight, bias, initial_states, residual, seq_idx, cu_seqlens, dilation,
                     activation, gated);
-  const Conv1dParams& p = in.call.params;
+  const DepthwiseParams& p = in.call.params;
   if (final_len < 0) fail("final_len must not be negative, got ", final_len);
   const int64_t dim = greater(p.dim, 1), columns = greater<int64_t>(final_len, 1);
   const int64_t sizes[] = {p.sequences, p.dim, final_len}, channel_last[] = {columns * dim, 1, dim};
@@ -91,8 +91,8 @@ std::tuple<Tensor, Tensor, Tensor> backward_into(Tensor dy, OptionalTensor dfina
                     gated);
   const Argument incoming("dout", dy), dfinal("dfinal_states", dfinal_states);
   const Argument outgoing("dx", dx, Access::kWrite);
-  Conv1dParams& p = in.call.params;
-  Conv1dGrads g;
+  DepthwiseParams& p = in.call.params;
+  DepthwiseGrads g;
   in.call.read_like_output(incoming);
   g.dfinal = in.call.read_like_states(dfinal, 0);
   p.states.final_len = dfinal ? dfinal.size(2) : 0;
@@ -115,7 +115,7 @@ std::tuple<Tensor, Tensor, Tensor> backward_into(Tensor dy, OptionalTensor dfina
 
   TorchContext context(in.x);
   g.dy = context.in_layout_of(in.x, dy);
-  CC_RUN(in.x, conv1d_backward, p, g, context);
+  CC_RUN(in.x, depthwise_backward, p, g, context);
   return {dweight, dbias, dinitial};
 }
 

@@ -17,7 +17,7 @@ void check_range(const char* name, const View& values, int index, int64_t low, i
   }
 }
 
-void check_no_clash(const Conv1dParams& p) {
+void check_no_clash(const DepthwiseParams& p) {
   const char* names =
       p.states.write_slots ? "write_indices and conv_state_indices" : "conv_state_indices";
   std::unordered_map<int, int> writers;
@@ -38,14 +38,14 @@ void check_no_clash(const Conv1dParams& p) {
 
 }  // namespace
 
-void check_boundaries(const Conv1dParams& p) {
+void check_boundaries(const DepthwiseParams& p) {
   for (int index = 0; index <= p.sequences; ++index) {
     check_range("cu_seqlens", p.cu_seqlens, index, index ? p.cu_seqlens.integer(index - 1) : 0,
                 p.seqlen, "boundaries are sorted, and lie within the tokens");
   }
 }
 
-void check_slots(const Conv1dParams& p) {
+void check_slots(const DepthwiseParams& p) {
   const States& states = p.states;
   for (int index = 0; index < p.sequences; ++index) {
     if (sequence_at(p, index).kind != Sequence::kInvalid) continue;

@@ -47,8 +47,8 @@ struct HeadInputs {
     }
   }
 
-  Conv1dParams light() const {
-    auto p = shared_fields<Conv1dParams>();
+  DepthwiseParams light() const {
+    auto p = shared_fields<DepthwiseParams>();
     p.channels_per_filter = greater(p.dim / heads, 1);
     p.weight = weight.view(-1, 0, 1);
     p.sequences = p.states.slots = p.batch;
@@ -91,9 +91,9 @@ Tensor light_forward(Tensor x, Tensor weight, OptionalTensor bias, std::optional
     p.y = destination;
     CC_RUN(in.x, dynamic_forward, p, context);
   } else {
-    Conv1dParams p = in.light();
+    DepthwiseParams p = in.light();
     p.y = destination;
-    CC_RUN(in.x, conv1d_forward, p, context);
+    CC_RUN(in.x, depthwise_forward, p, context);
   }
   return y;
 }
@@ -114,7 +114,7 @@ std::tuple<Tensor, Tensor, Tensor> light_backward(Tensor dy, Tensor x, Tensor we
   const Tensor dbias = in.bias ? empty_contiguous(in.bias, in.bias.sizes) : empty_placeholder(in.x);
   const Argument filters("dweight", dweight, Access::kWrite);
   TorchContext context(in.x);
-  std::conditional_t<kDynamic, DynamicGrads, Conv1dGrads> g;
+  std::conditional_t<kDynamic, DynamicGrads, DepthwiseGrads> g;
   g.dy = context.in_layout_of(in.x, dy);
   g.dx = Argument("dx", dx, Access::kWrite).view(0, 1, 2);
   g.dbias = Argument("dbias", dbias, Access::kWrite).view(-1, 0, -1);
@@ -125,7 +125,7 @@ std::tuple<Tensor, Tensor, Tensor> light_backward(Tensor dy, Tensor x, Tensor we
     CC_RUN(in.x, dynamic_backward, in.dynamic(), g, context);
   } else {
     g.dweight = filters.view(-1, 0, 1);
-    CC_RUN(in.x, conv1d_backward, in.light(), g, context);
+    CC_RUN(in.x, depthwise_backward, in.light(), g, context);
   }
   return {dx, dweight, dbias};
 }

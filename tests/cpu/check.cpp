@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "core/backends.h"
+#include "core/depthwise_gradient.h"
 #include "core/dynamic_formula.h"
-#include "core/gradient_formula.h"
 #include "cpu/instruction_set.h"
 #include "cpu/scalar.h"
 
@@ -41,7 +41,7 @@ class Case final : public Context {
       : dtype_(dtype), channel_last_(channel_last), dim_(dim), seqlen_(seqlen), width_(width) {}
 
   void check_conv1d(bool gated) {
-    Conv1dParams p;
+    DepthwiseParams p;
     p.batch = p.sequences = p.states.slots = kBatch;
     p.dim = dim_, p.seqlen = p.out_len = seqlen_, p.width = width_, p.pad_left = p.history();
     p.x = tokens(), p.weight = random(1, dim_, width_, false), p.bias = random(1, dim_, 1, false);
@@ -53,7 +53,7 @@ class Case final : public Context {
     const Tensor y = tokens(), final = random(kBatch, dim_, width_, channel_last_);
     p.y = y, p.states.final = final, p.states.initial = random(kBatch, dim_, width_, channel_last_);
     p.states.initial_len = p.states.final_len = width_;
-    cpu::conv1d_forward(p, *this);
+    cpu::depthwise_forward(p, *this);
     const Formula<Exact, double> forward{p};
     expect("y", y,
            [&](int row, int c, int t) { return forward.output(sequence_at(p, row), c, t); });
@@ -61,11 +61,11 @@ class Case final : public Context {
       return forward.input(sequence_at(p, row), c, seqlen_ - width_ + column);
     });
 
-    Conv1dGrads g;
+    DepthwiseGrads g;
     const Tensor dx = tokens(), dweight = random(1, dim_, width_, false);
     g.dy = tokens(), g.dx = dx, g.dweight = dweight;
     if (gated) g.din_gate = tokens(), g.dout_gate = tokens();
-    cpu::conv1d_backward(p, g, *this);
+    cpu::depthwise_backward(p, g, *this);
     const GradientFormula<Exact, double> backward{p, g};
     expect("dx", dx, [&](int row, int c, int t) {
       const double gate = gated ? forward.load(p.in_gate, row, c, t) : 1;

@@ -50,8 +50,8 @@ def test_channel_last_takes_any_length(device, seqlen):
 @pytest.mark.parametrize(
     "options", [{"dim": 6}, {"layout": "channel_first"}, {"dtype": torch.float64}], ids=str
 )
-def test_the_rest_takes_the_plain_kernels(device, options):
-    check(HeadCall(**options, filter_order="contiguous"), device, "plain")
+def test_the_rest_takes_the_generic_kernels(device, options):
+    check(HeadCall(**options, filter_order="contiguous"), device, "generic")
 
 
 @each_layout

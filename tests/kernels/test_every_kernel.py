@@ -62,7 +62,7 @@ def convs_in(layout):
 
 def kernels_in_the_sources():
     """Launchers name their kernels in quotes. A matrix product adds its units, tile and loader."""
-    sources = (Path(__file__).parents[2] / "csrc/gpu").glob("*.cu")
+    sources = (Path(__file__).parents[2] / "csrc/gpu").rglob("*.cu")
     return {name for path in sources for name in re.findall(r'"([a-z_]+)"', path.read_text())}
 
 

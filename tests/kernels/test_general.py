@@ -77,8 +77,8 @@ def test_the_widest_tile(gpu, dtype, layout, channels, taps):
 def test_depthwise_1d_runs_on_the_1d_kernels(gpu_kernels, layout, width, padding, dilation):
     call = Conv((2, 8, 200), 8, (width,), 1, padding, dilation, groups=8, layout=layout)
     kernels = call.check(gpu_kernels)
-    assert not any(name.startswith(("direct", "gemm", "plain_conv")) for name in kernels)
-    assert "plain_forward" not in kernels or (width > 8 and padding >= width)
+    assert not any(name.startswith(("direct", "gemm", "generic_conv")) for name in kernels)
+    assert "generic_forward" not in kernels or (width > 8 and padding >= width)
 
 
 @every_dtype
@@ -90,9 +90,9 @@ def test_depthwise_1d_that_is_not_causal(gpu_kernels, dtype, width, padding, lay
         assert {"skewed_forward", "skewed_backward"} <= set(call.check(gpu_kernels))
 
 
-def test_fp64_runs_on_the_plain_kernels(gpu_kernels):
+def test_fp64_runs_on_the_generic_kernels(gpu_kernels):
     kernels = Conv((2, 4, 5, 6), 6, (2, 3), groups=2, dtype=torch.float64).check(gpu_kernels)
-    assert kernels == ["plain_conv", "plain_weight_gradient", "plain_conv"]
+    assert kernels == ["generic_conv", "generic_weight_gradient", "generic_conv"]
 
 
 FAMILIES = {
@@ -189,7 +189,7 @@ def test_more_than_2_to_the_31_elements(gpu, layout, groups):
     x.zero_()[:, :, -4:], dy.zero_()[:, :, -4:] = tail, dy_tail
     with kernels_run() as kernels:
         y, dx, *sums = with_gradients(call.function(), (x, weight, bias), dy)
-    assert not any(name.startswith("plain") for name in kernels)
+    assert not any(name.startswith("generic") for name in kernels)
     expected = with_gradients(call.function(), (tail, weight, bias), dy_tail)
     assert_same_bits(y[:, :, -4:], expected[0])
     assert_same_bits(dx[:, :, -4:], expected[1])

@@ -258,8 +258,8 @@ def test_fp32_weights_keep_the_tuned_kernels(device, layout):
 
 
 @pytest.mark.parametrize("layout", ["channel_last", "channel_first"])
-def test_fp64_takes_the_plain_kernels(device, layout):
-    check(Prefill(layout=layout, dtype=torch.float64), device, *both_ways("plain"))
+def test_fp64_takes_the_generic_kernels(device, layout):
+    check(Prefill(layout=layout, dtype=torch.float64), device, *both_ways("generic"))
 
 
 @each_fusion

@@ -35,7 +35,7 @@ def check(call, device, **keywords):
         tensor &= not getattr(call, "gated", False)
         tensor &= not (split and getattr(call, "activation", None))
         assert f"wide_{'tensor' if tensor else 'register'}_backward" in kernels
-    assert not [kernel for kernel in kernels if kernel.startswith("plain")]
+    assert not [kernel for kernel in kernels if kernel.startswith("generic")]
 
 
 def dim_for(layout):
@@ -243,6 +243,6 @@ def test_gradients_repeat_bit_for_bit(device, layout):
         assert_same_bits(a, b)
 
 
-def test_beyond_256_takes_the_plain_kernels(device):
+def test_beyond_256_takes_the_generic_kernels(device):
     kernels = Prefill(batch=1, dim=2, seqlen=270, width=257).check(device)
-    assert "plain_forward" in kernels or not runs_gpu_kernels(device)
+    assert "generic_forward" in kernels or not runs_gpu_kernels(device)

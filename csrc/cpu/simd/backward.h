@@ -7,11 +7,11 @@
 #include "cpu/simd/math.h"
 #include "cpu/simd/state.h"
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 class Backward {
  public:
-  Backward(const Conv1dParams& p, const Conv1dGrads& g, const Share& share)
+  Backward(const DepthwiseParams& p, const DepthwiseGrads& g, const Share& share)
       : p_(p),
         g_(g),
         plan_(share.plan),
@@ -70,8 +70,8 @@ class Backward {
     if (inputs > 0) {
       compute_du(run, strip, t, inputs);
       if (p_.gated()) {
-        store_product(g_.dx, p_.in_gate, run, strip, t, inputs);
-        store_product(g_.din_gate, p_.x, run, strip, t, inputs);
+        store_gradient<prologue_gradient>(g_.dx, p_.in_gate, run, strip, t, inputs);
+        store_gradient<prologue_gradient>(g_.din_gate, p_.x, run, strip, t, inputs);
       } else {
         strip.store(g_.dx, run.row, t, inputs, result_);
       }
@@ -93,15 +93,16 @@ class Backward {
     if (g_.dbias) add_totals(strip, sums + block.size(p_.width), dz, outputs);
     if (p_.gated()) {
       filters_.apply(strip, result_, outputs, window);
-      store_product(g_.dout_gate, g_.dy, run, strip, t, outputs);
+      store_gradient<out_gate_gradient>(g_.dout_gate, g_.dy, run, strip, t, outputs);
     }
   }
 
-  // to = `result_` times `factor`.
-  void store_product(const View& to, const View& factor, const Run& run, const Strip& strip,
-                     int64_t t, int tokens) {
+  // Stores `kGradient(result_, factor)` in `to`.
+  template <Vector kGradient(const Vector&, const Vector&)>
+  void store_gradient(const View& to, const View& factor, const Run& run, const Strip& strip,
+                      int64_t t, int tokens) {
     strip.load(spare_, factor, run.row, t, tokens);
-    strip.multiply(spare_, result_, tokens);
+    strip.map(spare_, tokens, [](Vector a, Vector b) { return kGradient(a, b); }, result_, spare_);
     strip.store(to, run.row, t, tokens, spare_);
   }
 
@@ -142,7 +143,11 @@ class Backward {
         strip.load(dz, g_.dy, run.row, first, count);
         if (p_.gated()) {
           strip.load(spare_, p_.out_gate, run.row, first, count);
-          strip.multiply(dz, spare_, count);
+          const auto through_gate = [](Vector gate, Vector dy) {
+            return epilogue_gradient<Math, Group<1>>(Fusion::kGate, Activation::kNone, {}, {gate},
+                                                     {dy})[0];
+          };
+          strip.map(dz, count, through_gate, spare_, dz);
         }
       }
       mask_other_ids(p_, run, strip, dz, first, count);
@@ -163,8 +168,8 @@ class Backward {
     });
   }
 
-  const Conv1dParams& p_;
-  const Conv1dGrads& g_;
+  const DepthwiseParams& p_;
+  const DepthwiseGrads& g_;
   const Plan& plan_;
   Filters filters_;
   Lookahead lookahead_;
@@ -180,7 +185,7 @@ class Backward {
   } staged_ = {};
 };
 
-inline void backward(const Conv1dParams& p, const Conv1dGrads& g, void* partial_sums,
+inline void backward(const DepthwiseParams& p, const DepthwiseGrads& g, void* partial_sums,
                      const Share& share) {
   Backward kernel(p, g, share);
   for (int64_t item = share.begin; item < share.end; ++item) {
@@ -188,9 +193,10 @@ inline void backward(const Conv1dParams& p, const Conv1dGrads& g, void* partial_
   }
 }
 
-inline void initial_gradients(const Conv1dParams& p, const Conv1dGrads& g, const Share& share) {
+inline void initial_gradients(const DepthwiseParams& p, const DepthwiseGrads& g,
+                              const Share& share) {
   Backward kernel(p, g, share);
   for (int64_t item = share.begin; item < share.end; ++item) kernel.run_initial_item(item);
 }
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

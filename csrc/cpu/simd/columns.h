@@ -6,7 +6,7 @@
 
 #include "cpu/simd/vector.h"
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 // Lane i is lane `index(i)` of `a` followed by `b`. Compilers turn this into their best shuffle.
 template <class Index, int... kLane>
@@ -66,4 +66,4 @@ CC_INLINE void split_columns(Vector (&v)[kColumns]) {
   }
 }
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

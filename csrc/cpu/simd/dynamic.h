@@ -6,7 +6,7 @@
 #include "cpu/simd/sums.h"
 #include "cpu/simd/walk.h"
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 class Dynamic {
  public:
@@ -161,4 +161,4 @@ inline void dynamic_backward(const DynamicParams& p, const DynamicGrads& g, void
   }
 }
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

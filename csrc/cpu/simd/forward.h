@@ -6,11 +6,11 @@
 #include "cpu/simd/math.h"
 #include "cpu/simd/state.h"
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 class Forward {
  public:
-  Forward(const Conv1dParams& p, const Share& share)
+  Forward(const DepthwiseParams& p, const Share& share)
       : p_(p),
         plan_(share.plan),
         filters_(p, Workspace{share}.filter(0)),
@@ -50,12 +50,13 @@ class Forward {
       activate_into(z_, strip.flat(tokens));
     }
     lookahead_.fetch_all();
-    if (p_.gated()) {
-      strip.load(spare_, p_.out_gate, run.row, t, tokens);
-      strip.multiply(z_, spare_, tokens);
-    } else if (p_.residual) {
-      strip.load(spare_, p_.residual, run.row, t, tokens);
-      strip.add(z_, spare_, tokens);
+    if (const Fusion fusion = fusion_of(p_); fusion != Fusion::kNone) {
+      strip.load(spare_, side_input(p_, fusion), run.row, t, tokens);
+      // The activation has had a pass of its own.
+      const auto finish = [fusion](Vector y, Vector side) {
+        return epilogue<Math, Group<1>>(fusion, Activation::kNone, {y}, {side})[0];
+      };
+      strip.map(z_, tokens, finish, z_, spare_);
     }
     strip.store(p_.y, run.row, t, tokens, z_);
   }
@@ -70,16 +71,16 @@ class Forward {
     });
   }
 
-  const Conv1dParams& p_;
+  const DepthwiseParams& p_;
   const Plan& plan_;
   Filters filters_;
   Lookahead lookahead_;
   Real *inputs_, *z_, *spare_;
 };
 
-inline void forward(const Conv1dParams& p, const Share& share) {
+inline void forward(const DepthwiseParams& p, const Share& share) {
   Forward kernel(p, share);
   for (int64_t item = share.begin; item < share.end; ++item) kernel.run_item(item);
 }
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

@@ -6,7 +6,7 @@
 
 #include "cpu/simd/lines.h"
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 template <int kCount>
 struct Group {
@@ -27,12 +27,12 @@ struct Group {
 
   template <class T>
   static CC_INLINE Group load(const T* from) {
-    return of([&](int v) { return widen(CC_BUILD::load<Packed<T>>(from + v * kLanes), Tag<T>{}); });
+    return of([&](int v) { return widen(CC_ISA::load<Packed<T>>(from + v * kLanes), Tag<T>{}); });
   }
 
   CC_INLINE void store(Real* to) const {
     CC_UNROLL
-    for (int v = 0; v < kCount; ++v) CC_BUILD::store(to + v * kLanes, vectors[v]);
+    for (int v = 0; v < kCount; ++v) CC_ISA::store(to + v * kLanes, vectors[v]);
   }
 
   CC_INLINE Vector operator[](int v) const { return vectors[v]; }
@@ -43,9 +43,12 @@ struct Group {
   friend CC_INLINE Group operator-(const Group& a, const Group& b) {
     return of([&](int v) { return a[v] - b[v]; });
   }
+  friend CC_INLINE Group operator+(const Group& a, const Group& b) {
+    return of([&](int v) { return a[v] + b[v]; });
+  }
   friend CC_INLINE Group operator*(const Group& a, const Group& b) {
     return of([&](int v) { return a[v] * b[v]; });
   }
 };
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

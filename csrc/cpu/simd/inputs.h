@@ -1,15 +1,16 @@
 // Stages what both passes read: the filters of a block, and the inputs u of a tile.
 #pragma once
 
+#include "core/fusion.h"
 #include "cpu/simd/sums.h"
 #include "cpu/simd/walk.h"
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 // The filters of a block of channels: a row for each tap, and then one for the bias.
 class Filters {
  public:
-  Filters(const Conv1dParams& p, Real* rows) : p_(p), rows_(rows) {}
+  Filters(const DepthwiseParams& p, Real* rows) : p_(p), rows_(rows) {}
 
   void load(const Strip& block) {
     block_ = block;
@@ -37,20 +38,21 @@ class Filters {
   }
 
  private:
-  const Conv1dParams& p_;
+  const DepthwiseParams& p_;
   Real* rows_;
   Strip block_ = {};
 };
 
 // u of tokens that exist: x, or its product with the gate, rounded to their dtype.
-inline void load_tokens(const Conv1dParams& p, const Strip& strip, Real* tile, int row, int64_t t,
-                        int tokens, Real* spare) {
+inline void load_tokens(const DepthwiseParams& p, const Strip& strip, Real* tile, int row,
+                        int64_t t, int tokens, Real* spare) {
   strip.load(tile, p.x, row, t, tokens);
   if (!p.gated()) return;
   strip.load(spare, p.in_gate, row, t, tokens);
   dispatch_packed(p.x.dtype, [&](auto tag) {
-    const auto product = [&](Vector x, Vector gate) { return widen(narrow(x * gate, tag), tag); };
-    strip.map(tile, tokens, product, tile, spare);
+    const auto round = [&](Vector u) { return widen(narrow(u, tag), tag); };
+    strip.map(
+        tile, tokens, [&](Vector x, Vector gate) { return prologue(x, gate, round); }, tile, spare);
   });
 }
 
@@ -68,7 +70,7 @@ inline void load_past(const States& states, const Sequence& s, const Strip& stri
 }
 
 // Stages in `tile` all that the run's outputs from `t` on read.
-inline Window stage_inputs(const Conv1dParams& p, const Run& run, const Strip& strip, Real* tile,
+inline Window stage_inputs(const DepthwiseParams& p, const Run& run, const Strip& strip, Real* tile,
                            int64_t t, int tokens, Real* spare) {
   const Sequence& s = run.sequence;
   const auto fill = [&](Real* to, int64_t from, int count) {
@@ -83,4 +85,4 @@ inline Window stage_inputs(const Conv1dParams& p, const Run& run, const Strip& s
   return stage_window(strip, tile, t - p.pad_left, tokens, p.width, p.dilation, fill);
 }
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

@@ -5,7 +5,7 @@
 #include "cpu/simd/dynamic.h"
 #include "cpu/simd/forward.h"
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 // A constant, so that no code of this build runs before the processor has been asked.
 constinit const Kernels kKernels = {
@@ -19,4 +19,4 @@ constinit const Kernels kKernels = {
     .dynamic_backward = dynamic_backward,
 };
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

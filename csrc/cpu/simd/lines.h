@@ -5,7 +5,7 @@
 #include "cpu/scalar.h"
 #include "cpu/simd/columns.h"
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 // `count` lines of `length` elements. In a tensor, the elements lie `stride` apart and the lines
 // `line_stride`. In the workspace the elements are adjacent, and the lines lie `pitch` apart.
@@ -144,4 +144,4 @@ inline void write(const View& view, int64_t row, int64_t channel, int64_t t, con
   }
 }
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

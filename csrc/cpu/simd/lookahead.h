@@ -6,7 +6,7 @@
 #include "cpu/simd/group.h"
 #include "cpu/simd/strip.h"
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 class Lookahead {
  public:
@@ -88,4 +88,4 @@ class Lookahead {
   int pieces_ = 0;   // left to fetch
 };
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

@@ -2,22 +2,28 @@
 // twin: an edge is a vector with lanes to spare, so a token gets the same bits wherever it lies.
 #pragma once
 
-#include "core/activation.h"
+#include "core/fusion.h"
 #include "cpu/simd/group.h"
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 struct Math {
+  // `f` of each vector of the arguments.
+  template <class F, class G, class... Others>
+  static CC_INLINE G map(F f, const G& first, const Others&... others) {
+    return G::of([&](int v) { return f(first[v], others[v]...); });
+  }
+
   template <class G>
   static CC_INLINE G fma(const G& a, const G& b, const G& c) {
-    return G::of([&](int v) { return multiply_add(a[v], b[v], c[v]); });
+    return map([](Vector x, Vector y, Vector z) { return multiply_add(x, y, z); }, a, b, c);
   }
 
 #ifdef CC_FP64
   template <class G>
   static CC_INLINE G sigmoid(G z) {
-    return G::of(
-        [&](int v) { return 1 / (1 + Vector{__builtin_exp(-z[v][0]), __builtin_exp(-z[v][1])}); });
+    return map(
+        [](Vector x) { return 1 / (1 + Vector{__builtin_exp(-x[0]), __builtin_exp(-x[1])}); }, z);
   }
 #else
   // 1 / (1 + 2^n * 2^f), where n + f = -z * log2(e), n is whole and |f| <= 1/2.
@@ -43,4 +49,4 @@ struct Math {
 #endif
 };
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

@@ -3,7 +3,7 @@
 
 #include "cpu/simd/inputs.h"
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 template <class Bits>
 CC_INLINE void copy_bits(Bits* to, int64_t to_stride, const Bits* from, int64_t from_stride,
@@ -55,7 +55,7 @@ inline bool shift_dense_columns(const States& states, const Sequence& s, const S
 }
 
 // `Formula::store_state` for a block. The columns written may be the very ones that it reads.
-inline void store_state(const Conv1dParams& p, const Sequence& s, const Strip& block, Real* tile,
+inline void store_state(const DepthwiseParams& p, const Sequence& s, const Strip& block, Real* tile,
                         Real* spare) {
   if (s.write_slot < 0) return;
   const States& states = p.states;
@@ -83,7 +83,7 @@ inline void store_state(const Conv1dParams& p, const Sequence& s, const Strip& b
   }
 }
 
-inline void final_states(const Conv1dParams& p, const Share& share) {
+inline void final_states(const DepthwiseParams& p, const Share& share) {
   const Workspace workspace{share};
   for (int64_t item = share.begin; item < share.end; ++item) {
     const Sequence s = sequence_at(p, static_cast<int>(item / share.plan.blocks));
@@ -91,4 +91,4 @@ inline void final_states(const Conv1dParams& p, const Share& share) {
   }
 }
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

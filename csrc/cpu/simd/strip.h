@@ -8,7 +8,7 @@
 #include "cpu/plan.h"
 #include "cpu/simd/lines.h"
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 // The channels that a tile holds. Whatever fills a tile may spoil up to two vectors beyond the
 // tokens that it was asked for, so a tile is filled from left to right.
@@ -52,16 +52,12 @@ struct Strip {
   CC_INLINE void map(Real* to, int tokens, F f, const Tiles*... from) const {
     const int64_t elements = size(tokens);
     _Pragma("GCC unroll 4") for (int64_t i = 0; i < elements; i += kLanes) {
-      CC_BUILD::store(to + i, f(CC_BUILD::load(from + i)...));
+      CC_ISA::store(to + i, f(CC_ISA::load(from + i)...));
     }
   }
 
   void add(Real* tile, const Real* other, int tokens) const {
     map(tile, tokens, [](Vector a, Vector b) { return a + b; }, tile, other);
-  }
-
-  void multiply(Real* tile, const Real* other, int tokens) const {
-    map(tile, tokens, [](Vector a, Vector b) { return a * b; }, tile, other);
   }
 };
 
@@ -106,4 +102,4 @@ struct Workspace {
   Real* filter(int index) const { return tile(Plan::kTiles) + index * share.plan.filter_size; }
 };
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

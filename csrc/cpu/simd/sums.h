@@ -4,7 +4,7 @@
 
 #include "cpu/simd/strip.h"
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 // Factor `k` of a strip's channel `c` is `first[k * stride + c]`.
 struct Factors {
@@ -164,4 +164,4 @@ inline void add_tap_gradients(const Strip& strip, Real* sums, int sum_pitch, int
   strip.add(sums, spare, width);
 }
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

@@ -1,7 +1,7 @@
 // The vector type of this build, and the only code that differs between instruction sets.
 //
 // This folder is compiled once for each set, and everything in it lies in that build's namespace,
-// CC_BUILD. From outside it may call only what is forced inline, or compiled elsewhere as libc is.
+// CC_ISA. From outside it may call only what is forced inline, or compiled elsewhere as libc is.
 // Any other inline function, a template of the standard library's for one, could leave a copy with
 // wide instructions for the linker to give to the baseline. .ci/cpu-builds checks for that.
 #pragma once
@@ -40,7 +40,7 @@
 // For loops over an array of vectors that must live in registers.
 #define CC_UNROLL _Pragma("GCC unroll 16")
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 #if defined(CC_AVX512)
 inline constexpr int kVectorBytes = 64;
@@ -206,4 +206,4 @@ CC_INLINE Shorts narrow(Vector vector, Tag<Half>) {
 CC_INLINE Vector widen(Vector vector, Tag<Real>) { return vector; }
 CC_INLINE Vector narrow(Vector vector, Tag<Real>) { return vector; }
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

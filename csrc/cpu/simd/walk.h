@@ -4,7 +4,7 @@
 #include "core/sequence.h"
 #include "cpu/simd/strip.h"
 
-namespace causal_conv::cpu::CC_BUILD {
+namespace causal_conv::cpu::CC_ISA {
 
 // Adjacent tokens of one sequence and one `seq_idx`. To them, the sequence looks as if every token
 // of another id were zero. So masks are applied while tiles are staged, and the sums need none.
@@ -15,7 +15,7 @@ struct Run {
 };
 
 // The longest run that starts at token `t` of `row`, and ends by `limit`.
-inline Run run_from(const Conv1dParams& p, int row, int t, int limit) {
+inline Run run_from(const DepthwiseParams& p, int row, int t, int limit) {
   const Sequence s = sequence_of(p, row, t);
   Run run{s, row, t, limit, token_kind(p, s, t) == Sequence::kLive};
   if (p.cu_seqlens) {
@@ -29,7 +29,7 @@ inline Run run_from(const Conv1dParams& p, int row, int t, int limit) {
 }
 
 // In a tile of the tokens from `t` on, zeroes those that `seq_idx` hides from the run.
-inline void mask_other_ids(const Conv1dParams& p, const Run& run, const Strip& strip, Real* tile,
+inline void mask_other_ids(const DepthwiseParams& p, const Run& run, const Strip& strip, Real* tile,
                            int64_t t, int tokens) {
   if (!p.seq_idx) return;
   const auto mask = [&](int64_t begin, int64_t end) {
@@ -73,7 +73,7 @@ CC_INLINE void for_each_row(const Plan& plan, int64_t span, F body) {
 
 // Calls `body(run)` for the runs of a span.
 template <class F>
-CC_INLINE void for_each_run(const Conv1dParams& p, const Plan& plan, int64_t span, F body) {
+CC_INLINE void for_each_run(const DepthwiseParams& p, const Plan& plan, int64_t span, F body) {
   for_each_row(plan, span, [&](int row, int begin, int end) {
     for (int t = begin; t < end;) {
       const Run run = run_from(p, row, t, end);
@@ -83,4 +83,4 @@ CC_INLINE void for_each_run(const Conv1dParams& p, const Plan& plan, int64_t spa
   });
 }
 
-}  // namespace causal_conv::cpu::CC_BUILD
+}  // namespace causal_conv::cpu::CC_ISA

@@ -1,0 +1,109 @@
+// What a call asks for beyond a bare convolution, and how a kernel family says what it can do.
+//
+// A family lists the features that it supports, and is offered only calls that stay within them.
+// So a new option runs on the generic kernels until a tuned one has been taught it, and no kernel
+// can ignore it.
+#pragma once
+
+#include "core/context.h"
+#include "core/depthwise_params.h"
+#include "core/dynamic_params.h"
+#include "core/general_params.h"
+
+namespace causal_conv {
+
+// A set of the bits below.
+using Features = uint32_t;
+
+enum Feature : Features {
+  kFp64 = 1 << 0,
+  kActivation = 1 << 1,
+  kDilation = 1 << 2,
+  kLookahead = 1 << 3,
+  kSharedFilters = 1 << 4,
+  kGates = 1 << 5,
+  kResidual = 1 << 6,
+  kSeqIdx = 1 << 7,
+  kCuSeqlens = 1 << 8,
+  kStates = 1 << 9,
+  kReadSlots = 1 << 10,
+  kWriteSlots = 1 << 11,
+  kFreshSequences = 1 << 12,
+  kRollback = 1 << 13,
+  kRing = 1 << 14,
+};
+
+// The words that complete "this family does not take ...". Null means that it takes the call.
+using Refusal = const char*;
+
+inline Refusal first_of(Features features) {
+  switch (static_cast<Feature>(features & -features)) {
+    case kFp64: return "fp64";
+    case kActivation: return "an activation";
+    case kDilation: return "a dilation";
+    case kLookahead: return "a filter that is not causal";
+    case kSharedFilters: return "filters that channels share";
+    case kGates: return "gates";
+    case kResidual: return "a residual";
+    case kSeqIdx: return "seq_idx";
+    case kCuSeqlens: return "cu_seqlens";
+    case kStates: return "states";
+    case kReadSlots: return "conv_state_indices";
+    case kWriteSlots: return "write_indices";
+    case kFreshSequences: return "has_initial_state";
+    case kRollback: return "rollback";
+    case kRing: return "cache_seqlens";
+  }
+  return nullptr;
+}
+
+// Sets that families often support as a whole. A new feature joins none of them.
+inline constexpr Features kFusions = kActivation | kGates | kResidual;
+inline constexpr Features kFilterShapes = kDilation | kLookahead | kSharedFilters;
+inline constexpr Features kPacking = kSeqIdx | kCuSeqlens;
+inline constexpr Features kSlotIndices =
+    kReadSlots | kWriteSlots | kFreshSequences | kRollback | kRing;
+
+// These functions name every field of their struct, so a new field does not compile until someone
+// has decided here whether it is a feature.
+inline Features features_of(const DepthwiseParams& p) {
+  const auto& [batch, dim, seqlen, out_len, width, dilation, pad_left, channels_per_filter,
+               activation, x, y, weight, bias, in_gate, out_gate, residual, sequences, seq_idx,
+               cu_seqlens, states] = p;
+  const auto& [initial, final, initial_len, final_len, slots, read_slots, write_slots, has_initial,
+               rollback, ring_counts] = states;
+  const auto when = [](const auto& given, Feature feature) { return given ? feature : Features{}; };
+  const Features features =
+      when(x.dtype == DType::kDouble, kFp64) | when(activation != Activation::kNone, kActivation) |
+      when(dilation != 1, kDilation) | when(p.lead() != 0 || out_len != seqlen, kLookahead) |
+      when(channels_per_filter != 1, kSharedFilters) | when(in_gate || out_gate, kGates) |
+      when(residual, kResidual) | when(seq_idx, kSeqIdx) | when(cu_seqlens, kCuSeqlens) |
+      when(initial || final_len > 0, kStates) | when(read_slots, kReadSlots) |
+      when(write_slots, kWriteSlots) | when(has_initial, kFreshSequences) |
+      when(rollback, kRollback) | when(ring_counts, kRing);
+  return features;
+}
+
+inline Features features_of(const DynamicParams& p) {
+  const auto& [batch, dim, seqlen, out_len, width, pad_left, heads, channels_per_head, x, y, weight,
+               bias] = p;
+  return x.dtype == DType::kDouble ? kFp64 : Features{};
+}
+
+inline Features features_of(const GeneralParams& p) {
+  const auto& [dtype, allow_tf32, batch, groups, in_channels, out_channels, axes, x, y, weight,
+               bias] = p;
+  return dtype == DType::kDouble ? kFp64 : Features{};
+}
+
+// Whether `Family` takes the call; forward, `g` is empty. A family is a struct with a `kName`, the
+// features that it `kSupports`, and a function `refuse` for its limits on sizes and layouts.
+template <class Family, class Params, class Grads>
+bool takes(const Params& p, const Grads& g, Context& context) {
+  const Features unsupported = features_of(p) & ~Family::kSupports;
+  const Refusal refusal = unsupported ? first_of(unsupported) : Family::refuse(p, g);
+  if (refusal) context.decline(Family::kName, refusal);
+  return !refusal;
+}
+
+}  // namespace causal_conv

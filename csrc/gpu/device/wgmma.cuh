@@ -1,0 +1,98 @@
+// Hopper's tensor cores at their full rate. Four warps multiply together, straight from shared
+// memory and in the background. Only sm_90a has these instructions: see CC_WGMMA.
+#pragma once
+
+#include "gpu/device/mma.cuh"
+
+namespace causal_conv::gpu::warpgroup {
+
+#if CC_WGMMA
+
+// Describes a matrix in the 128-byte swizzle, which starts in an atom of 8 lines aligned to its
+// size. The next atom along the lines is `slab_bytes` further; the next across them is adjacent.
+CC_DEVICE uint64_t describe(const void* matrix, int slab_bytes) {
+  constexpr uint64_t kAtomBytes = 1024, kSwizzle128 = 1;
+  return (shared_address(matrix) & 0x3ffff) >> 4 | static_cast<uint64_t>(slab_bytes >> 4) << 16 |
+         kAtomBytes >> 4 << 32 | kSwizzle128 << 62;
+}
+
+// Lets the tensor cores see this thread's writes to shared memory, after the next barrier.
+CC_DEVICE void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Products are issued between these two, and make a group.
+CC_DEVICE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+CC_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+CC_DEVICE void await() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving a use of the sums across `begin` or `await`.
+template <int kCount>
+CC_DEVICE void pin(FragmentC (&sums)[kCount]) {
+#pragma unroll
+  for (FragmentC& c : sums) asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]));
+}
+
+// clang-format off
+#define CC_SUMS_2(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3]), \
+                     "+f"(c[i + 1][0]), "+f"(c[i + 1][1]), "+f"(c[i + 1][2]), "+f"(c[i + 1][3])
+#define CC_SUMS_8(i) CC_SUMS_2(i), CC_SUMS_2(i + 2), CC_SUMS_2(i + 4), CC_SUMS_2(i + 6)
+#define CC_SUMS_16(i) CC_SUMS_8(i), CC_SUMS_8(i + 8)
+#define CC_SUMS_32(i) CC_SUMS_16(i), CC_SUMS_16(i + 16)
+#define CC_TEN(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
+#define CC_30 CC_TEN() CC_TEN(1) CC_TEN(2)
+#define CC_60 CC_30 CC_TEN(3) CC_TEN(4) CC_TEN(5)
+#define CC_120 CC_60 CC_TEN(6) CC_TEN(7) CC_TEN(8) CC_TEN(9) CC_TEN(10) CC_TEN(11)
+#define CC_WGMMA_OF(type, n, operands, ...)                                                     \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" n "k16.f32." type "." type " {" operands ";" \
+               : __VA_ARGS__ : "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB}))
+#define CC_MULTIPLY(...)                                                  \
+  if constexpr (std::is_same_v<T, Half>) CC_WGMMA_OF("f16", __VA_ARGS__); \
+  else CC_WGMMA_OF("bf16", __VA_ARGS__)
+
+// c[m, n] += sum_k a[m, k] * b[n, k] over 64 x (8 * kCount) x 16. Warp `w` of the four holds rows
+// from `16 * w` on. The lines of a transposed operand run along m or n, not along k.
+template <class T, bool kTransposedA, bool kTransposedB, int kCount>
+CC_DEVICE void multiply(FragmentC (&c)[kCount], uint64_t a, uint64_t b) {
+  if constexpr (kCount == 2) {
+    CC_MULTIPLY("16", "%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, 1, 1, 1, %10, %11", CC_SUMS_2(0));
+  } else if constexpr (kCount == 8) {
+    CC_MULTIPLY("64", CC_30 "%30, %31}, %32, %33, 1, 1, 1, %34, %35", CC_SUMS_8(0));
+  } else if constexpr (kCount == 16) {
+    CC_MULTIPLY("128", CC_60 "%60, %61, %62, %63}, %64, %65, 1, 1, 1, %66, %67", CC_SUMS_16(0));
+  } else {
+    CC_MULTIPLY("256", CC_120 "%120, %121, %122, %123, %124, %125, %126, %127}, "
+                "%128, %129, 1, 1, 1, %130, %131", CC_SUMS_32(0));
+  }
+}
+// clang-format on
+
+#undef CC_MULTIPLY
+#undef CC_WGMMA_OF
+#undef CC_120
+#undef CC_60
+#undef CC_30
+#undef CC_TEN
+#undef CC_SUMS_32
+#undef CC_SUMS_16
+#undef CC_SUMS_8
+#undef CC_SUMS_2
+
+#else  // Only named, in branches that are never compiled.
+
+__device__ uint64_t describe(const void* matrix, int slab_bytes);
+__device__ void publish_writes();
+__device__ void begin();
+__device__ void commit();
+template <int kPending>
+__device__ void await();
+template <int kCount>
+__device__ void pin(FragmentC (&sums)[kCount]);
+template <class T, bool kTransposedA, bool kTransposedB, int kCount>
+__device__ void multiply(FragmentC (&c)[kCount], uint64_t a, uint64_t b);
+
+#endif
+
+}  // namespace causal_conv::gpu::warpgroup

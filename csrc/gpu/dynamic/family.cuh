@@ -1,0 +1,16 @@
+// The dynamic family: a filter for each token, with the inputs in registers.
+#pragma once
+
+#include "core/features.h"
+
+namespace causal_conv::gpu::dynamic {
+
+struct Tiled {
+  static constexpr const char* kName = "dynamic";
+  static constexpr Features kSupports = 0;
+  static Refusal refuse(const DynamicParams& p, const DynamicGrads& g);
+  static void forward(const DynamicParams& p, Context& context);
+  static void backward(const DynamicParams& p, const DynamicGrads& g, Context& context);
+};
+
+}  // namespace causal_conv::gpu::dynamic

@@ -1,0 +1,288 @@
+// y[pixel, filter] = bias[filter] + sum_k unfolded[pixel, k] * weight[filter, k]
+#include <algorithm>
+
+#include "core/general_formula.h"
+#include "gpu/device/grid_stride.cuh"
+#include "gpu/gemm/product.cuh"
+
+namespace causal_conv::gpu::gemm {
+namespace {
+
+// A 1x1 product is mostly loading and storing, which two blocks on a multiprocessor overlap.
+constexpr int kPlanesWidth = 128;
+
+// The filters as (group, tile, step, panel): zero-padded, swizzled, and ready to be copied.
+struct PackedFilters {
+  char* panels;
+  float* bias;  // (group, tile, column)
+  Divisor tiles, groups;
+  int width, steps;
+};
+
+// A thread a chunk.
+template <class T>
+__global__ void pack_kernel(CC_PARAM GeneralParams given, CC_PARAM Unfolded<T> x,
+                            CC_PARAM PackedFilters packed, int64_t count) {
+  const GeneralParams& p = x.p;
+  for_each_item(count, [&](int64_t item) {
+    const int index = static_cast<int>(item), taps = static_cast<int>(p.taps());
+    const int line = index / (packed.steps * kLineChunks),
+              place = index % (packed.steps * kLineChunks);
+    // Neighbouring threads read neighbouring weights.
+    const bool by_tap = p.weight.in_stride != 1 && place < x.chunks;
+    const int chunk = by_tap ? place % taps * x.tap_chunks.value() + place / taps : place;
+    const int tile = line / packed.width, row = line % packed.width;
+    const auto [group, tile_of_group] = packed.tiles.divide(tile);
+    const int out = tile_of_group * packed.width + row;
+    const auto tap = x.tap(chunk);
+    // Where groups are merged, a filter has weights for only some of the channels.
+    const int filter = group * p.out_channels + out, own_group = filter / given.out_channels;
+    const int first = tap.channel - out / given.out_channels * given.in_channels;
+    const unsigned channels = out < p.out_channels && chunk < x.chunks ? given.in_channels : 0;
+    const T* source =
+        static_cast<const T*>(p.weight.data) +
+        p.weight.offset(own_group, filter % given.out_channels, first, tap.d, tap.h, tap.w);
+    const auto pack = Pack<T, kChunk<T>>::gather([&](int c) {
+      const bool exists = static_cast<unsigned>(first + c) < channels;
+      return Pack<T, 1>::load_if(exists, source + c * p.weight.in_stride)[0];
+    });
+    const int64_t panel = int64_t{tile} * packed.steps + chunk / kLineChunks;
+    pack.store(reinterpret_cast<T*>(packed.panels + panel * packed.width * kLineBytes +
+                                    swizzled(row, chunk % kLineChunks * kChunkBytes)));
+    if (place != 0) return;
+    const bool biased = p.bias && out < p.out_channels;
+    packed.bias[line] = biased ? load_any<Math, float>(p.bias, 0, filter, 0) : 0;
+  });
+}
+
+// The part of `y` that a block writes, by way of shared memory so that it leaves in whole lines.
+template <class T, int kWidth>
+struct OutputTile {
+  const Unfolded<T>& x;
+  T* first_channel;
+  int first_pixel, channels;
+
+  template <class Product>
+  CC_DEVICE void store_channels_last(const Product& product, bool packed) const {
+    const Panel<T, kTileHeight> panel{Product::shared()};
+    for_each_pair(product, [&](int row, int n, const Pack<T, 2>& pair) {
+      pair.store(panel.at(row, Product::column(n, 0)));
+    });
+    __syncthreads();
+    // A warp takes 16 pixels, and a lane finds the place of each.
+    constexpr int kRowChunks = kWidth / kChunk<T>;
+    const int top = threadIdx.x / kWarp * 16;
+    const long long offset = x.offset_in(x.p.y, first_pixel + top + lane_index() % 16);
+#pragma unroll 1
+    for (int pass = 0; pass < 16 * kRowChunks / kWarp; ++pass) {
+      const int i = pass * kWarp + lane_index();
+      const int row = top + i / kRowChunks, column = i % kRowChunks * kChunk<T>;
+      T* target = first_channel + shuffle(offset, i / kRowChunks) + column;
+      if (first_pixel + row >= x.pixels || column >= channels) continue;
+      const T* source = panel.at(row, column);
+      if (packed) {
+        Pack<T, kChunk<T>>::load(source).store(target);
+      } else {
+#pragma unroll 1
+        for (int c = 0; c < lesser(kChunk<T>, channels - column); ++c) target[c] = source[c];
+      }
+    }
+  }
+
+  template <class Product>
+  CC_DEVICE void store_channels_first(const Product& product, bool packed) const {
+    const Panel<T, kWidth> panel{Product::shared()};
+    for_each_pair(product, [&](int row, int n, const Pack<T, 2>& pair) {
+      // The swizzle repeats from fragment to fragment.
+      const int below = n * kAtomBytes / sizeof(T);
+      panel.at(Product::column(0, 0), row)[below] = pair[0];
+      panel.at(Product::column(0, 1), row)[below] = pair[1];
+    });
+    __syncthreads();
+    packed ? store_planes<kChunk<T>>(panel) : store_planes<1>(panel);
+  }
+
+ private:
+  template <class Product, class F>
+  static CC_DEVICE void for_each_pair(const Product& product, F f) {
+#pragma unroll
+    for (int m = 0; m < Product::kDown; ++m) {
+#pragma unroll
+      for (int n = 0; n < Product::kAcross; ++n) {
+        const FragmentC& c = product.sums[m][n];
+        f(Product::row(m, 0), n, Pack<T, 2>::narrow({{c[0], c[1]}}));
+        f(Product::row(m, 2), n, Pack<T, 2>::narrow({{c[2], c[3]}}));
+      }
+    }
+  }
+
+  template <int kPixels>
+  CC_DEVICE void store_planes(const Panel<T, kWidth>& panel) const {
+    constexpr int kPerPlane = kTileHeight / kPixels;
+    const int pixel = threadIdx.x % kPerPlane * kPixels;
+    if (first_pixel + pixel >= x.pixels) return;
+    T* target = first_channel + x.offset_in(x.p.y, first_pixel + pixel);
+#pragma unroll 4
+    for (int c = threadIdx.x / kPerPlane; c < channels; c += kGemmThreads / kPerPlane) {
+      Pack<T, kPixels>::load(panel.at(c, pixel)).store(target + c * x.p.y.channel_stride);
+    }
+  }
+};
+
+// The zeros between merged groups turn one group's NaN or Inf into NaN for the others. This finds
+// the thread's sums that may have suffered, as a bit each.
+template <class Product>
+CC_DEVICE uint32_t find_nans(const Product& product) {
+  uint32_t found = 0;
+#pragma unroll
+  for (int i = 0; i < Product::kDown * Product::kAcross * 4; ++i) {
+    const float sum = product.sums[i / 4 / Product::kAcross][i / 4 % Product::kAcross][i % 4];
+    found |= uint32_t{sum != sum} << i;
+  }
+  return found;
+}
+
+template <class Product, class T>
+CC_DEVICE void redo_outputs(const GeneralParams& given, const Unfolded<T>& x, Corner corner,
+                            uint32_t wanted) {
+#pragma unroll 1
+  for (int i = 0; wanted != 0; ++i, wanted >>= 1) {
+    const int row = corner.row + Product::row(i / 4 / Product::kAcross, i % 4);
+    const int column = Product::column(i / 4 % Product::kAcross, i % 4);
+    if (wanted % 2 == 0 || row >= x.pixels || column >= x.p.out_channels) continue;
+    const auto at = x.pixel(row);
+    const int filter = corner.group * x.p.out_channels + column;
+    compute_output<Math, float>(given, at.sample, filter, at.d, at.h, at.w);
+  }
+}
+
+// A block takes 128 pixels and `kWidth` filters of one group. The blocks that share pixels run
+// together, so `x` leaves memory once.
+template <class T, int kWidth, class InputLoader>
+__global__ void CC_BOUNDS(kGemmThreads, (blocks_per_multiprocessor<T, InputLoader>(kWidth)))
+    forward_kernel(CC_PARAM GeneralParams given, CC_PARAM Unfolded<T> x,
+                   CC_PARAM PackedFilters filters, bool tensor_cores, bool packed_output) {
+  if constexpr (kWidth < kWidestTile || CC_WGMMA) {
+    using Product = TileProduct<T, kWidth, InputLoader::kTransposed, false>;
+    constexpr int kPanelBytes = Product::B::kBytes;
+    const GeneralParams& p = x.p;
+    const auto [rest, tile_of_group] = filters.tiles.divide(blockIdx.x);
+    const auto [pixel_tile, group] = filters.groups.divide(rest);
+    const int tile = group * filters.tiles.value() + tile_of_group;
+    const int first_pixel = pixel_tile * kTileHeight, first_filter = tile_of_group * kWidth;
+
+    await_prior_kernels();
+    const Corner corner{group, first_pixel, 0};
+    InputLoader loader(x, corner);
+    Product product{};
+    const int own_byte = threadIdx.x * kChunkBytes;
+    const char* panels = filters.panels + int64_t{tile} * filters.steps * kPanelBytes + own_byte;
+    const auto copy_filters = [&](int step, char* b) {
+#pragma unroll
+      for (int byte = 0; byte < kPanelBytes; byte += kGemmThreads * kChunkBytes) {
+        if (kWidth == 16 && own_byte >= kPanelBytes) break;
+        copy_async(b + own_byte + byte, panels + int64_t{step} * kPanelBytes + byte);
+      }
+    };
+    product.accumulate(filters.steps, tensor_cores, loader, copy_filters, [](const auto&) {});
+
+#pragma unroll
+    for (int n = 0; n < Product::kAcross; ++n) {
+      const auto bias = Pack<float, 2>::load(filters.bias + tile * kWidth + Product::column(n, 0));
+#pragma unroll
+      for (auto& sums : product.sums)
+        sums[n] = sums[n] + FragmentC{{bias[0], bias[1], bias[0], bias[1]}};
+    }
+    __syncthreads();
+    const OutputTile<T, kWidth> output{x,
+                                       p.y.at<T>(0, group * p.out_channels + first_filter, 0, 0, 0),
+                                       first_pixel, lesser(kWidth, p.out_channels - first_filter)};
+    p.y.channel_stride == 1 ? output.store_channels_last(product, packed_output)
+                            : output.store_channels_first(product, packed_output);
+    if constexpr (kWidth <= kWidestMerge) {
+      if (given.groups == p.groups) return;
+      __syncthreads();
+      redo_outputs<Product>(given, x, corner, find_nans(product));
+    }
+  }
+}
+
+// Whether each channel's pixels, as many as the output has, make aligned packs of `count`.
+bool packs_planes(const GeneralParams& p, const Volume& volume, int count) {
+  return has_pixel_pitch(p, volume, 1) && p.out_pixels() % count == 0 &&
+         volume.batch_stride % count == 0 && volume.channel_stride % count == 0 &&
+         is_aligned(volume.data, kChunkBytes);
+}
+
+// Every width sums in the same order, so this choice may depend on the batch.
+template <class T>
+int choose_width(const Unfolded<T>& x, const Context& context) {
+  int width = tile_width_for<T>(x.p.out_channels, context);
+  const int64_t rows = int64_t{ceil_div(x.pixels, kTileHeight)} * x.p.groups;
+  while (width > 64 && 2 * rows * ceil_div(x.p.out_channels, width) <= multiprocessors(context)) {
+    width /= 2;
+  }
+  return width;
+}
+
+template <class T>
+void forward(const GeneralParams& given, Context& context) {
+  const GeneralParams p = merge_groups(given, context);
+  const Unfolded<T> x(p);
+  const int steps = ceil_div(x.chunks, kLineChunks);
+  const bool planes = sizeof(T) == 2 && p.groups == given.groups && p.out_channels > 16 &&
+                      std::ranges::all_of(p.axes, &Axis::is_identity) &&
+                      packs_planes(p, p.x, kChunk<T>);
+  const int width = planes ? kPlanesWidth : choose_width(x, context);
+  const int tiles = ceil_div(p.out_channels, width);
+  const int64_t lines = int64_t{p.groups} * tiles * width, chunks = lines * steps * kLineChunks;
+  char* memory = context.scratch<char>(chunks * kChunkBytes + lines * sizeof(float));
+  const PackedFilters filters{
+      memory,         reinterpret_cast<float*>(memory + chunks * kChunkBytes),
+      Divisor(tiles), Divisor(p.groups),
+      width,          steps};
+  launch(context, "pack_filters", pack_kernel<T>, grid_for_items(chunks), given, x, filters,
+         chunks);
+
+  const bool tensor_cores = uses_tensor_cores(p, context);
+  const bool packed_output = p.y.channel_stride == 1
+                                 ? p.out_channels % kChunk<T> == 0 &&
+                                       packs_along(p.y, p.y.channel_stride, kChunk<T>, p.dtype)
+                                 : packs_planes(p, p.y, kChunk<T>);
+  const int64_t blocks = int64_t{ceil_div(x.pixels, kTileHeight)} * p.groups * tiles;
+  dispatch_tile_width<T>(width, [&](auto tile_width) {
+    constexpr int kWidth = tile_width.value;
+    const auto run = [&]<class L>(Tag<L>, const char* loader) {
+      using Product = TileProduct<T, kWidth, L::kTransposed, false>;
+      launch(context, Product::name("gemm", loader, tensor_cores, context).c_str(),
+             forward_kernel<T, kWidth, L>, {blocks, kGemmThreads, Product::shared_bytes(context)},
+             given, x, filters, tensor_cores, packed_output);
+    };
+    if constexpr (sizeof(T) == 2 && kWidth == kPlanesWidth) {
+      if (planes) return run(Tag<PlaneLoader<T>>{}, "planes");
+    }
+    if (x.packs_channels()) return run(Tag<CopyLoader<T, false>>{}, "copy");
+    run(Tag<GatherLoader<T, false>>{}, "gather");
+  });
+}
+
+}  // namespace
+
+Refusal Gemm::refuse(const GeneralParams& p, const GeneralGrads& g) {
+  // Upper bounds over every tile width, on what the kernels count in an int.
+  const int64_t pixels = round_up(p.out_pixels() * p.batch, kTileHeight);
+  const int64_t filters =
+      p.groups * round_up(int64_t{p.out_channels}, p.out_channels > 16 ? 128 : 16);
+  const int64_t chunks = round_up(p.taps() * ceil_div(int64_t{p.in_channels}, 4), 32);
+  const int64_t blocks = pixels / kTileHeight * p.groups * ceil_div(int64_t{p.out_channels}, 32);
+  const bool fits = pixels <= kMaxLength && chunks <= (1 << 28) / filters &&
+                    greater(p.x.channel_stride, g.dy.channel_stride) <= INT32_MAX &&
+                    blocks <= kMaxGridThreads / kGemmThreads;
+  return fits ? nullptr : "a tensor this large";
+}
+
+void Gemm::forward(const GeneralParams& p, Context& context) {
+  dispatch_element(p.dtype, [&]<class T>(Tag<T>) { gemm::forward<T>(p, context); });
+}
+
+}  // namespace causal_conv::gpu::gemm

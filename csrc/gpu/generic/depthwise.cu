@@ -1,0 +1,178 @@
+// Depthwise 1-D convolution by its definition (core/depthwise_formula.h). These kernels serve the
+// calls that no tuned family takes, and the few tokens next to a state in those that one does.
+//
+// Grid:    a thread for each element of the result, of a state or of a gradient.
+// Thread:  finds its sequence, and sums its element's terms straight from global memory.
+#include "core/depthwise_gradient.h"
+#include "gpu/device/grid_stride.cuh"
+#include "gpu/generic/family.cuh"
+
+namespace causal_conv::gpu::generic {
+namespace {
+
+Box token_box(const DepthwiseParams& p, int length) {
+  return {p.batch, p.dim, length, p.x.time_stride != 1};
+}
+
+template <class Real>
+__global__ void outputs_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Box box) {
+  const Formula<Math, Real> formula{p};
+  box.for_each([&](int row, int c, int64_t t) {
+    formula.store(p.y, row, c, t, formula.output(sequence_of(p, row, static_cast<int>(t)), c, t));
+  });
+}
+
+template <class Real>
+__global__ void prefix_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Box box) {
+  const Formula<Math, Real> formula{p};
+  box.for_each([&](int index, int c, int64_t offset) {
+    const Sequence s = sequence_at(p, index);
+    const int64_t t = s.begin + offset;
+    if (t < s.end) formula.store(p.y, s.row, c, t, formula.output(s, c, t));
+  });
+}
+
+// One thread a channel of a sequence. In a single step it computes the only token too.
+template <class Real>
+__global__ void states_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Box box) {
+  const Formula<Math, Real> formula{p};
+  box.for_each([&](int index, int c, int64_t) {
+    const Sequence s = sequence_at(p, index);
+    is_single_step(p) ? formula.step(s, c) : formula.store_state(s, c);
+  });
+}
+
+template <class Real>
+__global__ void dz_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g, CC_PARAM View dz,
+                          CC_PARAM Box box) {
+  const GradientFormula<Math, Real> formula{p, g};
+  box.for_each([&](int row, int c, int64_t t) {
+    *dz.at<Real>(row, c, t) = formula.compute_dz(sequence_of(p, row, static_cast<int>(t)), c, t);
+  });
+}
+
+template <class Real>
+__global__ void token_gradients_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g,
+                                       CC_PARAM View dz, CC_PARAM Box box) {
+  const GradientFormula<Math, Real> formula{p, g, dz};
+  box.for_each([&](int row, int c, int64_t t) {
+    formula.store_token(sequence_of(p, row, static_cast<int>(t)), row, c, t);
+  });
+}
+
+// A sequence's positions are its initial state's columns, its first `prefix` tokens, then its last.
+template <class Real>
+__global__ void edge_gradients_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g,
+                                      CC_PARAM View dz, CC_PARAM Box box, int prefix) {
+  const GradientFormula<Math, Real> formula{p, g, dz};
+  box.for_each([&](int index, int c, int64_t position) {
+    const Sequence s = sequence_at(p, index);
+    const int64_t offset = position - p.states.initial_len;
+    if (offset < 0) return formula.store_initial(s, c, static_cast<int>(position));
+    const bool in_prefix = offset < prefix;
+    const int64_t t = in_prefix ? s.begin + offset : s.end - 1 - (offset - prefix);
+    if (in_prefix ? t < s.end : t - s.begin >= prefix) formula.store_token(s, s.row, c, t);
+  });
+}
+
+template <class Real>
+void edge_gradients(const DepthwiseParams& p, const DepthwiseGrads& g, const View& dz, int prefix,
+                    int suffix, Context& context) {
+  const Box box{p.sequences, p.dim, int64_t{p.states.initial_len} + prefix + suffix};
+  launch(context, "generic_edge_gradients", edge_gradients_kernel<Real>,
+         grid_for_items(box.count()), p, g, dz, box, prefix);
+}
+
+// A thread sums one tap of one channel over a part's outputs. The parts are the box's rows, and the
+// last ones of `sums`. The outputs are all of them, or the first `prefix` of each sequence.
+template <class Real>
+__global__ void filter_gradients_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g,
+                                        CC_PARAM View dz, CC_PARAM Box box,
+                                        CC_PARAM PartialSums<Real> sums, int prefix) {
+  const GradientFormula<Math, Real> formula{p, g, dz};
+  const int length = prefix ? prefix : p.out_len;
+  const int64_t outputs = int64_t{prefix ? p.sequences : p.batch} * length;
+  const int64_t share = ceil_div(outputs, box.rows);
+  box.for_each([&](int part, int c, int64_t tap) {
+    Real sum = 0;
+    for (int64_t i = part * share; i < lesser((part + 1) * share, outputs); ++i) {
+      const int line = static_cast<int>(i / length), offset = static_cast<int>(i % length);
+      const Sequence s = prefix ? sequence_at(p, line) : sequence_of(p, line, offset);
+      if (prefix && offset >= s.length()) continue;
+      const int t = prefix ? s.begin + offset : offset;
+      sum = formula.add_filter_share(sum, s, c, t, static_cast<int>(tap));
+    }
+    sums.at(sums.parts - box.rows + part, static_cast<int>(tap), c) = sum;
+  });
+}
+
+template <class Real>
+void filter_gradients(const DepthwiseParams& p, const DepthwiseGrads& g, const View& dz,
+                      const PartialSums<Real>& sums, int64_t parts, int prefix, Context& context) {
+  const Box box{parts, p.dim, sums.taps};
+  launch(context, "generic_filter_gradients", filter_gradients_kernel<Real>,
+         grid_for_items(box.count()), p, g, dz, box, sums, prefix);
+}
+
+// Enough parts to fill a GPU, with at least `share` outputs in each.
+int64_t parts_for(const DepthwiseParams& p, int64_t outputs, int share) {
+  constexpr int64_t kThreadsWanted = 1 << 20;
+  return lesser(ceil_div(outputs, share), ceil_div(kThreadsWanted, int64_t{p.dim} * (p.width + 1)));
+}
+
+}  // namespace
+
+void forward(const DepthwiseParams& p, Context& context) {
+  const Box box = token_box(p, is_single_step(p) ? 0 : p.out_len);
+  dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
+    launch(context, "generic_forward", outputs_kernel<Real>, grid_for_items(box.count()), p, box);
+  });
+  store_states(p, context);
+}
+
+void prefix_forward(const DepthwiseParams& p, Context& context) {
+  const Box box{p.sequences, p.dim, prefix_length(p)};
+  launch(context, "generic_prefix", prefix_kernel<float>, grid_for_items(box.count()), p, box);
+}
+
+void store_states(const DepthwiseParams& p, Context& context) {
+  const Box box{p.states.final ? p.sequences : 0, p.dim, 1};
+  dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
+    launch(context, is_single_step(p) ? "generic_step" : "generic_states", states_kernel<Real>,
+           grid_for_items(box.count()), p, box);
+  });
+}
+
+void backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context) {
+  dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
+    View dz;
+    if (p.activation != Activation::kNone) {
+      const Box box = token_box(p, p.out_len);
+      dz = {context.scratch<Real>(box.count()), box.channels * box.positions,
+            box.channels_adjacent ? 1 : box.positions, box.channels_adjacent ? box.channels : 1,
+            kDTypeOf<Real>};
+      launch(context, "generic_dz", dz_kernel<Real>, grid_for_items(box.count()), p, g, dz, box);
+    }
+    const Box box = token_box(p, p.seqlen);
+    launch(context, "generic_backward", token_gradients_kernel<Real>, grid_for_items(box.count()),
+           p, g, dz, box);
+    edge_gradients<Real>(p, g, dz, 0, 0, context);
+    const int64_t parts = parts_for(p, int64_t{p.batch} * p.out_len, 64);
+    const auto sums = PartialSums<Real>::allocate(parts, p.width, p.dim, context);
+    filter_gradients(p, g, dz, sums, parts, 0, context);
+    sums.reduce(g.dweight, g.dbias, p.channels_per_filter, context);
+  });
+}
+
+int prefix_parts(const DepthwiseParams& p) {
+  return static_cast<int>(parts_for(p, int64_t{p.sequences} * prefix_length(p), 2));
+}
+
+void edges_backward(const DepthwiseParams& p, const DepthwiseGrads& g,
+                    const PartialSums<float>& sums, Context& context) {
+  const int suffix = g.dfinal ? lesser(p.states.final_len, p.seqlen) : 0;
+  edge_gradients<float>(p, g, {}, prefix_length(p), suffix, context);
+  filter_gradients(p, g, {}, sums, prefix_parts(p), prefix_length(p), context);
+}
+
+}  // namespace causal_conv::gpu::generic

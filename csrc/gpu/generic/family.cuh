@@ -1,0 +1,30 @@
+// The generic family: the formulas of core/, with a thread for each element. These kernels are
+// slow, and take every feature, size, stride and dtype.
+#pragma once
+
+#include "core/features.h"
+#include "gpu/device/partial_sums.cuh"
+
+namespace causal_conv::gpu::generic {
+
+void forward(const DepthwiseParams& p, Context& context);
+void backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
+
+// What a tuned kernel leaves out: the prefix of each sequence, and its final state. Where a
+// sequence is a single token, `store_states` computes that token too.
+void prefix_forward(const DepthwiseParams& p, Context& context);
+void store_states(const DepthwiseParams& p, Context& context);
+// Runs after the tuned backward. It overwrites the gradients of the tokens that a state touches,
+// and fills the last `prefix_parts` parts of the sums.
+int prefix_parts(const DepthwiseParams& p);
+void edges_backward(const DepthwiseParams& p, const DepthwiseGrads& g,
+                    const PartialSums<float>& sums, Context& context);
+
+void forward(const DynamicParams& p, Context& context);
+void backward(const DynamicParams& p, const DynamicGrads& g, Context& context);
+
+void forward(const GeneralParams& p, Context& context);
+void weight_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context);
+void fill_zeros(void* data, int64_t bytes, Context& context);
+
+}  // namespace causal_conv::gpu::generic

@@ -1,0 +1,90 @@
+// General convolution by its definition: any dtype, size and strides. It serves fp64, and the calls
+// too large or too empty for the other families.
+#include "core/general_formula.h"
+#include "gpu/device/grid_stride.cuh"
+#include "gpu/generic/family.cuh"
+
+namespace causal_conv::gpu::generic {
+namespace {
+
+// Takes the fastest-changing index off a flat one.
+CC_DEVICE int take(int64_t& index, int size) {
+  const int64_t rest = index / size;
+  const int taken = static_cast<int>(index - rest * size);
+  index = rest;
+  return taken;
+}
+
+// A thread an output.
+template <class Real>
+__global__ void forward_kernel(CC_PARAM GeneralParams p) {
+  const Axis &depth = p.axes[0], &height = p.axes[1], &width = p.axes[2];
+  for_each_item(p.out_pixels() * p.batch * p.filters(), [&](int64_t index) {
+    const int w = take(index, width.out), h = take(index, height.out), d = take(index, depth.out);
+    const int filter = take(index, p.filters());
+    compute_output<Math, Real>(p, static_cast<int>(index), filter, d, h, w);
+  });
+}
+
+// A warp an element of a filter, whose last element is its bias. Lanes take every 32nd pixel.
+template <class Real>
+__global__ void weight_gradient_kernel(CC_PARAM GeneralParams p, CC_PARAM GeneralGrads g) {
+  const Axis &depth = p.axes[0], &height = p.axes[1], &width = p.axes[2];
+  const int64_t weights = p.taps() * p.in_channels;
+  for_each_item((weights + 1) * p.filters() * kWarp, [&](int64_t index) {
+    const int lane = take(index, kWarp), filter = take(index, p.filters());
+    const int64_t element = index;
+    const bool is_bias = element == weights;
+    const int kw = take(index, width.taps), kh = take(index, height.taps);
+    const int kd = take(index, depth.taps);
+    const int channel = filter / p.out_channels * p.in_channels + static_cast<int>(index);
+    Real sum = 0;
+#pragma unroll 1
+    for (int64_t pixel = lane; pixel < p.out_pixels() * p.batch; pixel += kWarp) {
+      int64_t rest = pixel;
+      const int w = take(rest, width.out), h = take(rest, height.out), d = take(rest, depth.out);
+      const int sample = static_cast<int>(rest);
+      const int sd = depth.source(d, kd), sh = height.source(h, kh), sw = width.source(w, kw);
+      if (!is_bias && !(depth.holds(sd) && height.holds(sh) && width.holds(sw))) continue;
+      const Real x = is_bias ? 1
+                             : load_element<Math, Real>(p.dtype, p.x.data,
+                                                        p.x.offset(sample, channel, sd, sh, sw));
+      sum = Math::fma(
+          load_element<Math, Real>(p.dtype, g.dy.data, g.dy.offset(sample, filter, d, h, w)), x,
+          sum);
+    }
+    sum = warp_sum(sum);
+    const View& target = is_bias ? g.dbias : g.dweight;
+    if (lane == 0 && target) store_any<Math>(target, 0, filter, is_bias ? 0 : element, sum);
+  });
+}
+
+__global__ void zeros_kernel(char* data, int64_t bytes) {
+  for_each_item(ceil_div(bytes, 16), [&](int64_t index) {
+    if (16 * index + 16 <= bytes) return store_vector(data + 16 * index, uint4{0, 0, 0, 0});
+    for (int64_t i = 16 * index; i < bytes; ++i) data[i] = 0;
+  });
+}
+
+}  // namespace
+
+void forward(const GeneralParams& p, Context& context) {
+  dispatch_real(p.dtype, [&]<class Real>(Tag<Real>) {
+    launch(context, "generic_conv", forward_kernel<Real>,
+           grid_for_items(p.out_pixels() * p.batch * p.filters()), p);
+  });
+}
+
+void weight_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context) {
+  dispatch_real(p.dtype, [&]<class Real>(Tag<Real>) {
+    launch(context, "generic_weight_gradient", weight_gradient_kernel<Real>,
+           grid_for_items((p.taps() * p.in_channels + 1) * p.filters() * kWarp), p, g);
+  });
+}
+
+void fill_zeros(void* data, int64_t bytes, Context& context) {
+  launch(context, "fill_zeros", zeros_kernel, grid_for_items(ceil_div(bytes, 16)),
+         static_cast<char*>(data), bytes);
+}
+
+}  // namespace causal_conv::gpu::generic

@@ -1,0 +1,311 @@
+// What the channel-first kernels share. A row is covered by packs that are aligned in memory, not
+// to its first token, so that a row of any length moves in 16-byte accesses. The pack at either
+// end may hold tokens of the neighbouring row: those are loaded, then zeroed, and never stored.
+//
+// A warp stays on one channel, whose packs are numbered through all the rows of the batch. That
+// keeps its lanes busy on short rows, and its filter and sums in registers.
+//
+// Packs follow the result, y or dx. Where they fall elsewhere in x or dy, the call is *skewed*.
+#pragma once
+
+#include "gpu/device/unaligned_pack.cuh"
+#include "gpu/short/filter.cuh"
+#include "gpu/short/tap_masks.cuh"
+
+namespace causal_conv::gpu::short_filter {
+
+// 16 bytes, and never fewer than the taps: a window then reaches into one other pack at most.
+template <class T, int kTaps>
+inline constexpr int kPackTokens = greater(kVectorElements<T>, kTaps);
+
+inline int pack_tokens(const DepthwiseParams& p) {
+  return p.x.dtype == DType::kFloat && p.width <= 4 ? 4 : 8;
+}
+
+inline const View& result_of(const DepthwiseParams& p, const DepthwiseGrads& g) {
+  return g.dy ? g.dx : p.y;
+}
+
+// Whether packs fall on the same tokens in `view` as in the result. True of an absent view.
+inline bool is_aligned_alike(const DepthwiseParams& p, const DepthwiseGrads& g, const View& view) {
+  const View& result = result_of(p, g);
+  return !view || (view.time_stride == 1 && is_aligned(view.data, 16) &&
+                   (view.batch_stride - result.batch_stride) % pack_tokens(p) == 0 &&
+                   (view.channel_stride - result.channel_stride) % pack_tokens(p) == 0);
+}
+
+// The elements from a tensor's first to just beyond its last. Its rows have `length` tokens.
+CC_INLINE int64_t span_of(const DepthwiseParams& p, const View& view, int length) {
+  return (p.batch - 1) * view.batch_stride + (p.dim - 1) * view.channel_stride + length;
+}
+
+template <class T>
+CC_DEVICE const T* end_of(const DepthwiseParams& p, const View& view, int length) {
+  return static_cast<const T*>(view.data) + span_of(p, view, length);
+}
+
+// Whether whole packs would miss some input's tokens, or run past its end.
+inline bool is_skewed(const DepthwiseParams& p, const DepthwiseGrads& g) {
+  for (const View* view : {&p.x, &p.in_gate, &p.out_gate, &p.residual, &g.dy}) {
+    if (*view && span_of(p, *view, p.seqlen) % pack_tokens(p) != 0) return true;
+  }
+  return !is_aligned_alike(p, g, p.x) || !is_aligned_alike(p, g, g.dy) || p.lead() != 0 ||
+         p.out_len != p.seqlen;
+}
+
+// No call that these kernels serve is both masked and skewed.
+enum class Rows { kPlain, kMasked, kSkewed };
+
+inline Rows rows_of(const DepthwiseParams& p, const DepthwiseGrads& g) {
+  return needs_tap_masks(p, g) ? Rows::kMasked : is_skewed(p, g) ? Rows::kSkewed : Rows::kPlain;
+}
+
+struct RowPacking {
+  uint32_t batch_stride, channel_stride;  // the result's, whose low bits place the packs
+  int length;                             // of a row
+  Divisor packs_per_row;
+  int packs_per_channel, packs_per_warp, warps_per_channel;
+  Divisor neighbours, channels;  // the first counts a channel's stretches that adjoin in memory
+  int jobs;
+
+  // A pack's row, and its first token: negative where it starts in the row before.
+  struct Place {
+    int row, token;
+  };
+
+  RowPacking(const DepthwiseParams& p, const DepthwiseGrads& g, int warp_packs)
+      : batch_stride(static_cast<uint32_t>(result_of(p, g).batch_stride)),
+        channel_stride(static_cast<uint32_t>(result_of(p, g).channel_stride)),
+        length(row_length(p, g)),
+        packs_per_row(count_packs(p, g)),
+        packs_per_channel(p.batch * packs_per_row.value()),
+        packs_per_warp(warp_packs),
+        warps_per_channel(ceil_div(packs_per_channel, packs_per_warp)),
+        neighbours(result_of(p, g).batch_stride < result_of(p, g).channel_stride
+                       ? warps_per_channel
+                       : ceil_div(packs_per_row.value(), packs_per_warp)),
+        channels(p.dim),
+        jobs(p.dim * round_up(warps_per_channel, neighbours.value())) {}
+
+  // Backward places an output at its newest input, which may lie beyond the last.
+  static int row_length(const DepthwiseParams& p, const DepthwiseGrads& g) {
+    return g.dy ? greater(p.seqlen, p.out_len + p.lead()) : p.out_len;
+  }
+
+  static int count_packs(const DepthwiseParams& p, const DepthwiseGrads& g) {
+    const View& result = result_of(p, g);
+    const int tokens = pack_tokens(p);
+    const bool rows_aligned = (result.batch_stride | result.channel_stride) % tokens == 0;
+    return ceil_div(row_length(p, g) + (rows_aligned ? 0 : tokens - 1), tokens);
+  }
+
+  Grid grid(int threads, int shared_bytes = 0) const {
+    return {ceil_div(jobs, threads / kWarp), threads, shared_bytes};
+  }
+
+  struct Job {
+    int channel, stretch;
+    bool exists;
+  };
+
+  // Neighbouring warps take neighbouring memory: the next stretch of a row, then the next channel.
+  CC_DEVICE Job job(int warp) const {
+    const auto [run, inner] = neighbours.divide(warp);
+    const auto [outer, channel] = channels.divide(run);
+    const int stretch = outer * neighbours.value() + inner;
+    return {channel, stretch, stretch < warps_per_channel};
+  }
+
+  // Beyond the channel's last pack, the place and its whole window lie beyond the row.
+  template <int kTokens>
+  CC_DEVICE Place place(int channel, int index) const {
+    const auto [row, pack] = packs_per_row.divide(index);
+    const uint32_t start = row * batch_stride + channel * channel_stride;
+    const int token = pack * kTokens - static_cast<int>(start % kTokens);
+    return {row, index < packs_per_channel ? token : length + kTokens};
+  }
+};
+
+template <class T>
+CC_DEVICE T* token_address(const View& view, int channel, const RowPacking::Place& place) {
+  return element<T>(view, place.row, channel) + place.token;
+}
+
+// Zeroes the values that lie outside the row. The first one is token `first`.
+template <int N>
+CC_DEVICE Floats<N> clip_to_row(Floats<N> values, int first, int seqlen) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (static_cast<unsigned>(first + i) >= static_cast<unsigned>(seqlen)) values[i] = 0;
+  }
+  return values;
+}
+
+template <class T, int N>
+CC_DEVICE void store_in_row(const View& view, int channel, const RowPacking::Place& place,
+                            int seqlen, const Floats<N>& values) {
+  const auto pack = Pack<T, N>::narrow(values);
+  T* address = token_address<T>(view, channel, place);
+  if (place.token >= 0 && place.token + N <= seqlen) return pack.store(address);
+  if (place.token >= seqlen) return;
+
+  // Whole words first: each store of a part of a sector is a request of its own to L2.
+  constexpr int kInWord = 4 / sizeof(T);
+  const int begin = greater(-place.token, 0), end = lesser(seqlen - place.token, N);
+#pragma unroll
+  for (int i = 0; i < N; i += kInWord)
+    store_global_if<4>(begin <= i && i + kInWord <= end, address + i, pack.words + i / kInWord);
+  const auto store_half_word = [&](bool wanted, int i, int shift) {
+    uint32_t word = pack.words[0];
+#pragma unroll
+    for (int other = 1; other < pack.kWords; ++other)
+      word = i >= 2 * other ? pack.words[other] : word;
+    word >>= shift;
+    store_global_if<2>(wanted, address + i, &word);
+  };
+  if constexpr (kInWord == 2)
+    store_half_word(begin & 1, begin, 16), store_half_word(end & 1, end - 1, 0);
+}
+
+// The masks of the `N` tokens from a place on, cut out of the words that hold them. Beyond the row
+// all are padding.
+template <int N>
+class PackMasks {
+ public:
+  CC_DEVICE void load(const TapMasks& masks, const RowPacking::Place& place, int seqlen) {
+    const int first = place.token & ~3;
+    const uint8_t* address = masks.strand(place.row) + first;
+#pragma unroll
+    for (int i = 0; i <= Bytes::kWords; ++i) {
+      const bool inside = static_cast<unsigned>(first + 4 * i) < static_cast<unsigned>(seqlen);
+      words_[i] = 0;
+      load_global_if<4>(inside && place.token < seqlen, address + 4 * i, words_ + i);
+    }
+  }
+
+  CC_DEVICE Pack<uint8_t, N> get(const RowPacking::Place& place) const {
+    Bytes bytes;
+#pragma unroll
+    for (int i = 0; i < Bytes::kWords; ++i) {
+      const uint64_t pair = uint64_t{words_[i + 1]} << 32 | words_[i];
+      bytes.words[i] = static_cast<uint32_t>(pair >> (place.token & 3) * 8);
+    }
+    return bytes;
+  }
+
+ private:
+  using Bytes = Pack<uint8_t, N>;
+  uint32_t words_[Bytes::kWords + 1];
+};
+
+// A pack of inputs and those before it, which the neighbouring lanes' loads bring into L1.
+template <class T, int kTaps, bool kGated, int kDilation = 1>
+struct PackWindow {
+  static constexpr int kTokens = kPackTokens<T, kTaps>;
+  static constexpr int kPieceTokens = kDilation == 1 ? kTaps : kTokens;
+  static constexpr int kPieces = ceil_div((kTaps - 1) * kDilation, kPieceTokens);
+  static constexpr int kBefore = kPieces * kPieceTokens;
+  using Values = Floats<kBefore + kTokens>;
+
+  Input<T, kPieceTokens, kGated> before[kPieces];  // oldest first
+  Input<T, kTokens, kGated> own;
+
+  CC_DEVICE void load(const DepthwiseParams& p, int channel, const RowPacking::Place& place) {
+    const T* x = token_address<T>(p.x, channel, place);
+    const T* gate = token_address<T>(p.in_gate, channel, place);
+    const bool inside = place.token < p.seqlen;
+    own = own.load_if(inside, x, gate);
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const int back = kBefore - piece * kPieceTokens;
+      before[piece] =
+          before[piece].load_if(inside && place.token > back - kPieceTokens, x - back, gate - back);
+    }
+  }
+
+  CC_DEVICE Values widen(int token, int seqlen) const {
+    Values u;
+#pragma unroll
+    for (int i = 0; i < kBefore; ++i) u[i] = before[i / kPieceTokens].widen()[i % kPieceTokens];
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) u[kBefore + i] = own.widen()[i];
+    const bool whole = (token % kTokens == 0 || token >= kBefore) && token + kTokens <= seqlen;
+    return whole ? u : clip_to_row(u, token - kBefore, seqlen);
+  }
+
+  // The pack's pre-activations.
+  static CC_DEVICE Floats<kTokens> convolve(const Filter<kTaps, 1>& filter, int width,
+                                            const Values& u) {
+    auto z = splat<kTokens>(filter.bias[0]);
+#pragma unroll
+    for (int lag = kTaps - 1; lag >= 0; --lag) {
+#pragma unroll
+      for (int i = 0; i < kTokens; ++i) {
+        z[i] = fma_if(has_tap<kTaps>(width, lag), filter.taps[lag][0],
+                      u[kBefore + i - lag * kDilation], z[i]);
+      }
+    }
+    return z;
+  }
+
+  template <int N>
+  static CC_DEVICE Floats<kTokens> convolve(const Filter<kTaps, 1>& filter,
+                                            const Pack<uint8_t, N>& masks, const Values& u) {
+    auto z = splat<kTokens>(filter.bias[0]);
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+#pragma unroll
+      for (int lag = kTaps - 1; lag >= 0; --lag) {
+        const bool counted = lag == 0 || counts(masks, i, lag);
+        z[i] = Math::fma(filter.taps[lag][0], counted ? u[kBefore + i - lag * kDilation] : 0, z[i]);
+      }
+    }
+    return z;
+  }
+};
+
+// The same values in a skewed call. It holds a pack's worth on either side of the newest input of
+// the pack's first output.
+template <class T, int kTaps>
+struct SkewedWindow {
+  using Aligned = PackWindow<T, kTaps, false>;
+  static constexpr int kTokens = Aligned::kTokens, kLine = kVectorElements<T>;
+  using Inputs = UnalignedPack<T, 2 * kTokens>;
+
+  Inputs inputs;
+
+  CC_DEVICE void load(const DepthwiseParams& p, int channel, const RowPacking::Place& place) {
+    const T* row = element<T>(p.x, place.row, channel);
+    const int newest = place.token + p.lead(), begin = greater(newest - kTaps + 1, 0);
+    const int end = lesser(newest + kTokens, p.seqlen);
+    const bool inside = place.token < p.out_len && begin < end;
+    inputs.skew = skew_of(row + newest);
+    const int first = newest - kTokens - inputs.skew;
+    const bool near_last = inside && row + end + kLine > end_of<T>(p, p.x, p.seqlen);
+#pragma unroll
+    for (int i = 0; i < Inputs::kLines; ++i) {
+      const int t = first + i * kLine;
+      inputs.lines[i] =
+          Inputs::Line::load_if(inside && !near_last && t + kLine > begin && t < end, row + t);
+    }
+    if (!near_last) return;
+    // The tensor's last line may be no whole one.
+#pragma unroll
+    for (int i = 0; i < Inputs::kLines; ++i) {
+      inputs.lines[i] = Inputs::Line::gather([&](int j) {
+        const int t = first + i * kLine + j;
+        return begin <= t && t < end ? row[t] : T{};
+      });
+    }
+  }
+
+  CC_DEVICE typename Aligned::Values widen(int token, int seqlen) const {
+    const auto all = inputs.get().widen();
+    typename Aligned::Values u;
+#pragma unroll
+    for (int i = 0; i < kTaps + kTokens; ++i) u[i] = all[kTokens - kTaps + i];
+    return token >= kTaps && token + kTokens <= seqlen ? u : clip_to_row(u, token - kTaps, seqlen);
+  }
+};
+
+}  // namespace causal_conv::gpu::short_filter

@@ -1,0 +1,118 @@
+// What the channel-last kernels share. A thread owns a few channels, and walks along a *strand*:
+// every `dilation`-th token of a row. Along a strand the filter is dense, whatever its dilation.
+#pragma once
+
+#include "gpu/device/async_copy.cuh"
+#include "gpu/short/filter.cuh"
+#include "gpu/short/tap_masks.cuh"
+
+namespace causal_conv::gpu::short_filter {
+
+// How strands are cut into tiles.
+struct StrandTiling {
+  Divisor phases, tiles_per_strand;
+  int tile_steps;
+  int64_t tiles;
+
+  struct Tile {
+    int strand, row;
+    int first_step;
+    int first_token;
+  };
+
+  StrandTiling(const DepthwiseParams& p, int length, int steps)
+      : phases(lesser(p.dilation, length)),
+        tiles_per_strand(ceil_div(ceil_div(length, p.dilation), steps)),
+        tile_steps(steps),
+        tiles(int64_t{p.batch} * phases.value() * tiles_per_strand.value()) {}
+
+  CC_DEVICE Tile tile(int index, int dilation) const {
+    const auto [strand, place] = tiles_per_strand.divide(index);
+    const auto [row, phase] = phases.divide(strand);
+    return {strand, row, place * tile_steps, phase + place * tile_steps * dilation};
+  }
+};
+
+// The steps of a strand that a thread may touch: those inside the row, and within its own limits.
+class StepRange {
+ public:
+  // Step 0 is token `token` of a row of `length`. The limits are steps [begin, end).
+  CC_DEVICE StepRange(int token, int length, int dilation, int begin, int end)
+      : dilation_(dilation) {
+    const int low = greater(token + begin * dilation, 0);
+    offset_ = token - low;
+    count_ = greater(lesser(token + end * dilation, length) - low, 0);
+  }
+
+  CC_DEVICE bool holds(int step) const {
+    return static_cast<unsigned>(offset_ + step * dilation_) < count_;
+  }
+
+  CC_DEVICE void move(int steps) { offset_ += steps * dilation_; }
+
+ private:
+  int offset_, dilation_;
+  unsigned count_;
+};
+
+// One thread's channels of one tensor, along a strand.
+template <class T, int kChannels>
+class Strand {
+ public:
+  using Row = Pack<T, kChannels>;
+
+  CC_DEVICE Strand(const View& view, uint32_t row, uint32_t channel, int token, int dilation) {
+    const T* first =
+        kChannels > 1 ? element<T>(view, row, 0) + channel : element<T>(view, row, channel);
+    const int token_bytes = static_cast<int>(view.time_stride * sizeof(T));
+    origin_ = offset_by(first, token, token_bytes);
+    step_bytes_ = token_bytes * dilation;
+  }
+
+  CC_DEVICE Row load(int step, bool wanted) const { return Row::load_if(wanted, address(step)); }
+
+  CC_DEVICE void store(int step, bool wanted, const Row& row) const {
+    row.store_if(wanted, address(step));
+  }
+
+  CC_DEVICE void copy_to(void* shared, int step, bool wanted) const {
+    copy_cached_async<Row::kBytes>(shared, address(step), wanted);
+  }
+
+  CC_DEVICE void move(int steps) { origin_ = address(steps); }
+
+ private:
+  CC_DEVICE char* address(int step) const { return offset_by(origin_, step, step_bytes_); }
+
+  char* origin_;
+  int step_bytes_;
+};
+
+// The masks of `kSteps` tokens from `step` on, which is a multiple of `kSteps`.
+template <int kSteps>
+CC_DEVICE Pack<uint8_t, kSteps> load_masks(const TapMasks& masks, int strand, int step, int width) {
+  Pack<uint8_t, kSteps> pack;
+#pragma unroll
+  for (uint32_t& word : pack.words) word = all_taps(width) * 0x01010101u;
+  load_global_if<kSteps>(masks.data && step < masks.pitch, masks.strand(strand) + step, pack.words);
+  return pack;
+}
+
+// Calls `f` with the most channels, up to `kMost`, that a thread can move as one pack in every
+// tensor of the call. Below `kMost` only 4-byte packs and single elements are built.
+template <class T, int kMost, class F>
+void dispatch_channels(const DepthwiseParams& p, const DepthwiseGrads& g, F&& f) {
+  const auto fits = [&](int count) {
+    if (p.dim % count || (p.channels_per_filter != 1 && p.channels_per_filter % count))
+      return false;
+    for (const View* view : {&p.x, &p.in_gate, &p.out_gate, &p.residual, &p.y, &g.dy, &g.dx,
+                             &g.din_gate, &g.dout_gate}) {
+      if (!packs_channels(*view, count)) return false;
+    }
+    return true;
+  };
+  constexpr int kInWord = 4 / sizeof(T);
+  dispatch_value<kMost, kInWord, 1>(fits(kMost) ? kMost : fits(kInWord) ? kInWord : 1, f);
+}
+
+}  // namespace causal_conv::gpu::short_filter

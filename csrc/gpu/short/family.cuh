@@ -1,0 +1,69 @@
+// The short family: filters of up to 8 taps, which live in registers.
+#pragma once
+
+#include "core/features.h"
+#include "gpu/device/partial_sums.cuh"
+
+namespace causal_conv::gpu::short_filter {
+
+// One token a sequence, in the layouts that models and servers use.
+struct Decode {
+  static constexpr const char* kName = "decode";
+  static constexpr Features kSupports = kFusions | kStates | kReadSlots;
+  static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static void forward(const DepthwiseParams& p, Context& context);
+};
+
+// Computes the first `tokens` of each sequence from its state, and stores the final state.
+struct Step {
+  static constexpr const char* kName = "step";
+  static constexpr Features kSupports = kFusions | kCuSeqlens | kStates | kSlotIndices;
+  static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static void forward(const DepthwiseParams& p, int tokens, Context& context);
+};
+
+// The kernels below compute every token but each sequence's prefix (see `prefix_length`), and never
+// touch a state. Backward leaves the last `spare_parts` parts of its sums for the prefixes' share.
+
+// Contiguous tensors with short rows of an odd length, as one flat array. Forward only.
+struct ChannelFirstFlat {
+  static constexpr const char* kName = "channel_first_flat";
+  static constexpr Features kSupports = kActivation | kStates;
+  static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static void forward(const DepthwiseParams& p, Context& context);
+};
+
+// Rows along time whose tensors are aligned alike, with little or no dilation.
+struct ChannelFirst {
+  static constexpr const char* kName = "channel_first";
+  static constexpr Features kSupports =
+      kFusions | kFilterShapes | kPacking | kStates | kSlotIndices;
+  static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static void forward(const DepthwiseParams& p, Context& context);
+  static PartialSums<float> backward(const DepthwiseParams& p, const DepthwiseGrads& g,
+                                     int spare_parts, Context& context);
+};
+
+// The other rows along time.
+struct ChannelFirstAny {
+  static constexpr const char* kName = "channel_first_any";
+  static constexpr Features kSupports =
+      kFusions | kFilterShapes | kPacking | kStates | kSlotIndices;
+  static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static void forward(const DepthwiseParams& p, Context& context);
+  static PartialSums<float> backward(const DepthwiseParams& p, const DepthwiseGrads& g,
+                                     int spare_parts, Context& context);
+};
+
+// Every other layout, with threads side by side along the channels.
+struct ChannelLast {
+  static constexpr const char* kName = "channel_last";
+  static constexpr Features kSupports =
+      kFusions | kFilterShapes | kPacking | kStates | kSlotIndices;
+  static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static void forward(const DepthwiseParams& p, Context& context);
+  static PartialSums<float> backward(const DepthwiseParams& p, const DepthwiseGrads& g,
+                                     int spare_parts, Context& context);
+};
+
+}  // namespace causal_conv::gpu::short_filter

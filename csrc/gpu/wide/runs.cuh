@@ -1,0 +1,121 @@
+// Eight elements along one axis of a tensor: one access where they are all wanted, adjacent and
+// aligned, and one each where not. `E` is the tensor's own 16-bit type, or float for any dtype.
+#pragma once
+
+#include "gpu/device/pack.cuh"
+
+namespace causal_conv::gpu::wide {
+
+// One element.
+template <class E>
+CC_DEVICE E load_as(const View& view, int row, int channel, int t) {
+  if constexpr (sizeof(E) == 4) {
+    return load_any<Math, float>(view, row, channel, t);
+  } else {
+    return *view.at<E>(row, channel, t);
+  }
+}
+
+// An aligned pack, or zeros, not yet converted: nothing waits for it before `from_raw`.
+template <class E>
+CC_DEVICE Pack<E, 8> fetch_raw(bool wanted, const char* address, DType dtype) {
+  Pack<E, 8> raw{};
+  load_global_if<16>(wanted, address, raw.words);
+  if constexpr (sizeof(E) == 4)
+    load_global_if<16>(wanted && dtype == DType::kFloat, address + 16, raw.words + 4);
+  return raw;
+}
+
+template <class E>
+CC_DEVICE Pack<E, 8> from_raw(const Pack<E, 8>& raw, DType dtype) {
+  if (sizeof(E) == 2 || dtype == DType::kFloat) return raw;
+  const Pack<Half, 8> bits{raw.words[0], raw.words[1], raw.words[2], raw.words[3]};
+  return Pack<E, 8>::narrow(dtype == DType::kHalf ? bits.widen()
+                                                  : bit_cast<Pack<BFloat16, 8>>(bits).widen());
+}
+
+// The bits of `values` in a 16-bit `dtype`.
+template <class E>
+CC_DEVICE Pack<Half, 8> narrow_bits(DType dtype, const Floats<8>& values) {
+  const bool half = sizeof(E) == 2 ? std::is_same_v<E, Half> : dtype == DType::kHalf;
+  return half ? Pack<Half, 8>::narrow(values)
+              : bit_cast<Pack<Half, 8>>(Pack<BFloat16, 8>::narrow(values));
+}
+
+template <class E>
+CC_DEVICE void put_rounded(bool wanted, char* address, DType dtype, const Floats<8>& values) {
+  if (sizeof(E) == 4 && dtype == DType::kFloat)
+    return Pack<float, 8>::narrow(values).store_if(wanted, address);
+  narrow_bits<E>(dtype, values).store_if(wanted, address);
+}
+
+// a * b, rounded to `dtype`.
+template <class E>
+CC_DEVICE Pack<E, 8> product(const Pack<E, 8>& a, const Pack<E, 8>& b, DType dtype) {
+  const Floats<8> exact = a.widen() * b.widen();
+  if (sizeof(E) == 2 || dtype == DType::kFloat) return Pack<E, 8>::narrow(exact);
+  const Pack<Half, 8> bits = narrow_bits<E>(dtype, exact);
+  return from_raw<E>({bits.words[0], bits.words[1], bits.words[2], bits.words[3]}, dtype);
+}
+
+struct Run {
+  static constexpr int kLength = 8;
+
+  int row, channel, token;
+  bool along_time;
+  int dilation;
+  uint32_t wanted;  // a bit an element
+
+  // Elements that are not wanted come as +0.
+  template <class E>
+  CC_DEVICE Pack<E, kLength> load(const View& view) const {
+    if (sizeof(E) == 2 || view.dtype == DType::kFloat) return load_bits<E>(view);
+    const Pack<Half, kLength> bits = load_bits<Half>(view);
+    return from_raw<E>({bits.words[0], bits.words[1], bits.words[2], bits.words[3]}, view.dtype);
+  }
+
+  template <class E>
+  CC_DEVICE void store(const View& view, const Floats<kLength>& values) const {
+    if (sizeof(E) == 4 && view.dtype == DType::kFloat)
+      return store_bits(view, Pack<float, kLength>::narrow(values));
+    store_bits(view, narrow_bits<E>(view.dtype, values));
+  }
+
+ private:
+  CC_DEVICE int64_t stride(const View& view) const {
+    return along_time ? view.time_stride * dilation : view.channel_stride;
+  }
+
+  CC_DEVICE bool is_pack(const View& view, const void* first) const {
+    return wanted == 0xff && stride(view) == 1 && reinterpret_cast<uintptr_t>(first) % 16 == 0;
+  }
+
+  template <class T>
+  CC_DEVICE Pack<T, kLength> load_bits(const View& view) const {
+    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
+    const T* first = view.at<T>(row, channel, token);
+    const bool whole = is_pack(view, first);
+    auto pack = Pack<T, kLength>::load_branching(whole, first);
+    if (!whole && wanted) {
+#pragma unroll
+      for (int i = 0; i < kLength; ++i, first += stride(view)) {
+        const uint32_t bits = wanted >> i & 1 ? load_vector<Bits>(first) : 0;
+        pack.words[i * sizeof(T) / 4] |= bits << i * sizeof(T) % 4 * 8;
+      }
+    }
+    return pack;
+  }
+
+  template <class T>
+  CC_DEVICE void store_bits(const View& view, const Pack<T, kLength>& pack) const {
+    T* first = view.at<T>(row, channel, token);
+    if (is_pack(view, first)) return pack.store(first);
+    if (!wanted) return;
+#pragma unroll
+    for (int i = 0; i < kLength; ++i, first += stride(view)) {
+      if (wanted >> i & 1) *first = pack[i];
+    }
+  }
+};
+
+}  // namespace causal_conv::gpu::wide
