@@ -6,11 +6,13 @@ Every contender's output is checked before it is timed. Writes a table, JSON and
 import argparse
 import sys
 from fnmatch import fnmatch
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from benchmarks import SUITES, report
-from benchmarks.harness import OURS, Result, measure
+from benchmarks import SUITES, baseline, report
+from benchmarks.harness import measure
+from benchmarks.results import OURS, BadResults, Result, Run
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -27,6 +29,13 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument(
         "--out", type=Path, default=Path("benchmark-results"), help="the folder to write"
+    )
+    parser.add_argument(
+        "--baseline",
+        type=Path,
+        metavar="RESULTS",
+        help="an earlier run's JSON, or a folder of such files: "
+        f"fail if a row takes over {baseline.ALLOWED_LOSS:.0%}% longer than it did there",
     )
     return parser.parse_args()
 
@@ -51,6 +60,12 @@ def main() -> int:
     if not rows:
         return 1
 
+    earlier = {}
+    if arguments.baseline:  # read first, since this run may write over it
+        earlier = baseline.times(Run.read_all(arguments.baseline))
+        if not any(f"{name}/{row.name}" in earlier for name, _, row in rows):
+            sys.exit(f"{arguments.baseline} has none of the rows that are to be timed.")
+
     def wanted(contender: str) -> bool:
         return contender == OURS or any(fnmatch(contender, p) for p in arguments.peers.split(","))
 
@@ -60,15 +75,30 @@ def main() -> int:
         result = measure(row, suite.device, wanted)
         print(report.summary(result), file=sys.stderr)
         results.setdefault(name, []).append(result)
-        report.write_json(results, arguments.out)  # an interrupted run keeps what it has
+        run = report.describe_run(results)
+        run.write(arguments.out / "results.json")  # an interrupted run keeps what it has
 
-    print(report.write_tables(results, arguments.out))
-    report.write_charts(
-        {name: (SUITES[name].chart, results[name]) for name in results}, arguments.out
-    )
+    print(tables := report.tables(run))
+    (arguments.out / "results.md").write_text(tables)
+    if find_spec("matplotlib"):
+        for name, timed in results.items():
+            report.write_chart(name, timed, arguments.out / f"{name}.png")
+    else:
+        print("No charts: they need matplotlib (the `bench` extra).", file=sys.stderr)
     print(f"Written to {arguments.out}", file=sys.stderr)
-    return 0 if all(OURS in r.microseconds for suite in results.values() for r in suite) else 1
+
+    problems = run.wrong_rows()
+    if arguments.baseline:
+        now = baseline.times([run])
+        print(baseline.table(earlier, now))
+        problems += [f"{row}: slower than the baseline" for row in baseline.losers(earlier, now)]
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    return 1 if problems else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except BadResults as error:
+        sys.exit(str(error))

@@ -31,9 +31,9 @@ def decode(batch: int, transposed: bool, eager: bool = False) -> Workload:
     contenders = {OURS: stepping(causal_conv.causal_conv1d_update)}
     if original := peers.causal_conv1d():
         contenders[peers.ORIGINAL] = stepping(original.causal_conv1d_update)
-    if (fla := peers.fla()) and not transposed:
-        contenders["fla"] = lambda x, state, weight, bias: (
-            lambda: fla.causal_conv1d_update(x, state, None, weight, bias, "silu")
+    if peers.has_fla() and not transposed:
+        contenders["fla"] = lambda x, state, weight, bias: partial(
+            peers.fla().causal_conv1d_update, x, state, None, weight, bias, "silu"
         )
     expected = stepping(causal_conv.reference.causal_conv1d_update)
     if eager:
@@ -70,12 +70,11 @@ SUITE = Suite(
             Row(
                 f"batch {batch}{', transposed state' * transposed}",
                 partial(decode, batch, transposed),
-                target,
             )
-            for batch, target in ((1, 0.85), (64, 0.84), (512, 0.78))
+            for batch in (1, 64, 512)
             for transposed in (False, True)
         ),
-        Row("eager host time, against torch.add", partial(decode, 1, False, eager=True), 0.5),
-        Row("mixed call", mixed_call, 0.85),
+        Row("eager host time, against torch.add", partial(decode, 1, False, eager=True)),
+        Row("mixed call", mixed_call),
     ]
 )

@@ -44,8 +44,8 @@ def workload(width: int, with_backward: bool) -> Workload:
 
 SUITE = Suite(
     [
-        Row("forward", partial(workload, 3, False), 0.96),
-        Row("forward and backward", partial(workload, 3, True), 0.87),
+        Row("forward", partial(workload, 3, False)),
+        Row("forward and backward", partial(workload, 3, True)),
         Row("width 8 forward", partial(workload, 8, False)),
         Row("width 8 forward and backward", partial(workload, 8, True)),
     ]

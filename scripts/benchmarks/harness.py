@@ -4,17 +4,20 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-OURS = "causal_conv"
+from .results import OURS as OURS
+from .results import Result
+
 ROTATION_BYTES = 256 << 20  # five times an H100's L2
 SETTLING_RATE = 50e9  # bytes given back for each second of waiting
+KEPT_MEMORY = 0.2  # the share of the GPU's memory that may stay cached from row to row
 REPEATS = 11
 GRAPH_CALLS = 12
 # In microseconds. A long call needs no company in its graph, and a slow one few repeats.
@@ -23,6 +26,21 @@ LONG_CALL, SLOW_CALL = 700, 2000
 Call = Callable[[], Tensor | Sequence[Tensor]]
 # Takes one set of inputs, does whatever is not to be timed, and returns the call that is.
 Contender = Callable[..., Call]
+
+
+@dataclass(frozen=True)
+class Bound:
+    """How far an element may be from the expected one: the sum of three parts."""
+
+    ulps: float = 0  # in the result's own dtype
+    of_element: float = 0
+    of_typical: float = 0  # of the tensor's root mean square, since the terms of a sum cancel
+
+
+# We sum in fp32 and round once, and so does whatever computes the expected result.
+ROUNDED_ONCE = Bound(ulps=2, of_typical=2**-9)
+# Peers round to 16 bits on the way.
+PEER_BOUND = Bound(of_element=0.03, of_typical=0.1)
 
 
 @dataclass(frozen=True)
@@ -42,28 +60,14 @@ class Workload:
     expected: Contender
     floor: Floor | Call  # a call is timed as it is
     eager: bool = False  # time plain calls by the host's clock, as the CPU always is
+    bound: Bound = ROUNDED_ONCE  # for our results
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
     build: Callable[[], Workload]
-    target: float | None = None  # a share of the floor
     baseline: str | None = None  # the contender that our speed-up is reported against
-
-
-@dataclass
-class Result:
-    name: str
-    target: float | None
-    floor: float
-    microseconds: dict[str, float] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
-    speedup: float | None = None
-    workspace: float = 0  # ours, as a share of the tensor that the floor is counted in
-
-    def share(self, contender: str = OURS) -> float:
-        return self.floor / self.microseconds[contender]
 
 
 @dataclass(frozen=True)
@@ -106,18 +110,24 @@ def time_replays(replay: Callable[[], object], count: int) -> float:
     return float(statistics.median(a.elapsed_time(b) for a, b in pairwise(events)) * 1e3)
 
 
+# Each graph takes over the memory of the one before it, whose pool lasts only while a graph has it.
+_last_graph: list[torch.cuda.CUDAGraph] = []
+
+
 def time_graph(calls: Sequence[Call]) -> float:
     """Microseconds a call, in replays of one graph. Results stay alive, so they rotate too."""
     estimate = time_replays(calls[0], 1)
     calls = list(calls) * (1 if estimate > LONG_CALL else math.ceil(GRAPH_CALLS / len(calls)))
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
+    previous = _last_graph.pop() if _last_graph else None
+    graph.capture_begin(pool=None if previous is None else previous.pool())
     try:
         results = [call() for call in calls]
     finally:
         graph.capture_end()
     microseconds = time_replays(graph.replay, 3 if estimate > SLOW_CALL else REPEATS)
     del results
+    _last_graph.append(graph)
     return microseconds / len(calls)
 
 
@@ -125,9 +135,9 @@ def workspace_bytes(call: Call) -> int:
     """The most GPU memory that a call holds beyond its results."""
     torch.cuda.reset_peak_memory_stats()
     results = call()
-    workspace = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    stats = torch.cuda.memory_stats()
     del results
-    return workspace
+    return int(stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"])
 
 
 def time_eager(calls: Sequence[Call], seconds: float = 0.02) -> float:
@@ -146,35 +156,61 @@ def time_eager(calls: Sequence[Call], seconds: float = 0.02) -> float:
     return statistics.median(run(count) for _ in range(REPEATS)) * 1e6
 
 
-def mismatch(got: Tensor | Sequence[Tensor], expected: Tensor | Sequence[Tensor]) -> str | None:
-    """Element by element. Peers round to 16 bits on the way, so the bound is loose."""
+def mismatch(
+    got: Tensor | Sequence[Tensor], expected: Tensor | Sequence[Tensor], bound: Bound
+) -> str | None:
+    """Compares element by element, and describes the first result that is outside the bound."""
     got, expected = ([value] if isinstance(value, Tensor) else value for value in (got, expected))
-    for index, (ours, exact) in enumerate(zip(got, expected, strict=True)):
-        ours, exact = ours.detach().float(), exact.detach().float()
-        typical = exact.square().mean().sqrt().item()
-        if ours.shape != exact.shape or not torch.allclose(
-            ours, exact, rtol=0.03, atol=0.1 * typical
-        ):
-            return f"result {index} is wrong"
+    for index, (result, exact) in enumerate(zip(got, expected, strict=True)):
+        if result.shape != exact.shape:
+            return f"result {index} has the wrong shape"
+        relative = bound.of_element + bound.ulps * torch.finfo(result.dtype).eps
+        result, exact = result.detach().float(), exact.detach().float()
+        allowed = exact.abs().mul_(relative).add_(bound.of_typical * exact.square().mean().sqrt())
+        worst = (result - exact).abs_().div_(allowed).max().item()
+        if not worst <= 1:  # a NaN fails too
+            return f"result {index} is wrong, by {worst:.3g} times the bound"
     return None
 
 
-def release_memory() -> None:
-    """For a while after memory is given back, an H100 runs every kernel an eighth slower."""
+def without_tf32(call: Call) -> Tensor | Sequence[Tensor]:
+    switch: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, switch.fp32_precision = switch.fp32_precision, "ieee"
+    try:
+        return call()
+    finally:
+        switch.fp32_precision = before
+
+
+def release_spare_memory() -> None:
+    """Empties the allocator's cache, but only once it is large, because that takes a wait.
+
+    For a while after memory is given back, an H100 runs every kernel an eighth slower.
+    """
     held = torch.cuda.memory_reserved()
-    torch.cuda.empty_cache()
-    time.sleep((held - torch.cuda.memory_reserved()) / SETTLING_RATE)
+    if held > KEPT_MEMORY * torch.cuda.get_device_properties().total_memory:
+        _last_graph.clear()
+        torch.cuda.empty_cache()
+        time.sleep((held - torch.cuda.memory_reserved()) / SETTLING_RATE)
+
+
+@cache
+def capture_stream() -> torch.cuda.Stream:
+    """Backward runs on the stream of its forward, and the default stream cannot be captured.
+
+    All rows share this one, since the allocator reuses memory only within a stream.
+    """
+    return torch.cuda.Stream()
 
 
 def measure(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
     torch.manual_seed(0)
     if device == "cpu":
         return _measure(row, device, wanted)
-    release_memory()
-    # Backward runs on the stream of its forward, and the default stream cannot be captured.
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(capture_stream()):
         result = _measure(row, device, wanted)
     torch.cuda.synchronize()
+    release_spare_memory()
     return result
 
 
@@ -192,21 +228,23 @@ def _measure(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
         sources[0].neg()
         return max(timer([source.neg for source in sources]) * floor.passes / 2, floor.at_least)
 
-    result = Result(row.name, row.target, time_floor())
+    result = Result(row.name, time_floor(), host_time=timer is time_eager)
 
     def checked_inputs() -> tuple[Any, ...]:
         torch.manual_seed(1)  # anew for each contender, because a call may write its inputs
         return workload.make_inputs()
 
-    expected = workload.expected(*checked_inputs())()
+    expected = without_tf32(lambda: workload.expected(*checked_inputs())())
     inputs = [workload.make_inputs() for _ in range(sets)]
     for name, contender in workload.contenders.items():
         if not wanted(name):
             continue
         try:
-            if failure := mismatch(contender(*checked_inputs())(), expected):
+            bound = workload.bound if name == OURS else PEER_BOUND
+            if failure := mismatch(contender(*checked_inputs())(), expected, bound):
                 result.failures[name] = failure
-                continue
+                if name != OURS:  # ours fails the run, but its time helps whoever is tuning
+                    continue
             calls = [contender(*values) for values in inputs]
             result.microseconds[name] = timer(calls)
             if name == OURS and device != "cpu" and isinstance(floor, Floor):
@@ -217,6 +255,5 @@ def _measure(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
             result.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][:100]
     # A disturbed floor would flatter everyone.
     result.floor = min(result.floor, time_floor())
-    if row.baseline in result.microseconds and OURS in result.microseconds:
-        result.speedup = result.microseconds[row.baseline] / result.microseconds[OURS]
+    result.compare_with(row.baseline)
     return result

@@ -10,24 +10,21 @@ from .short import MAMBA1, MAMBA2, MODELS, QWEN3NEXT, Shape, backward_row, forwa
 
 
 def neighbours_of(model: str, both_ways: dict[str, Any], forward_only: dict[str, Any]) -> list[Row]:
-    """No cliff: each must reach nine tenths of the model's own target."""
-    shape, forward_target, backward_target = MODELS[model]
+    shape = MODELS[model]
     rows = []
     for name, changes in (both_ways | forward_only).items():
-        rows.append(forward_row(f"{model} {name}", replace(shape, **changes), 0.9 * forward_target))
+        rows.append(forward_row(f"{model} {name}", replace(shape, **changes)))
         if name in both_ways:
-            rows.append(
-                backward_row(f"{model} {name}", replace(shape, **changes), 0.9 * backward_target)
-            )
+            rows.append(backward_row(f"{model} {name}", replace(shape, **changes)))
     return rows
 
 
 def option_rows(model: str) -> list[Row]:
-    shape = MODELS[model][0]
+    shape = MODELS[model]
     return [
-        forward_row(f"{model} dilation 3", replace(shape, dilation=3), 0.85),
+        forward_row(f"{model} dilation 3", replace(shape, dilation=3)),
         backward_row(f"{model} dilation 3", replace(shape, dilation=3)),
-        forward_row(f"{model} residual", replace(shape, residual=True), 0.85),
+        forward_row(f"{model} residual", replace(shape, residual=True)),
     ]
 
 
@@ -53,8 +50,8 @@ VARIATIONS = Suite(
             },
             {},
         ),
-        backward_row("mamba2 strided dx", replace(MAMBA2, strided_dx=True), 0.9 * 0.85),
-        forward_row("pitch 514", Shape(32, 384, 4096, "channel_last", pitch=514), 0.75),
+        backward_row("mamba2 strided dx", replace(MAMBA2, strided_dx=True)),
+        forward_row("pitch 514", Shape(32, 384, 4096, "channel_last", pitch=514)),
     ]
 )
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import importlib
+import importlib.metadata
+import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -28,13 +30,28 @@ def causal_conv1d() -> Any:
     return None if "causal.conv" in module.__version__ else module
 
 
+def has_fla() -> bool:
+    """Does not import it: that takes seconds, which a run without it should not spend."""
+    return importlib.util.find_spec("fla") is not None
+
+
 @cache
 def fla() -> Any:
     os.environ.setdefault("FLA_GLUON", "1")  # its fast back end, for channel-last widths 2 to 4
-    try:
-        return importlib.import_module("fla.modules.causal_conv1d")
-    except ImportError:
-        return None
+    return importlib.import_module("fla.modules.causal_conv1d")
+
+
+def version(peer: str) -> str:
+    """The release of a peer that has been timed. It is empty for those that are part of torch."""
+    if peer == ORIGINAL:
+        return str(causal_conv1d().__version__)
+    if peer == "fla":
+        return str(importlib.import_module("fla").__version__)
+    if peer == "cuDNN":
+        folder = Path(cudnn()._name).parents[3]  # type: ignore[union-attr]
+        installed = importlib.metadata.distributions(path=[str(folder)])
+        return next((d.version for d in installed if d.name.startswith("nvidia-cudnn")), "")
+    return ""
 
 
 def torch_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
@@ -56,9 +73,14 @@ def shifted_sum(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str 
 
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Compiled afresh at its first call, for that call's shapes."""
-    torch.compiler.reset()
-    torch._functorch.config.donated_buffer = False  # backward is run more than once
-    return torch.compile(function, dynamic=False, fullgraph=True)
+
+    @cache
+    def compile_once() -> Callable[..., Tensor]:
+        torch.compiler.reset()
+        torch._functorch.config.donated_buffer = False  # backward is run more than once
+        return torch.compile(function, dynamic=False, fullgraph=True)
+
+    return lambda *args, **kwargs: compile_once()(*args, **kwargs)
 
 
 @cache

@@ -1,29 +1,33 @@
-"""Results as Markdown tables, JSON and charts."""
+"""Results as Markdown tables and charts."""
 
-import json
 import platform
 import statistics
-import sys
-from collections.abc import Callable
-from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import causal_conv
-from causal_conv._extension import _C
+from causal_conv import _C
 
-from .harness import OURS, Result
+from . import SUITES, peers
+from .results import OURS, Result, Run, contenders
 
-Results = dict[str, list[Result]]
+LEAST_WORKSPACE = 0.001  # a table has no column for less
 
 
 def machine() -> str:
     cpu = f"{platform.machine()} ({_C.cpu_instruction_set()}, {torch.get_num_threads()} threads)"
     gpu = f"{torch.cuda.get_device_name()}, " if torch.cuda.is_available() else ""
     return f"{gpu}{cpu}, torch {torch.__version__}, causal_conv {causal_conv.__version__}"
+
+
+def describe_run(suites: dict[str, list[Result]]) -> Run:
+    """These results of this process, with its hardware and versions."""
+    timed = {name for rows in suites.values() for row in rows for name in row.microseconds}
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    versions = {name: version for name in sorted(timed) if (version := peers.version(name))}
+    return Run(machine(), suites, gpu, str(torch.__version__), versions)
 
 
 def summary(result: Result) -> str:
@@ -34,48 +38,39 @@ def summary(result: Result) -> str:
     return ", ".join([f"floor {result.floor:.1f} us", *times, *failures])
 
 
-def contenders(results: list[Result]) -> list[str]:
-    return list(dict.fromkeys(name for r in results for name in (*r.microseconds, *r.failures)))
-
-
 def table(results: list[Result]) -> str:
-    def cell(result: Result, name: str) -> str:
-        if name in result.microseconds:
-            return f"{result.microseconds[name]:.1f} ({result.share(name):.0%})"
-        return "failed" if name in result.failures else ""
+    def time(microseconds: float) -> str:
+        return f"{microseconds:.{0 if microseconds >= 100 else 1}f}"
 
-    names = contenders(results)
-    lines = [["Row", "Floor", "Target", *names], ["---"] + ["---:"] * (len(names) + 2)]
-    for result in results:
-        target = "" if result.target is None else f"{result.target:.0%}"
-        lines.append(
-            [result.name, f"{result.floor:.1f}", target, *(cell(result, n) for n in names)]
-        )
-    if any(result.workspace >= 0.001 for result in results):
-        column = ["Workspace", "---:", *(f"{result.workspace:.1%}" for result in results)]
-        lines = [[*line, last] for line, last in zip(lines, column, strict=True)]
-    if speedups := [result.speedup for result in results if result.speedup]:
-        lines.append(["geometric mean"] + [""] * (len(lines[0]) - 1))
-        values = [*(result.speedup for result in results), statistics.geometric_mean(speedups)]
-        column = ["Speed-up", "---:", *(f"{value:.2f}x" if value else "" for value in values)]
-        lines = [[*line, last] for line, last in zip(lines, column, strict=True)]
+    def cell(result: Result, name: str) -> str:
+        if name in result.failures:
+            return "fails"
+        if name in result.microseconds:
+            return f"{time(result.microseconds[name])} ({result.share(name):.0%})"
+        return ""
+
+    def speedup(value: float | None) -> str:
+        return "" if value is None else f"{value:.2f}x" if value >= 1 else f"**{value:.2f}x**"
+
+    columns = {"Row": [r.name for r in results], "Floor": [time(r.floor) for r in results]}
+    for name in contenders(results):
+        columns["Ours" if name == OURS else name] = [cell(r, name) for r in results]
+    if any(r.workspace >= LEAST_WORKSPACE for r in results):
+        columns["Workspace"] = [f"{r.workspace:.1%}" for r in results]
+    if speedups := [r.speedup for r in results if r.speedup]:
+        columns["Speed-up"] = [speedup(r.speedup) for r in results]
+    lines = [list(columns), ["---"] + ["---:"] * (len(columns) - 1)]
+    lines += map(list, zip(*columns.values(), strict=True))
+    if speedups:
+        mean = speedup(statistics.geometric_mean(speedups))
+        lines.append(["geometric mean", *[""] * (len(columns) - 2), mean])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def write_json(results: Results, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    suites = {name: [asdict(result) for result in rows] for name, rows in results.items()}
-    (folder / "results.json").write_text(
-        json.dumps({"machine": machine(), "suites": suites}, indent=1)
-    )
-
-
-def write_tables(results: Results, folder: Path) -> str:
-    parts = [f"{machine()}. Microseconds, and the floor's share of them."]
-    parts += [f"## {name}\n\n{table(rows)}" for name, rows in results.items()]
-    text = "\n\n".join(parts) + "\n"
-    (folder / "results.md").write_text(text)
-    return text
+def tables(run: Run) -> str:
+    parts = [f"{run.machine}. Microseconds, and the floor's share of them."]
+    parts += [f"## {name}\n\n{table(rows)}" for name, rows in run.suites.items()]
+    return "\n\n".join(parts) + "\n"
 
 
 def share_bars(results: list[Result]) -> Any:
@@ -100,11 +95,5 @@ def share_bars(results: list[Result]) -> Any:
     return figure
 
 
-def write_charts(
-    suites: dict[str, tuple[Callable[[list[Result]], Any] | None, list[Result]]], folder: Path
-) -> None:
-    if find_spec("matplotlib") is None:
-        print("No charts: they need matplotlib (the `bench` extra).", file=sys.stderr)
-        return
-    for name, (draw, results) in suites.items():
-        (draw or share_bars)(results).savefig(folder / f"{name}.png", dpi=110)
+def write_chart(suite: str, results: list[Result], path: Path) -> None:
+    (SUITES[suite].chart or share_bars)(results).savefig(path, dpi=110)

@@ -65,10 +65,10 @@ def peer_functions(shape: Shape, packing: dict[str, Tensor]) -> dict[str, Callab
         functions[peers.ORIGINAL] = partial(
             original.causal_conv1d_fn, seq_idx=packing.get("seq_idx"), activation=shape.activation
         )
-    if (fla := peers.fla()) and shape.layout == "channel_last" and shape.width <= 4:
+    if peers.has_fla() and shape.layout == "channel_last" and shape.width <= 4:
         options = {"activation": shape.activation, "cu_seqlens": packing.get("cu_seqlens")}
         functions["fla"] = lambda x, weight, bias: (
-            fla.causal_conv1d(x.mT, weight, bias, **options)[0].mT
+            peers.fla().causal_conv1d(x.mT, weight, bias, **options)[0].mT
         )
     if not packing and shape.weight_dtype is None:
         functions["F.conv1d"] = partial(peers.torch_conv1d, activation=shape.activation)
@@ -118,12 +118,12 @@ def into_strided_dx(shape: Shape, x: Tensor, weight: Tensor, bias: Tensor, dy: T
     return lambda: causal_conv1d_backward(*given)[:3]  # type: ignore[return-value]
 
 
-def forward_row(name: str, shape: Shape, target: float | None = None) -> Row:
-    return Row(f"{name} forward", partial(workload, shape, False), target, peers.ORIGINAL)
+def forward_row(name: str, shape: Shape) -> Row:
+    return Row(f"{name} forward", partial(workload, shape, False), peers.ORIGINAL)
 
 
-def backward_row(name: str, shape: Shape, target: float | None = None) -> Row:
-    return Row(f"{name} backward", partial(workload, shape, True), target, peers.ORIGINAL)
+def backward_row(name: str, shape: Shape) -> Row:
+    return Row(f"{name} backward", partial(workload, shape, True), peers.ORIGINAL)
 
 
 MAMBA1 = Shape(8, 4096, 2048)
@@ -131,17 +131,17 @@ MAMBA2 = Shape(4, 5376, 4096, "channel_last", pitch=10576)
 QWEN3NEXT = Shape(2, 8192, 4096, "channel_last")
 PACKED = Shape(1, 8192, 16384, "channel_last")
 MODELS = {
-    "mamba1": (MAMBA1, 0.97, 0.93),
-    "mamba2": (MAMBA2, 0.96, 0.85),
-    "qwen3next": (QWEN3NEXT, 0.96, 0.90),
-    "packed seq_idx": (replace(PACKED, packing="seq_idx"), 0.94, 0.85),
-    "packed cu_seqlens": (replace(PACKED, packing="cu_seqlens"), 0.94, 0.85),
-    "prefill512": (Shape(1, 8192, 512, "channel_last"), 0.95, 0.75),
-    "lfm5k": (Shape(1, 2048, 5003, width=3, activation=None), 0.95, 0.80),
-    "vision197": (Shape(128, 768, 197), 0.95, 0.75),
-    "long128k": (Shape(1, 768, 131072), 0.97, 0.90),
+    "mamba1": MAMBA1,
+    "mamba2": MAMBA2,
+    "qwen3next": QWEN3NEXT,
+    "packed seq_idx": replace(PACKED, packing="seq_idx"),
+    "packed cu_seqlens": replace(PACKED, packing="cu_seqlens"),
+    "prefill512": Shape(1, 8192, 512, "channel_last"),
+    "lfm5k": Shape(1, 2048, 5003, width=3, activation=None),
+    "vision197": Shape(128, 768, 197),
+    "long128k": Shape(1, 768, 131072),
 }
 SUITE = Suite(
-    [forward_row(name, shape, target) for name, (shape, target, _) in MODELS.items()]
-    + [backward_row(name, shape, target) for name, (shape, _, target) in MODELS.items()]
+    [forward_row(name, shape) for name, shape in MODELS.items()]
+    + [backward_row(name, shape) for name, shape in MODELS.items()]
 )

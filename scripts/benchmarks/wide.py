@@ -11,13 +11,16 @@ from torch import Tensor
 import causal_conv
 
 from . import peers
-from .harness import OURS, Floor, Result, Row, Suite, Workload, backward, forward
-from .report import contenders
+from .harness import OURS, ROUNDED_ONCE, Bound, Floor, Row, Suite, Workload, backward, forward
+from .results import Result, contenders
 
 BATCH, DIM, SEQLEN = 8, 2048, 4096
 WIDTHS = (7, 15, 31, 63, 127, 255)
 DIRECTIONS = {"forward": forward, "backward": backward}
 LAYOUTS = {"CF": "channel-first", "CL": "channel-last"}
+
+# A backward on tensor cores rounds the activation's gradient to the dtype of x.
+ROUNDED_GRADIENT = Bound(ulps=2, of_typical=2**-5)
 
 randn = partial(torch.randn, device="cuda")
 
@@ -56,7 +59,8 @@ def causal(
         entries["cuDNN"] = peers.cudnn_contender(activation)
     entries["F.conv1d"] = timed(torch_conv1d)
     floor = Floor(BATCH * DIM * seqlen, dtype, 2 + is_backward)
-    return Workload(make_inputs, entries, timed(in_fp32(torch_conv1d)), floor)
+    bound = ROUNDED_GRADIENT if activation and is_backward else ROUNDED_ONCE
+    return Workload(make_inputs, entries, timed(in_fp32(torch_conv1d)), floor, bound=bound)
 
 
 def packed(width: int, direction: str, keyword: str) -> Workload:
@@ -145,31 +149,16 @@ def share_against_width(results: list[Result]) -> Any:
     return figure
 
 
-def both_ways(
-    name: str, build: Callable[..., Workload], targets: tuple[float | None, ...] = (None, None)
-) -> list[Row]:
-    return [
-        Row(f"{name} {direction}", partial(build, direction=direction), target)
-        for direction, target in zip(DIRECTIONS, targets, strict=True)
-    ]
+def both_ways(name: str, build: Callable[..., Workload]) -> list[Row]:
+    return [Row(f"{name} {way}", partial(build, direction=way)) for way in DIRECTIONS]
 
-
-CAUSAL_TARGETS = {
-    ("CF", 7): (0.94, 0.88), ("CF", 15): (0.92, 0.75), ("CF", 31): (0.90, 0.70),
-    ("CF", 63): (0.88, 0.60), ("CF", 127): (0.78, 0.45), ("CF", 255): (0.55, 0.28),
-    ("CL", 7): (0.92, 0.90), ("CL", 31): (0.75, 0.55), ("CL", 127): (0.55, 0.30),
-}  # fmt: skip
 
 SUITE = Suite(
     [
         row
         for layout in LAYOUTS
         for width in WIDTHS
-        for row in both_ways(
-            f"{layout} {width}",
-            partial(causal, layout, width),
-            CAUSAL_TARGETS.get((layout, width), (None, None)),
-        )
+        for row in both_ways(f"{layout} {width}", partial(causal, layout, width))
     ],
     chart=share_against_width,
 )
@@ -190,18 +179,14 @@ OPTIONS = Suite([row for name, build in VARIANTS.items() for row in both_ways(na
 
 LIGHT = Suite(
     [
-        *both_ways("48x256 width 7", partial(heads, 48, 256, 7), (0.85, 0.65)),
-        *both_ways("48x256 width 31", partial(heads, 48, 256, 31), (0.50, 0.35)),
-        *both_ways("4096x16 width 31", partial(heads, 4096, 16, 31), (0.75, 0.55)),
-        *both_ways("4096x16 width 127", partial(heads, 4096, 16, 127), (0.55, 0.30)),
-        *both_ways("dynamic 48x256 width 7", partial(heads, 48, 256, 7, dynamic=True), (0.7, None)),
+        *both_ways("48x256 width 7", partial(heads, 48, 256, 7)),
+        *both_ways("48x256 width 31", partial(heads, 48, 256, 31)),
+        *both_ways("4096x16 width 31", partial(heads, 4096, 16, 31)),
+        *both_ways("4096x16 width 127", partial(heads, 4096, 16, 127)),
+        *both_ways("dynamic 48x256 width 7", partial(heads, 48, 256, 7, dynamic=True)),
+        *both_ways("dynamic 4096x16 width 7", partial(heads, 4096, 16, 7, dynamic=True)),
         *both_ways(
-            "dynamic 4096x16 width 7", partial(heads, 4096, 16, 7, dynamic=True), (0.7, None)
-        ),
-        *both_ways(
-            "dynamic CF 4096x16 width 7",
-            partial(heads, 4096, 16, 7, dynamic=True, layout="CF"),
-            (0.7, None),
+            "dynamic CF 4096x16 width 7", partial(heads, 4096, 16, 7, dynamic=True, layout="CF")
         ),
         *both_ways("dynamic 4096x16 width 31", partial(heads, 4096, 16, 31, dynamic=True)),
     ]

@@ -1,0 +1,79 @@
+"""What a run has measured, and its form as JSON."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+OURS = "causal_conv"
+
+
+class BadResults(Exception):
+    """Results cannot be used as was asked. The message is for the user."""
+
+
+@dataclass
+class Result:
+    name: str
+    floor: float
+    microseconds: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    speedup: float | None = None
+    workspace: float = 0  # ours, as a share of the tensor that the floor is counted in
+    host_time: bool = False  # by the host's clock, and not the GPU's
+
+    def share(self, contender: str = OURS) -> float:
+        return self.floor / self.microseconds[contender]
+
+    def compare_with(self, peer: str | None) -> None:
+        if peer in self.microseconds and OURS in self.microseconds:
+            self.speedup = self.microseconds[peer] / self.microseconds[OURS]
+
+
+def contenders(results: list[Result]) -> list[str]:
+    return list(dict.fromkeys(name for r in results for name in (*r.microseconds, *r.failures)))
+
+
+@dataclass
+class Run:
+    machine: str  # the hardware and our versions, in words
+    suites: dict[str, list[Result]]
+    gpu: str | None = None
+    torch: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)  # of the peers that are not torch's
+    kept_peers: list[str] = field(default_factory=list)  # their times are from an earlier run
+
+    def wrong_rows(self) -> list[str]:
+        return [
+            f"{suite}/{row.name}: {row.failures.get(OURS, 'not timed')}"
+            for suite, rows in self.suites.items()
+            for row in rows
+            if OURS in row.failures or OURS not in row.microseconds
+        ]
+
+    def write(self, path: Path) -> None:
+        """Puts each row on a line of its own, with five digits, so that a diff can be read."""
+        rounded = json.loads(
+            json.dumps(asdict(self)), parse_float=lambda text: float(f"{float(text):.5g}")
+        )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(re.sub(r' ?(?=\{"name": )', "\n", json.dumps(rounded)) + "\n")
+
+    @staticmethod
+    def read(path: Path) -> "Run":
+        def result(row: dict[str, Any]) -> Result:
+            row.pop("target", None)  # files from older releases have one
+            return Result(**row)
+
+        try:
+            fields = json.loads(path.read_text())
+            suites = {name: [*map(result, rows)] for name, rows in fields.pop("suites").items()}
+            return Run(suites=suites, **fields)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise BadResults(f"{path} is not a benchmark's results: {error!r}") from error
+
+    @staticmethod
+    def read_all(path: Path) -> list["Run"]:
+        """Reads one file, or those of a folder."""
+        return [*map(Run.read, sorted(path.glob("*.json")) if path.is_dir() else [path])]
