@@ -1,10 +1,30 @@
 // Tests of how a general convolution's tensors lie in memory.
 #pragma once
 
-#include "core/general_params.h"
+#include "core/features.h"
 #include "gpu/device/pack.cuh"
 
 namespace causal_conv::gpu {
+
+inline bool has_int_strides(const Volume& v) {
+  return greater(v.strides[0], greater(v.strides[1], v.strides[2])) <= INT32_MAX;
+}
+
+// The limits that the direct and GEMM families share. Their kernels hold positions and the strides
+// along an axis in an int, and look up to kOvershoot outputs beyond the end of an axis.
+inline Refusal refuse_extents(const GeneralParams& p, const GeneralGrads& g) {
+  constexpr int64_t kOvershoot = 16;
+  if (!p.x || !p.weight.data) return "an empty tensor";
+  for (const Volume* volume : {&p.x, &p.y, &g.dy, &g.dx}) {
+    if (!has_int_strides(*volume)) return "a stride of 2^31 elements or more";
+  }
+  for (const Axis& a : p.axes) {
+    const int64_t reach = (a.out + kOvershoot) * a.stride + int64_t{a.taps} * a.dilation;
+    if (greater<int64_t>(a.in, reach + greater(a.pad, -a.pad)) >= kMaxLength)
+      return "an axis this long";
+  }
+  return nullptr;
+}
 
 // Whether every run of `count` elements that starts at a multiple of `count` along the axis of
 // `inner_stride`, one of the volume's own strides, is one aligned pack.

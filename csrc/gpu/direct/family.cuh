@@ -13,7 +13,7 @@ struct Direct {
   static void forward(const GeneralParams& p, Context& context);
   static void weight_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context);
   // For 3 taps at stride 2, whose phases would each write every other element.
-  static bool has_input_gradient(const GeneralParams& p);
+  static bool has_input_gradient(const GeneralParams& p, const GeneralGrads& g);
   static void input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context);
 };
 

@@ -102,14 +102,11 @@ FilterRows FilterRows::build(const GeneralParams& p, int row_taps, int channels,
 }
 
 Refusal Direct::refuse(const GeneralParams& p, const GeneralGrads& g) {
-  const auto threads = [&](int Axis::* size, int64_t per_strip) {
-    return per_strip * p.batch * (p.axes[0].*size) * (p.axes[1].*size) *
-           ceil_div(p.axes[2].*size, kStrip);
-  };
-  const bool fits = threads(&Axis::out, p.filters()) <= kMaxGridThreads &&
-                    (!g.dx || threads(&Axis::in, p.groups) <= kMaxGridThreads) &&
-                    (p.taps() + 1) * p.filters() <= kMaxGridThreads / kWarp;
-  return fits ? nullptr : "a tensor this large";
+  if (const Refusal refusal = refuse_extents(p, g)) return refusal;
+  if (p.in_channels != 1) return "several input channels a group";
+  if ((p.taps() + 1) * p.filters() > kMaxGridThreads / kWarp) return "a weight this large";
+  const bool fits = Strips::count_of(p, &Axis::out) <= kMaxGridThreads / p.filters();
+  return fits ? nullptr : "an output this large";
 }
 
 void Direct::forward(const GeneralParams& p, Context& context) {

@@ -94,9 +94,11 @@ __global__ void CC_BOUNDS(kDirectThreads, kChannels == 1 ? 8 : 4)
 
 }  // namespace
 
-bool Direct::has_input_gradient(const GeneralParams& p) {
+bool Direct::has_input_gradient(const GeneralParams& p, const GeneralGrads& g) {
   const Axis& width = p.axes[kLastAxis];
-  return width.taps == kTaps && width.stride == 2 && width.dilation == 1 && width.pad == kTaps / 2;
+  return width.taps == kTaps && width.stride == 2 && width.dilation == 1 &&
+         width.pad == kTaps / 2 && !(features_of(p) & ~kSupports) && !refuse(p, g) &&
+         Strips::count_of(p, &Axis::in) <= kMaxGridThreads / p.groups;
 }
 
 void Direct::input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context) {

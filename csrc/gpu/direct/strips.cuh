@@ -79,11 +79,16 @@ struct Strips {
   };
 
   // `size` is &Axis::in or &Axis::out.
+  static int64_t count_of(const GeneralParams& p, int Axis::* size) {
+    return int64_t{p.batch} * (p.axes[0].*size) * (p.axes[1].*size) *
+           ceil_div(p.axes[2].*size, kStrip);
+  }
+
   Strips(const GeneralParams& p, int Axis::* size, const Volume& volume)
       : per_row(ceil_div(p.axes[2].*size, kStrip)),
         height(p.axes[1].*size),
         depth(p.axes[0].*size),
-        count(p.batch * depth.value() * height.value() * per_row.value()),
+        count(static_cast<int>(count_of(p, size))),
         channels_last(volume.channel_stride == 1) {}
 
   // Where channels fill the warp, consecutive strips go down the image, and so share inputs.

@@ -269,16 +269,20 @@ void forward(const GeneralParams& given, Context& context) {
 }  // namespace
 
 Refusal Gemm::refuse(const GeneralParams& p, const GeneralGrads& g) {
-  // Upper bounds over every tile width, on what the kernels count in an int.
+  if (const Refusal refusal = refuse_extents(p, g)) return refusal;
+  if (p.in_channels == 1) return "one input channel a group";
+  if (greater(p.x.channel_stride, g.dy.channel_stride) > INT32_MAX)
+    return "channels this far apart";
+  // The kernels count these in an int. Each is an upper bound over all tile widths and dtypes.
+  constexpr int64_t kMaxFilterChunks = 1 << 28;
   const int64_t pixels = round_up(p.out_pixels() * p.batch, kTileHeight);
   const int64_t filters =
       p.groups * round_up(int64_t{p.out_channels}, p.out_channels > 16 ? 128 : 16);
   const int64_t chunks = round_up(p.taps() * ceil_div(int64_t{p.in_channels}, 4), 32);
   const int64_t blocks = pixels / kTileHeight * p.groups * ceil_div(int64_t{p.out_channels}, 32);
-  const bool fits = pixels <= kMaxLength && chunks <= (1 << 28) / filters &&
-                    greater(p.x.channel_stride, g.dy.channel_stride) <= INT32_MAX &&
-                    blocks <= kMaxGridThreads / kGemmThreads;
-  return fits ? nullptr : "a tensor this large";
+  if (chunks > kMaxFilterChunks / filters) return "a weight this large";
+  const bool fits = pixels <= kMaxLength && blocks <= kMaxGridThreads / kGemmThreads;
+  return fits ? nullptr : "an output this large";
 }
 
 void Gemm::forward(const GeneralParams& p, Context& context) {

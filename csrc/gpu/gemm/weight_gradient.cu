@@ -149,9 +149,8 @@ int choose_part_count(int64_t tiles, int steps, int slots) {
 }
 
 template <class T>
-void weight_gradient(const GeneralParams& given, const GeneralGrads& g, const Volume& rows,
-                     Context& context) {
-  const GeneralParams p = merge_groups(given, context);
+void weight_gradient(const GeneralParams& given, const GeneralParams& p, const GeneralGrads& g,
+                     const T* dy, int64_t pitch, Context& context) {
   const Unfolded<T> x(p);
   const int width = tile_width_for<T>(p.out_channels, context);
   const int steps = ceil_div(x.pixels, kLine<T>);
@@ -173,14 +172,13 @@ void weight_gradient(const GeneralParams& given, const GeneralGrads& g, const Vo
   parts.bias_sums = parts.sums + lines * parts.columns;
 
   const bool tensor_cores = uses_tensor_cores(p, context);
-  const int64_t pitch = int64_t{p.groups} * round_up(p.out_channels, kChunk<T>);
   dispatch_tile_width<T>(width, [&](auto tile_width) {
     const auto run = [&]<class L>(Tag<L>, const char* loader) {
       using Product = TileProduct<T, tile_width.value, true, true>;
       launch(context, Product::name("gemm_weight_gradient", loader, tensor_cores, context).c_str(),
              weight_gradient_kernel<T, tile_width.value, L>,
-             {tiles * parts.count, kGemmThreads, Product::shared_bytes(context)}, x,
-             static_cast<const T*>(rows.data), pitch, parts, tensor_cores);
+             {tiles * parts.count, kGemmThreads, Product::shared_bytes(context)}, x, dy, pitch,
+             parts, tensor_cores);
     };
     x.packs_channels() ? run(Tag<CopyLoader<T, true>>{}, "copy")
                        : run(Tag<GatherLoader<T, true>>{}, "gather");
@@ -191,16 +189,12 @@ void weight_gradient(const GeneralParams& given, const GeneralGrads& g, const Vo
          count);
 }
 
-}  // namespace
-
-GradientRows Gemm::gradient_rows(const GeneralParams& given, const Volume& dy, Context& context) {
-  const GeneralParams p = merge_groups(given, context);
-  const int chunk = kChunkBytes / size_of(p.dtype);
-  const int64_t pitch = int64_t{p.groups} * round_up(p.out_channels, chunk);
+// `dy` as a matrix with a row of `pitch` elements for each pixel. It is copied unless it is that.
+Volume gradient_rows(const GeneralParams& p, const Volume& dy, int64_t pitch, Context& context) {
   if (pitch == p.filters() && dy.channel_stride == 1 && has_pixel_pitch(p, dy, pitch) &&
       (p.batch == 1 || dy.batch_stride == p.out_pixels() * pitch) &&
       is_aligned(dy.data, kChunkBytes)) {
-    return {dy, false};
+    return dy;
   }
   Volume rows{context.scratch<char>(p.out_pixels() * p.batch * pitch * size_of(p.dtype)), pitch, 1};
   GeneralParams identity = p;
@@ -220,13 +214,21 @@ GradientRows Gemm::gradient_rows(const GeneralParams& given, const Volume& dy, C
            lines, Divisor(p.groups));
   };
   p.dtype == DType::kFloat ? run(Tag<float>{}) : run(Tag<Half>{});
-  return {rows, pitch != p.filters()};
+  return rows;
 }
 
-void Gemm::weight_gradient(const GeneralParams& p, const GeneralGrads& g, const Volume& rows,
-                           Context& context) {
-  dispatch_element(p.dtype,
-                   [&]<class T>(Tag<T>) { gemm::weight_gradient<T>(p, g, rows, context); });
+}  // namespace
+
+Volume Gemm::backward(const GeneralParams& given, const GeneralGrads& g, Context& context) {
+  const GeneralParams p = merge_groups(given, context);
+  // Each group's channels are padded to whole chunks.
+  const int64_t pitch =
+      int64_t{p.groups} * round_up(p.out_channels, kChunkBytes / size_of(p.dtype));
+  const Volume rows = gradient_rows(p, g.dy, pitch, context);
+  dispatch_element(p.dtype, [&]<class T>(Tag<T>) {
+    if (g.dweight) weight_gradient(given, p, g, static_cast<const T*>(rows.data), pitch, context);
+  });
+  return pitch == p.filters() ? rows : g.dy;
 }
 
 }  // namespace causal_conv::gpu::gemm
