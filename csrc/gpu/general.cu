@@ -4,11 +4,16 @@
 //   one input channel a group     direct/
 //   dense and grouped             gemm/
 //   whatever those do not take    generic/
+//
+// Families differ in the order of their sums, and a sample must have the same bits in any batch.
+// So one sample decides the family of an output or an input gradient, and a batch that is too large
+// for that family runs on it in pieces.
 #include "core/backends.h"
 #include "core/general_split.h"
 #include "gpu/direct/family.cuh"
 #include "gpu/gemm/family.cuh"
 #include "gpu/generic/family.cuh"
+#include "gpu/wide/family.cuh"
 
 namespace causal_conv::gpu {
 namespace {
@@ -40,6 +45,11 @@ DepthwiseParams as_1d(const GeneralParams& p) {
   return q;
 }
 
+// Only wide filters need pieces: short ones have the same bits on the generic kernels.
+bool outgrows_wide(const GeneralParams& p, const GeneralGrads&) {
+  return wide::Tiles::refuse(as_1d(p), {}) && !wide::Tiles::refuse(as_1d(with_batch(p, 1)), {});
+}
+
 void backward_1d(const GeneralParams& p, const GeneralGrads& g, Context& context) {
   const DepthwiseParams q = as_1d(p);
   // Those kernels compute every gradient in one pass, wanted or not.
@@ -60,13 +70,24 @@ void backward_1d(const GeneralParams& p, const GeneralGrads& g, Context& context
 
 // ---- All other calls ----
 
+template <class Family>
+bool try_forward(const GeneralParams& p, Context& context) {
+  if (!takes<Family>(with_batch(p, 1), GeneralGrads{}, context)) return false;
+  for_each_piece(p, {}, Family::refuse,
+                 [&](auto& piece, auto&) { Family::forward(piece, context); });
+  return true;
+}
+
 void run_forward(const GeneralParams& p, Context& context) {
-  if (takes<Direct>(p, GeneralGrads{}, context)) return Direct::forward(p, context);
-  if (takes<Gemm>(p, GeneralGrads{}, context)) return Gemm::forward(p, context);
-  generic::forward(p, context);
+  if (!try_forward<Direct>(p, context) && !try_forward<Gemm>(p, context))
+    generic::forward(p, context);
 }
 
 void input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context) {
+  if (is_depthwise_1d(p)) {
+    return for_each_piece(p, g, outgrows_wide,
+                          [&](auto&... piece) { backward_1d(piece..., context); });
+  }
   if (Direct::has_input_gradient(p, g)) return Direct::input_gradient(p, g, context);
   if (!g.dy || !std::ranges::all_of(p.axes, phases_cover)) {
     const int64_t count = p.in_pixels() * p.batch * p.groups * p.in_channels;
@@ -79,13 +100,18 @@ void input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& cont
 
 void general_forward(const GeneralParams& p, Context& context) {
   if (!p.y) return;
-  is_depthwise_1d(p) ? depthwise_forward(as_1d(p), context) : run_forward(p, context);
+  if (!is_depthwise_1d(p)) return run_forward(p, context);
+  for_each_piece(p, {}, outgrows_wide,
+                 [&](auto& piece, auto&) { depthwise_forward(as_1d(piece), context); });
 }
 
 void general_backward(const GeneralParams& p, const GeneralGrads& g, Context& context) {
-  if (is_depthwise_1d(p)) return backward_1d(p, g, context);
   Volume dy = g.dy;
-  if (takes<Direct>(p, g, context)) {
+  if (is_depthwise_1d(p)) {
+    if (g.dweight) backward_1d(p, g, context);
+    // That pass has also computed dx, which stands unless the batch needs pieces.
+    if (g.dweight && !outgrows_wide(p, g)) return;
+  } else if (takes<Direct>(p, g, context)) {
     if (g.dweight) Direct::weight_gradient(p, g, context);
   } else if (takes<Gemm>(p, g, context)) {
     dy = Gemm::backward(p, g, context);

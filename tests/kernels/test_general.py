@@ -108,18 +108,89 @@ FAMILIES = {
 every_family = pytest.mark.parametrize("call", FAMILIES.values(), ids=FAMILIES)
 
 
-def assert_same_bits_alone(call, device):
-    (x, weight, bias), dy = call.tensors(device)
-    batch = with_gradients(call.function(), (x, weight, bias), dy)
-    alone = with_gradients(call.function(), (x[1:2].clone(), weight, bias), dy[1:2].clone())
-    for together, single in zip(batch[:2], alone[:2], strict=True):
-        assert_same_bits(together[1:2], single)
+def output_and_dx(call, x, weight, bias, dy):
+    return with_gradients(lambda x: call.function()(x, weight, bias), [x], dy)
+
+
+def assert_same_bits_alone(call, x, weight, bias, dy, samples=(1,)):
+    """A slice keeps the batch's alignment, and a clone is aligned afresh."""
+    batch = output_and_dx(call, x, weight, bias, dy)
+    for i in samples:
+        for take in (torch.detach, torch.clone):
+            alone = output_and_dx(call, take(x[i : i + 1]), weight, bias, take(dy[i : i + 1]))
+            for together, single in zip(batch, alone, strict=True):
+                assert_same_bits(together[i : i + 1], single)
+
+
+# Odd sizes put each sample at another alignment, and at another place in a tile.
+ODD_SIZES = {
+    "short 1-D": Conv((3, 3, 301), 3, (4,), padding=3, groups=3),
+    "dilated 1-D": Conv((3, 3, 131), 3, (7,), padding=5, dilation=2, groups=3),
+    "direct": Conv((3, 3, 7, 13), 3, (5, 5), padding=2, groups=3),
+    "direct at stride 2": Conv((3, 4, 5, 23), 4, (3, 3), 2, 1, groups=4),
+    "multiplier": Conv((3, 1, 5, 19), 36, (3, 3), 2, 1),
+    "dense at stride 2": Conv((3, 9, 5, 11), 17, (2, 3), (1, 2), 1),
+    "pointwise": Conv((3, 19, 3, 8), 21, (1, 1)),
+    "merged groups": Conv((3, 9, 5, 9), 15, (2, 2), groups=3),
+}
 
 
 @every_family
 @both_layouts
 def test_a_sample_has_the_same_bits_in_any_batch(gpu_kernels, call, layout):
-    assert_same_bits_alone(replace(call, layout=layout), gpu_kernels)
+    inputs, dy = replace(call, layout=layout).tensors(gpu_kernels)
+    assert_same_bits_alone(call, *inputs, dy)
+
+
+@pytest.mark.parametrize("call", ODD_SIZES.values(), ids=ODD_SIZES)
+@pytest.mark.parametrize("layout", ["contiguous", "sliced", "sliced_channels_last"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_samples_alignment_changes_no_bit(gpu_kernels, call, layout, dtype):
+    """Rounding hides most changes of order from fp16, but few from fp32."""
+    call = replace(call, dtype=dtype, layout=layout, weight_layout=layout)
+    inputs, dy = call.tensors(gpu_kernels)
+    assert_same_bits_alone(call, *inputs, dy)
+
+
+# The kernel of one sample, the call, and a batch that is too large for one launch of that kernel.
+HUGE_BATCHES = [
+    ("wide", Conv((1, 1, 1000), 1, (31,), padding=15, dtype=torch.float16), 2**20 + 2**17 + 1),
+    ("direct", Conv((1, 64, 1), 64, (3,), 2, 1, groups=64, dtype=torch.float16), 2**25 + 1),
+    ("gemm", Conv((1, 2, 32, 32), 2, (3, 3), padding=1, dtype=torch.float16), 2**20 + 1),
+]
+huge_batches = pytest.mark.parametrize(("family", "call", "batch"), HUGE_BATCHES)
+
+
+def skip_without_24_gb(device):
+    if device != "cpu":
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 24 << 30:
+            pytest.skip("needs 24 GB")
+
+
+@huge_batches
+def test_a_huge_batch_stays_in_its_samples_family(gpu_kernels, family, call, batch):
+    skip_without_24_gb(gpu_kernels)
+    (x, weight, bias), _ = call.tensors(gpu_kernels)
+    convolve = getattr(causal_conv, f"conv{len(call.taps)}d")
+    options = (call.stride, call.padding, call.dilation, call.groups)
+    plan = causal_conv.explain(convolve, x.expand(batch, *x.shape[1:]), weight, bias, *options)
+    for launches in (plan.kernel, plan.backward_kernel):
+        assert sum(name.startswith(family) for name in launches.split(" + ")) >= 2, launches
+        assert "generic_conv" not in launches
+
+
+@pytest.mark.not_emulated
+@huge_batches
+def test_a_huge_batch_changes_no_bit(gpu, family, call, batch):
+    skip_without_24_gb(gpu)
+    (x, weight, bias), dy = call.tensors(gpu)
+    x, dy = (t.new_empty(batch, *t.shape[1:]).normal_() for t in (x, dy))
+    with kernels_run() as kernels:
+        samples = [0, batch // 2, batch // 2 + 1, batch - 1]
+        assert_same_bits_alone(call, x, weight, bias, dy, samples)
+    assert any(name.startswith(family) for name in kernels)
+    assert not any(name.startswith("generic") for name in kernels)
 
 
 @pytest.mark.not_emulated
@@ -128,7 +199,8 @@ def test_a_sample_has_the_same_bits_in_any_batch(gpu_kernels, call, layout):
 @pytest.mark.parametrize("taps", [(1, 1), (3, 3)])
 def test_the_tile_that_a_batch_gets_changes_no_bit(gpu, dtype, layout, taps):
     call = Conv((96, 256, 12, 12), 256, taps, padding="same", dtype=dtype, layout=layout)
-    assert_same_bits_alone(call, gpu)
+    inputs, dy = call.tensors(gpu)
+    assert_same_bits_alone(call, *inputs, dy)
 
 
 @every_family
@@ -176,9 +248,7 @@ def test_tf32_follows_torchs_switch(gpu_kernels):
 @both_layouts
 @pytest.mark.parametrize("groups", [64, 1])
 def test_more_than_2_to_the_31_elements(gpu, layout, groups):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 24 << 30:
-        pytest.skip("needs 24 GB")
+    skip_without_24_gb(gpu)
     call = Conv((1, 64, 4, 1024), 64, (3, 3), padding=1, groups=groups, layout=layout)
     (tail, weight, bias), dy_tail = call.tensors(gpu)
     memory_format = torch.contiguous_format if layout == "contiguous" else torch.channels_last

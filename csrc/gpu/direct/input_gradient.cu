@@ -1,5 +1,6 @@
 // The input's gradient for 3 taps at stride 2 along the last axis. A thread owns a strip of dx, in
 // which the even and the odd positions meet alternate taps.
+#include "core/general_split.h"
 #include "gpu/direct/strips.cuh"
 
 namespace causal_conv::gpu::direct {
@@ -14,8 +15,7 @@ struct OuterAxes {
 
 // With `fan_in`, the channels of a pack are outputs of one input. A warp then owns the strip, and
 // its lanes share the packs.
-template <class T, Packing kPacking,
-          int kChannels = kPacking == Packing::kAcrossChannels ? kQuad : 1>
+template <class T, Packing kPacking, int kChannels>
 __global__ void CC_BOUNDS(kDirectThreads, kChannels == 1 ? 8 : 4)
     input_gradient_kernel(CC_PARAM GeneralParams p, CC_PARAM GeneralGrads g,
                           CC_PARAM StripGrid grid, CC_PARAM FilterRows filter,
@@ -64,6 +64,8 @@ __global__ void CC_BOUNDS(kDirectThreads, kChannels == 1 ? 8 : 4)
       filter.load(taps, filter.at<kTaps, kChannels>(1 + row, pack));
       if constexpr (kAlongRows) {
         dy.template load_along<kLead>(window, first / 2 - kLead);
+      } else if constexpr (kPacking == Packing::kNone && kChannels > 1) {
+        dy.load_apart(window, first / 2 - kLead, 1);
       } else {
         dy.load_across(window, first / 2 - kLead, 1);
       }
@@ -92,21 +94,21 @@ __global__ void CC_BOUNDS(kDirectThreads, kChannels == 1 ? 8 : 4)
   if (lane == 0) dx.store(totals, first, 1, dx_packing);
 }
 
-}  // namespace
-
-bool Direct::has_input_gradient(const GeneralParams& p, const GeneralGrads& g) {
-  const Axis& width = p.axes[kLastAxis];
-  return width.taps == kTaps && width.stride == 2 && width.dilation == 1 &&
-         width.pad == kTaps / 2 && !(features_of(p) & ~kSupports) && !refuse(p, g) &&
-         Strips::count_of(p, &Axis::in) <= kMaxGridThreads / p.groups;
+// Whether a warp sums over an input's many output channels. This sets the order of that sum, so it
+// may depend neither on the batch nor on alignment.
+bool fans_in(const GeneralParams& p, const GeneralGrads& g) {
+  return g.dy.channel_stride == 1 && p.out_channels % kQuad == 0 && p.out_channels >= kWarp;
 }
 
-void Direct::input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context) {
+bool is_too_large(const GeneralParams& p, const GeneralGrads& g) {
+  return Strips::count_of(p, &Axis::in) > kMaxGridThreads / p.groups / (fans_in(p, g) ? kWarp : 1);
+}
+
+void launch_piece(const GeneralParams& p, const GeneralGrads& g, Context& context) {
   const Axis& width = p.axes[kLastAxis];
   const Strips strips(p, &Axis::in, g.dx);
   const bool dy_packs = packs_along(g.dy, g.dy.channel_stride, kQuad, p.dtype);
-  const bool fan_in = dy_packs && p.out_channels % kQuad == 0 && p.out_channels >= kWarp &&
-                      int64_t{strips.count} * p.groups <= kMaxGridThreads / kWarp;
+  const bool fan_in = fans_in(p, g);
   const bool side_by_side = dy_packs && p.out_channels == 1 && p.groups % kQuad == 0 &&
                             packs_along(g.dx, g.dx.channel_stride, kQuad, p.dtype);
   const StripGrid grid(strips, side_by_side ? p.groups / kQuad : p.groups);
@@ -115,17 +117,31 @@ void Direct::input_gradient(const GeneralParams& p, const GeneralGrads& g, Conte
                         Divisor(p.axes[1].taps), p.axes[0].taps * p.axes[1].taps};
 
   using enum Packing;
-  const Packing packing =
-      fan_in || side_by_side ? kAcrossChannels : packing_of(g.dy, width.out, 1, p.dtype);
-  const FilterRows filter =
-      FilterRows::build(p, kTaps, packing == kAcrossChannels ? kQuad : 1, context);
+  const int channels = fan_in || side_by_side ? kQuad : 1;
+  const FilterRows filter = FilterRows::build(p, kTaps, channels, context);
   dispatch_element(p.dtype, [&]<class T>(Tag<T>) {
-    dispatch_value<kNone, kAlongRows, kAcrossChannels>(packing, [&](auto dy_packing) {
-      launch(context, "direct_input_gradient", input_gradient_kernel<T, dy_packing.value>,
-             {ceil_div(threads, kDirectThreads), kDirectThreads}, p, g, grid, filter, outer, fan_in,
-             packing_of(g.dx, width.in, 1, p.dtype));
-    });
+    const bool along_rows = packing_of(g.dy, width.out, 1, p.dtype) == kAlongRows;
+    const auto one_channel =
+        along_rows ? input_gradient_kernel<T, kAlongRows, 1> : input_gradient_kernel<T, kNone, 1>;
+    const auto four_channels = dy_packs ? input_gradient_kernel<T, kAcrossChannels, kQuad>
+                                        : input_gradient_kernel<T, kNone, kQuad>;
+    launch(context, "direct_input_gradient", channels == 1 ? one_channel : four_channels,
+           {ceil_div(threads, kDirectThreads), kDirectThreads}, p, g, grid, filter, outer, fan_in,
+           packing_of(g.dx, width.in, 1, p.dtype));
   });
+}
+
+}  // namespace
+
+bool Direct::has_input_gradient(const GeneralParams& p, const GeneralGrads& g) {
+  const Axis& a = p.axes[kLastAxis];
+  if (a.taps != kTaps || a.stride != 2 || a.dilation != 1 || a.pad != kTaps / 2) return false;
+  const GeneralParams sample = with_batch(p, 1);
+  return !(features_of(p) & ~kSupports) && !refuse(sample, g) && !is_too_large(sample, g);
+}
+
+void Direct::input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context) {
+  for_each_piece(p, g, is_too_large, [&](auto&... piece) { launch_piece(piece..., context); });
 }
 
 }  // namespace causal_conv::gpu::direct

@@ -228,7 +228,7 @@ Volume Gemm::backward(const GeneralParams& given, const GeneralGrads& g, Context
   dispatch_element(p.dtype, [&]<class T>(Tag<T>) {
     if (g.dweight) weight_gradient(given, p, g, static_cast<const T*>(rows.data), pitch, context);
   });
-  return pitch == p.filters() ? rows : g.dy;
+  return pitch == p.filters() && has_int_strides(rows) ? rows : g.dy;
 }
 
 }  // namespace causal_conv::gpu::gemm
