@@ -12,9 +12,14 @@
 
 namespace causal_conv {
 
+// A general tensor has more axes than a View, so it is read as a flat array at a computed offset.
+CC_INLINE View flat_view(void* data, DType dtype) {
+  return {.data = data, .batch_stride = 1, .dtype = dtype};
+}
+
 template <class Math, class Real>
 CC_INLINE Real load_element(DType dtype, void* data, int64_t offset) {
-  return load_any<Math, Real>({data, 1, 0, 0, dtype}, offset, 0, 0);
+  return load_any<Math, Real>(flat_view(data, dtype), offset, 0, 0);
 }
 
 template <class Math, class Real>
@@ -40,7 +45,7 @@ CC_INLINE void compute_output(const GeneralParams& p, int sample, int filter, in
       }
     }
   }
-  store_any<Math>({p.y.data, 1, 0, 0, p.dtype}, p.y.offset(sample, filter, d, h, w), 0, 0, sum);
+  store_any<Math>(flat_view(p.y.data, p.dtype), p.y.offset(sample, filter, d, h, w), 0, 0, sum);
 }
 
 }  // namespace causal_conv

@@ -68,20 +68,21 @@ void backward_1d(const GeneralParams& p, const GeneralGrads& g, Context& context
   depthwise_backward(q, grads, context);
 }
 
-// ---- All other calls ----
+// ---- Forward ----
 
 template <class Family>
 bool try_forward(const GeneralParams& p, Context& context) {
   if (!takes<Family>(with_batch(p, 1), GeneralGrads{}, context)) return false;
-  for_each_piece(p, {}, Family::refuse,
-                 [&](auto& piece, auto&) { Family::forward(piece, context); });
+  for_each_piece(p, {}, Family::refuse, [&](auto& q, auto&) { Family::forward(q, context); });
   return true;
 }
 
 void run_forward(const GeneralParams& p, Context& context) {
-  if (!try_forward<Direct>(p, context) && !try_forward<Gemm>(p, context))
-    generic::forward(p, context);
+  if (try_forward<Direct>(p, context) || try_forward<Gemm>(p, context)) return;
+  generic::forward(p, context);
 }
+
+// ---- The input's gradient ----
 
 void input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context) {
   if (is_depthwise_1d(p)) {
@@ -102,7 +103,7 @@ void general_forward(const GeneralParams& p, Context& context) {
   if (!p.y) return;
   if (!is_depthwise_1d(p)) return run_forward(p, context);
   for_each_piece(p, {}, outgrows_wide,
-                 [&](auto& piece, auto&) { depthwise_forward(as_1d(piece), context); });
+                 [&](auto& q, auto&) { depthwise_forward(as_1d(q), context); });
 }
 
 void general_backward(const GeneralParams& p, const GeneralGrads& g, Context& context) {

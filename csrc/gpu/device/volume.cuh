@@ -1,10 +1,14 @@
-// Tests of how a general convolution's tensors lie in memory.
+// How a general convolution's tensors lie in memory, for the direct and GEMM families.
 #pragma once
 
 #include "core/features.h"
 #include "gpu/device/pack.cuh"
 
 namespace causal_conv::gpu {
+
+struct Pixel {
+  int sample, d, h, w;
+};
 
 inline bool has_int_strides(const Volume& v) {
   return greater(v.strides[0], greater(v.strides[1], v.strides[2])) <= INT32_MAX;
@@ -26,8 +30,8 @@ inline Refusal refuse_extents(const GeneralParams& p, const GeneralGrads& g) {
   return nullptr;
 }
 
-// Whether every run of `count` elements that starts at a multiple of `count` along the axis of
-// `inner_stride`, one of the volume's own strides, is one aligned pack.
+// Whether the volume can be read along one axis in aligned packs of `count` elements. That axis is
+// named by a reference to its stride, which must be one of the volume's own members.
 inline bool packs_along(const Volume& volume, const int64_t& inner_stride, int count, DType dtype) {
   for (const int64_t* stride : {&volume.batch_stride, &volume.channel_stride, &volume.strides[0],
                                 &volume.strides[1], &volume.strides[2]}) {

@@ -1,5 +1,5 @@
-// Hopper's tensor cores at their full rate. Four warps multiply together, straight from shared
-// memory and in the background. Only sm_90a has these instructions: see CC_WGMMA.
+// Hopper's tensor cores at their full rate. A warpgroup of four warps multiplies straight from
+// shared memory and in the background. Only sm_90a has these instructions: see CC_WGMMA.
 #pragma once
 
 #include "gpu/device/mma.cuh"
@@ -8,8 +8,8 @@ namespace causal_conv::gpu::warpgroup {
 
 #if CC_WGMMA
 
-// Describes a matrix in the 128-byte swizzle, which starts in an atom of 8 lines aligned to its
-// size. The next atom along the lines is `slab_bytes` further; the next across them is adjacent.
+// Describes a matrix in the 128-byte swizzle, which starts in an atom of 8 rows aligned to its
+// size. The next atom along the rows is `slab_bytes` further; the next across them is adjacent.
 CC_DEVICE uint64_t describe(const void* matrix, int slab_bytes) {
   constexpr uint64_t kAtomBytes = 1024, kSwizzle128 = 1;
   return (shared_address(matrix) & 0x3ffff) >> 4 | static_cast<uint64_t>(slab_bytes >> 4) << 16 |
@@ -53,7 +53,7 @@ CC_DEVICE void pin(FragmentC (&sums)[kCount]) {
   else CC_WGMMA_OF("bf16", __VA_ARGS__)
 
 // c[m, n] += sum_k a[m, k] * b[n, k] over 64 x (8 * kCount) x 16. Warp `w` of the four holds rows
-// from `16 * w` on. The lines of a transposed operand run along m or n, not along k.
+// from `16 * w` on. The rows of a transposed operand run along m or n, not along k.
 template <class T, bool kTransposedA, bool kTransposedB, int kCount>
 CC_DEVICE void multiply(FragmentC (&c)[kCount], uint64_t a, uint64_t b) {
   if constexpr (kCount == 2) {

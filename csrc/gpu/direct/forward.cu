@@ -1,16 +1,25 @@
+// Direct convolution with one input channel a group, forward:
+//
+//   y[n, f, p] = bias[f] + sum_k weight[f, k] * x[n, f / multiplier, p * stride + k * dilation -
+//   pad]
+//
+// Grid:    one thread for each tile of 8 outputs and pack of output channels.
+// Thread:  for each filter row, loads the inputs under its tile and slides the taps over them.
+// Memory:  no shared memory. The inputs that the next output row reads again come from L1.
+// Why:     with one input channel there is no inner dimension to give to tensor cores.
 #include "core/general_formula.h"
 #include "gpu/device/grid_stride.cuh"
-#include "gpu/direct/strips.cuh"
+#include "gpu/direct/tiles.cuh"
 
 namespace causal_conv::gpu::direct {
 namespace {
 
-// A thread a float. Row 0 holds the bias, in the place of its first tap.
-__global__ void filter_rows_kernel(CC_PARAM GeneralParams p, CC_PARAM FilterRows rows, int row_taps,
-                                   int channels, int quads, int count) {
+// Each thread writes one float of the FilterRows. The bias stands in for row 0's first tap.
+__global__ void pack_filter_rows_kernel(CC_PARAM GeneralParams p, CC_PARAM FilterRows rows,
+                                        int row_taps, int channels, int quads, int count) {
   for_each_item(count, [&](int64_t item) {
-    const int index = static_cast<int>(item), line = index / kQuad / rows.packs;
-    const int row = line / quads, slot = line % quads * kQuad + index % kQuad;
+    const int index = static_cast<int>(item), quad = index / kQuad / rows.packs;
+    const int row = quad / quads, slot = quad % quads * kQuad + index % kQuad;
     const int filter = index / kQuad % rows.packs * channels + slot % channels;
     const int tap = (row - 1) * row_taps + slot / channels;
     float value = 0;
@@ -28,38 +37,41 @@ __global__ void filter_rows_kernel(CC_PARAM GeneralParams p, CC_PARAM FilterRows
 }
 
 // The distances in `x` from one row of a filter to the next.
-struct FilterWalk {
-  int64_t to_next_row, to_next_plane;  // the second from beyond a plane's last row
+struct FilterSteps {
+  int64_t to_next_row, to_next_plane;  // the second starts just past a plane's last row
 
-  explicit FilterWalk(const GeneralParams& p)
+  explicit FilterSteps(const GeneralParams& p)
       : to_next_row(p.axes[1].dilation * p.x.strides[1]),
         to_next_plane(p.axes[0].dilation * p.x.strides[0] - p.axes[1].taps * to_next_row) {}
 };
 
 template <class T, class V>
-__global__ void CC_BOUNDS(kDirectThreads, V::kBlocks)
-    forward_kernel(CC_PARAM GeneralParams p, CC_PARAM StripGrid grid, CC_PARAM FilterRows filter,
-                   CC_PARAM Divisor multiplier, CC_PARAM FilterWalk walk, Packing y_packing) {
+__global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
+    direct_forward_kernel(CC_PARAM GeneralParams p, CC_PARAM TileGrid grid,
+                          CC_PARAM FilterRows filter, CC_PARAM Divisor multiplier,
+                          CC_PARAM FilterSteps steps, Access y_access) {
   constexpr int kOut = V::kOut;
   const Axis &depth = p.axes[0], &height = p.axes[1], &width = p.axes[2];
-  const int thread = blockIdx.x * kDirectThreads + threadIdx.x;
+  const int thread = blockIdx.x * kThreads + threadIdx.x;
   if (!grid.holds(thread)) return;
   const auto item = grid.item(thread);
-  const auto site = grid.strips.site(item.strip);
+  const auto at = grid.tiling.locate(item.tile);
   const int channel = item.pack * kOut, in_channel = multiplier.divide(channel).quotient;
-  const int first = grid.strips.first<V>(site), spacing = grid.strips.spacing<V>();
+  const int first = grid.tiling.first<V>(at), spacing = grid.tiling.spacing<V>();
 
+  // ---- Start from the bias ----
   await_prior_kernels();
-  Floats<kOut> sums[kStrip], bias[1];
+  Floats<kOut> sums[kTile], bias[1];
   const float* weights = filter.at<V::kTaps, kOut>(0, item.pack);
   filter.load(bias, weights);
 #pragma unroll
   for (auto& sum : sums) sum = bias[0];
 
-  // Everything advances by additions: there are few taps to spread a row's set-up over.
-  int d = depth.source(site.d, 0), planes_left = depth.taps;
-  const int top = height.source(site.h, 0);
-  Row<T> x(p.x, site.sample, in_channel, d, top, width.in);
+  // ---- Add each filter row ----
+  // Addresses advance by additions, since a row has too few taps to pay for multiplications.
+  int d = depth.source(at.d, 0), planes_left = depth.taps;
+  const int top = height.source(at.h, 0);
+  Row<T> x(p.x, at.sample, in_channel, d, top, width.in);
 #pragma unroll 1
   do {
     const unsigned rows_inside = depth.holds(d) ? height.in : 0;
@@ -67,7 +79,7 @@ __global__ void CC_BOUNDS(kDirectThreads, V::kBlocks)
 #pragma unroll 1
     do {
 #pragma unroll 1
-      for (int kw = 0; kw < (V::kAny ? width.taps : 1); ++kw) {
+      for (int kw = 0; kw < (V::kAnyWidth ? width.taps : 1); ++kw) {
         weights += FilterRows::kQuads<V::kTaps, kOut> * kQuad * filter.packs;
         if (static_cast<unsigned>(h) >= rows_inside) continue;
         Floats<V::kIn> window[V::kSpan];
@@ -75,19 +87,21 @@ __global__ void CC_BOUNDS(kDirectThreads, V::kBlocks)
         filter.load(taps, weights);
         load_window<V>(window, x, width, first, spacing, kw);
 #pragma unroll
-        for (int i = 0; i < kStrip; ++i) {
+        for (int i = 0; i < kTile; ++i) {
 #pragma unroll
           for (int k = 0; k < V::kTaps; ++k) {
-            sums[i] = Math::fma(taps[k], spread<kOut>(window[i * V::kStride + k]), sums[i]);
+            sums[i] = Math::fma(taps[k], broadcast<kOut>(window[i * V::kStride + k]), sums[i]);
           }
         }
       }
-      h += height.dilation, x.data += walk.to_next_row;
+      h += height.dilation, x.data += steps.to_next_row;
     } while (--rows_left > 0);
-    d += depth.dilation, x.data += walk.to_next_plane;
+    d += depth.dilation, x.data += steps.to_next_plane;
   } while (--planes_left > 0);
-  const Row<T> y(p.y, site.sample, channel, site.d, site.h, width.out);
-  y.store(sums, first, spacing, output_packing<V>(y_packing));
+
+  // ---- Store ----
+  const Row<T> y(p.y, at.sample, channel, at.d, at.h, width.out);
+  y.store(sums, first, spacing, output_access<V>(y_access));
 }
 
 }  // namespace
@@ -96,8 +110,8 @@ FilterRows FilterRows::build(const GeneralParams& p, int row_taps, int channels,
   const int packs = p.filters() / channels, quads = ceil_div(row_taps * channels, kQuad);
   const int count = static_cast<int>(p.taps() / row_taps + 1) * quads * packs * kQuad;
   const FilterRows rows{context.scratch<float>(count), packs};
-  launch(context, "pack_filter_rows", filter_rows_kernel, grid_for_items(count), p, rows, row_taps,
-         channels, quads, count);
+  launch(context, "pack_filter_rows", pack_filter_rows_kernel, grid_for_items(count), p, rows,
+         row_taps, channels, quads, count);
   return rows;
 }
 
@@ -105,19 +119,20 @@ Refusal Direct::refuse(const GeneralParams& p, const GeneralGrads& g) {
   if (const Refusal refusal = refuse_extents(p, g)) return refusal;
   if (p.in_channels != 1) return "several input channels a group";
   if ((p.taps() + 1) * p.filters() > kMaxGridThreads / kWarp) return "a weight this large";
-  const bool fits = Strips::count_of(p, &Axis::out) <= kMaxGridThreads / p.filters();
+  const bool fits = Tiling::count_of(p, &Axis::out) <= kMaxGridThreads / p.filters();
   return fits ? nullptr : "an output this large";
 }
 
 void Direct::forward(const GeneralParams& p, Context& context) {
   dispatch_element(p.dtype, [&]<class T>(Tag<T>) {
-    constexpr int kFan = 16 / sizeof(T);
-    dispatch_variant<kFan>(p, p.y, [&]<class V>(V) {
-      const StripGrid grid({p, &Axis::out, p.y}, p.filters() / V::kOut);
+    // Under a channel multiplier, a thread's channels fill a 16-byte store.
+    constexpr int kMultiplied = 16 / sizeof(T);
+    dispatch_variant<kMultiplied>(p, p.y, [&]<class V>(V) {
+      const TileGrid grid({p, &Axis::out, p.y}, p.filters() / V::kOut);
       const FilterRows filter = FilterRows::build(p, V::kTaps, V::kOut, context);
-      launch(context, "direct", forward_kernel<T, V>, grid.grid(), p, grid, filter,
-             Divisor(p.out_channels), FilterWalk(p),
-             packing_of(p.y, p.axes[kLastAxis].out, V::kOut, p.dtype));
+      launch(context, "direct", direct_forward_kernel<T, V>, grid.grid(), p, grid, filter,
+             Divisor(p.out_channels), FilterSteps(p),
+             access_of(p.y, p.axes[kLastAxis].out, V::kOut, p.dtype));
     });
   });
 }

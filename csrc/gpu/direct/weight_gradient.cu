@@ -1,89 +1,104 @@
+// The gradients of a direct convolution's weight and bias:
+//
+//   dweight[f, k] = sum_{n, p} dy[n, f, p] * x[n, f / multiplier, p * stride + k * dilation - pad]
+//
+// Grid:    the tiles of dy are split into parts. For each part, pack of channels and filter row
+//          there is one thread in channels-last, and otherwise one warp.
+// Thread:  runs through its part's tiles, and keeps the sums of one filter row in registers.
+// Memory:  no shared memory. Each part leaves partial sums, which a second kernel adds in order.
+// Why:     atomics would add in another order on every run.
 #include "gpu/device/partial_sums.cuh"
-#include "gpu/direct/strips.cuh"
+#include "gpu/direct/tiles.cuh"
 
 namespace causal_conv::gpu::direct {
 namespace {
 
-// The work is (part, pack of channels, filter row), and a part is a range of strips. Where channels
-// are adjacent a thread takes each; otherwise a warp does, its lanes side by side along the strips.
-struct Teams {
-  Strips strips;
+// The parts are sized for this many threads on a multiprocessor, but a thread takes at least
+// kMinTiles tiles. More parts fill the GPU better and leave more partial sums to add: retune both
+// with the `general_backward` benchmark. They change the last bits of the result.
+constexpr int kThreadsPerMultiprocessor = 2048, kMinTiles = 4;
+
+// How the work is split. A part is a range of tiles, which `lanes` threads take in turn.
+struct Split {
+  Tiling tiling;
   Divisor packs, rows, row_width, height, multiplier;
   int lanes;
-  int share;  // the strips of a part
+  int share;  // the tiles of a part
   int parts;
 
-  Teams(const GeneralParams& p, const Volume& dy, int row_taps, int channels, int threads_wanted)
-      : strips(p, &Axis::out, dy),
+  Split(const GeneralParams& p, const Volume& dy, int row_taps, int channels, int threads_wanted)
+      : tiling(p, &Axis::out, dy),
         packs(p.filters() / channels),
         rows(p.taps() / row_taps),
         row_width(p.axes[2].taps / row_taps),
         height(p.axes[1].taps),
         multiplier(p.out_channels),
-        lanes(strips.channels_last ? 1 : kWarp) {
-    constexpr int kFewestSteps = 4;
+        lanes(tiling.channels_last ? 1 : kWarp) {
     const int parts_wanted = greater(threads_wanted / threads_per_part(), 1);
-    share = greater(ceil_div(ceil_div(strips.count, lanes), parts_wanted), kFewestSteps) * lanes;
-    parts = static_cast<int>(ceil_div(int64_t{strips.count}, share));
+    share = greater(ceil_div(ceil_div(tiling.count, lanes), parts_wanted), kMinTiles) * lanes;
+    parts = static_cast<int>(ceil_div(int64_t{tiling.count}, share));
   }
 
   int threads_per_part() const { return packs.value() * rows.value() * lanes; }
 };
 
 template <class T, class V>
-__global__ void CC_BOUNDS(kDirectThreads, V::kBlocks)
-    weight_gradient_kernel(CC_PARAM GeneralParams p, CC_PARAM Volume dy, CC_PARAM Teams teams,
-                           CC_PARAM PartialSums<float> partial, Packing dy_packing) {
+__global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
+    direct_weight_gradient_kernel(CC_PARAM GeneralParams p, CC_PARAM Volume dy,
+                                  CC_PARAM Split split, CC_PARAM PartialSums<float> partial,
+                                  Access dy_access) {
   constexpr int kIn = V::kIn, kOut = V::kOut;
   const Axis &depth = p.axes[0], &height = p.axes[1], &width = p.axes[2];
-  const bool by_warp = kIn == 1 && teams.lanes > 1;
-  const int thread = blockIdx.x * kDirectThreads + threadIdx.x;
+  const bool by_warp = kIn == 1 && split.lanes > 1;
+  const int thread = blockIdx.x * kThreads + threadIdx.x;
   const int lane = by_warp ? thread % kWarp : 0;
-  // The rows of a filter read the same strips, so they stay close.
-  const auto inner = (by_warp ? teams.rows : teams.packs).divide(by_warp ? thread / kWarp : thread);
-  const auto [part, outer] = (by_warp ? teams.packs : teams.rows).divide(inner.quotient);
-  if (part >= teams.parts) return;
+  // The rows of a filter read the same tiles, so they stay close.
+  const auto inner = (by_warp ? split.rows : split.packs).divide(by_warp ? thread / kWarp : thread);
+  const auto [part, outer] = (by_warp ? split.packs : split.rows).divide(inner.quotient);
+  if (part >= split.parts) return;
   const int row = by_warp ? inner.remainder : outer;
   const int channel = (by_warp ? outer : inner.remainder) * kOut;
-  const int in_channel = teams.multiplier.divide(channel).quotient;
-  const auto [line, kw] = teams.row_width.divide(row);
-  const auto [kd, kh] = teams.height.divide(line);
-  const int spacing = teams.strips.spacing<V>();
+  const int in_channel = split.multiplier.divide(channel).quotient;
+  const auto [rest, kw] = split.row_width.divide(row);
+  const auto [kd, kh] = split.height.divide(rest);
+  const int spacing = split.tiling.spacing<V>();
 
+  // ---- Sum over the part's tiles ----
   await_prior_kernels();
   Floats<kOut> sums[V::kTaps]{}, bias_sum{};
-  const int begin = part * teams.share;
-  const int end = begin + lesser(teams.share, teams.strips.count - begin);
+  const int begin = part * split.share;
+  const int end = begin + lesser(split.share, split.tiling.count - begin);
 #pragma unroll 1
-  for (int index = begin + lane; index < end; index += teams.lanes) {
-    const auto site = teams.strips.site(index);
-    const int first = teams.strips.first<V>(site);
-    const int d = depth.source(site.d, kd), h = height.source(site.h, kh);
+  for (int index = begin + lane; index < end; index += split.lanes) {
+    const auto at = split.tiling.locate(index);
+    const int first = split.tiling.first<V>(at);
+    const int d = depth.source(at.d, kd), h = height.source(at.h, kh);
     const bool inside = depth.holds(d) && height.holds(h);
-    const Row<T> x(p.x, site.sample, in_channel, d, h, inside ? width.in : 0);
-    const Row<T> gradients(dy, site.sample, channel, site.d, site.h, width.out);
-    Floats<kOut> strip[kStrip];
+    const Row<T> x(p.x, at.sample, in_channel, d, h, inside ? width.in : 0);
+    const Row<T> gradients(dy, at.sample, channel, at.d, at.h, width.out);
+    Floats<kOut> tile[kTile];
     Floats<kIn> window[V::kSpan];
-    const Packing packing = output_packing<V>(dy_packing);
-    if (packing == Packing::kAcrossChannels) {
-      gradients.load_across(strip, first, spacing);
-    } else if (packing == Packing::kAlongRows) {
-      gradients.template load_along<0>(strip, first);
+    const Access access = output_access<V>(dy_access);
+    if (access == Access::kAcrossChannels) {
+      gradients.load_across(tile, first, spacing);
+    } else if (access == Access::kAlongRows) {
+      gradients.template load_along<0>(tile, first);
     } else {
-      gradients.load_apart(strip, first, spacing);
+      gradients.load_scalars(tile, first, spacing);
     }
     load_window<V>(window, x, width, first, spacing, kw);
 #pragma unroll
-    for (int i = 0; i < kStrip; ++i) {
-      if (!gradients.holds(first + i * spacing)) continue;  // its inputs may be anything
-      bias_sum = bias_sum + strip[i];
+    for (int i = 0; i < kTile; ++i) {
+      if (!gradients.holds(first + i * spacing)) continue;  // 0 * NaN would spoil the sum
+      bias_sum = bias_sum + tile[i];
 #pragma unroll
       for (int k = 0; k < V::kTaps; ++k) {
-        sums[k] = Math::fma(strip[i], spread<kOut>(window[i * V::kStride + k]), sums[k]);
+        sums[k] = Math::fma(tile[i], broadcast<kOut>(window[i * V::kStride + k]), sums[k]);
       }
     }
   }
 
+  // ---- Store the partial sums ----
   const auto store = [&, part = part](int tap, const Floats<kOut>& values) {
 #pragma unroll
     for (int c = 0; c < kOut; ++c) {
@@ -99,17 +114,16 @@ __global__ void CC_BOUNDS(kDirectThreads, V::kBlocks)
 }  // namespace
 
 void Direct::weight_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context) {
-  const int threads_wanted = multiprocessors(context) * 2048;
-
   dispatch_element(p.dtype, [&]<class T>(Tag<T>) {
     dispatch_variant<kQuad>(p, g.dy, [&]<class V>(V) {
-      const Teams teams(p, g.dy, V::kTaps, V::kOut, threads_wanted);
-      const auto partial = PartialSums<float>::allocate(teams.parts, static_cast<int>(p.taps()),
+      const Split split(p, g.dy, V::kTaps, V::kOut,
+                        multiprocessors(context) * kThreadsPerMultiprocessor);
+      const auto partial = PartialSums<float>::allocate(split.parts, static_cast<int>(p.taps()),
                                                         p.filters(), context);
-      const int64_t threads = int64_t{teams.threads_per_part()} * teams.parts;
-      launch(context, "direct_weight_gradient", weight_gradient_kernel<T, V>,
-             {ceil_div(threads, kDirectThreads), kDirectThreads}, p, g.dy, teams, partial,
-             packing_of(g.dy, p.axes[kLastAxis].out, V::kOut, p.dtype));
+      const int64_t threads = int64_t{split.threads_per_part()} * split.parts;
+      launch(context, "direct_weight_gradient", direct_weight_gradient_kernel<T, V>,
+             {ceil_div(threads, kThreads), kThreads}, p, g.dy, split, partial,
+             access_of(g.dy, p.axes[kLastAxis].out, V::kOut, p.dtype));
       partial.reduce(g.dweight, g.dbias, 1, context);
     });
   });

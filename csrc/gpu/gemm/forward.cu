@@ -1,9 +1,17 @@
-// y[pixel, filter] = bias[filter] + sum_k unfolded[pixel, k] * weight[filter, k]
+// Dense and grouped convolution as an implicit GEMM, forward:
+//
+//   y[pixel, filter] = bias[filter] + sum_k im2col[pixel, k] * weight[filter, k]
+//
+// Grid:    one block for each tile of 128 pixels by 16 to 256 filters of one group. Blocks that
+//          share pixels are adjacent, so `x` leaves memory once.
+// Block:   multiplies along k in steps of 128 bytes, then adds the bias and stores the tile.
+// Memory:  2 to 4 stages of both operands, which the output tile then reuses.
+// Why:     it runs on tensor cores without ever storing the im2col matrix.
 #include <algorithm>
 
 #include "core/general_formula.h"
 #include "gpu/device/grid_stride.cuh"
-#include "gpu/gemm/product.cuh"
+#include "gpu/gemm/plan.cuh"
 
 namespace causal_conv::gpu::gemm {
 namespace {
@@ -19,19 +27,19 @@ struct PackedFilters {
   int width, steps;
 };
 
-// A thread a chunk.
+// Each thread writes one chunk of the PackedFilters, and a filter's first thread also its bias.
 template <class T>
-__global__ void pack_kernel(CC_PARAM GeneralParams given, CC_PARAM Unfolded<T> x,
-                            CC_PARAM PackedFilters packed, int64_t count) {
+__global__ void pack_filters_kernel(CC_PARAM GeneralParams given, CC_PARAM Im2col<T> x,
+                                    CC_PARAM PackedFilters packed, int64_t count) {
   const GeneralParams& p = x.p;
   for_each_item(count, [&](int64_t item) {
     const int index = static_cast<int>(item), taps = static_cast<int>(p.taps());
-    const int line = index / (packed.steps * kLineChunks),
-              place = index % (packed.steps * kLineChunks);
+    const int packed_row = index / (packed.steps * kSwizzleChunks),
+              slot = index % (packed.steps * kSwizzleChunks);
     // Neighbouring threads read neighbouring weights.
-    const bool by_tap = p.weight.in_stride != 1 && place < x.chunks;
-    const int chunk = by_tap ? place % taps * x.tap_chunks.value() + place / taps : place;
-    const int tile = line / packed.width, row = line % packed.width;
+    const bool by_tap = p.weight.in_stride != 1 && slot < x.chunks;
+    const int chunk = by_tap ? slot % taps * x.tap_chunks.value() + slot / taps : slot;
+    const int tile = packed_row / packed.width, row = packed_row % packed.width;
     const auto [group, tile_of_group] = packed.tiles.divide(tile);
     const int out = tile_of_group * packed.width + row;
     const auto tap = x.tap(chunk);
@@ -46,30 +54,30 @@ __global__ void pack_kernel(CC_PARAM GeneralParams given, CC_PARAM Unfolded<T> x
       const bool exists = static_cast<unsigned>(first + c) < channels;
       return Pack<T, 1>::load_if(exists, source + c * p.weight.in_stride)[0];
     });
-    const int64_t panel = int64_t{tile} * packed.steps + chunk / kLineChunks;
-    pack.store(reinterpret_cast<T*>(packed.panels + panel * packed.width * kLineBytes +
-                                    swizzled(row, chunk % kLineChunks * kChunkBytes)));
-    if (place != 0) return;
+    const int64_t panel = int64_t{tile} * packed.steps + chunk / kSwizzleChunks;
+    pack.store(reinterpret_cast<T*>(packed.panels + panel * packed.width * kSwizzleBytes +
+                                    swizzled(row, chunk % kSwizzleChunks * kChunkBytes)));
+    if (slot != 0) return;
     const bool biased = p.bias && out < p.out_channels;
-    packed.bias[line] = biased ? load_any<Math, float>(p.bias, 0, filter, 0) : 0;
+    packed.bias[packed_row] = biased ? load_any<Math, float>(p.bias, 0, filter, 0) : 0;
   });
 }
 
-// The part of `y` that a block writes, by way of shared memory so that it leaves in whole lines.
+// The part of `y` that a block writes, by way of shared memory so that it leaves coalesced.
 template <class T, int kWidth>
 struct OutputTile {
-  const Unfolded<T>& x;
+  const Im2col<T>& x;
   T* first_channel;
   int first_pixel, channels;
 
   template <class Product>
-  CC_DEVICE void store_channels_last(const Product& product, bool packed) const {
+  CC_DEVICE void store_channels_last(const Product& product, bool vectorized) const {
     const Panel<T, kTileHeight> panel{Product::shared()};
     for_each_pair(product, [&](int row, int n, const Pack<T, 2>& pair) {
       pair.store(panel.at(row, Product::column(n, 0)));
     });
     __syncthreads();
-    // A warp takes 16 pixels, and a lane finds the place of each.
+    // A warp takes 16 pixels, and a lane finds the address of each.
     constexpr int kRowChunks = kWidth / kChunk<T>;
     const int top = threadIdx.x / kWarp * 16;
     const long long offset = x.offset_in(x.p.y, first_pixel + top + lane_index() % 16);
@@ -80,7 +88,7 @@ struct OutputTile {
       T* target = first_channel + shuffle(offset, i / kRowChunks) + column;
       if (first_pixel + row >= x.pixels || column >= channels) continue;
       const T* source = panel.at(row, column);
-      if (packed) {
+      if (vectorized) {
         Pack<T, kChunk<T>>::load(source).store(target);
       } else {
 #pragma unroll 1
@@ -90,7 +98,7 @@ struct OutputTile {
   }
 
   template <class Product>
-  CC_DEVICE void store_channels_first(const Product& product, bool packed) const {
+  CC_DEVICE void store_channels_first(const Product& product, bool vectorized) const {
     const Panel<T, kWidth> panel{Product::shared()};
     for_each_pair(product, [&](int row, int n, const Pack<T, 2>& pair) {
       // The swizzle repeats from fragment to fragment.
@@ -99,7 +107,7 @@ struct OutputTile {
       panel.at(Product::column(0, 1), row)[below] = pair[1];
     });
     __syncthreads();
-    packed ? store_planes<kChunk<T>>(panel) : store_planes<1>(panel);
+    vectorized ? store_planes<kChunk<T>>(panel) : store_planes<1>(panel);
   }
 
  private:
@@ -123,7 +131,7 @@ struct OutputTile {
     if (first_pixel + pixel >= x.pixels) return;
     T* target = first_channel + x.offset_in(x.p.y, first_pixel + pixel);
 #pragma unroll 4
-    for (int c = threadIdx.x / kPerPlane; c < channels; c += kGemmThreads / kPerPlane) {
+    for (int c = threadIdx.x / kPerPlane; c < channels; c += kThreads / kPerPlane) {
       Pack<T, kPixels>::load(panel.at(c, pixel)).store(target + c * x.p.y.channel_stride);
     }
   }
@@ -133,6 +141,7 @@ struct OutputTile {
 // the thread's sums that may have suffered, as a bit each.
 template <class Product>
 CC_DEVICE uint32_t find_nans(const Product& product) {
+  static_assert(Product::kDown * Product::kAcross * 4 <= 32, "a sum needs a bit of the mask");
   uint32_t found = 0;
 #pragma unroll
   for (int i = 0; i < Product::kDown * Product::kAcross * 4; ++i) {
@@ -142,26 +151,26 @@ CC_DEVICE uint32_t find_nans(const Product& product) {
   return found;
 }
 
+// Computes the `wanted` outputs again by the formula, each from its own group alone.
 template <class Product, class T>
-CC_DEVICE void redo_outputs(const GeneralParams& given, const Unfolded<T>& x, Corner corner,
+CC_DEVICE void redo_outputs(const GeneralParams& given, const Im2col<T>& x, TileOrigin origin,
                             uint32_t wanted) {
 #pragma unroll 1
   for (int i = 0; wanted != 0; ++i, wanted >>= 1) {
-    const int row = corner.row + Product::row(i / 4 / Product::kAcross, i % 4);
+    const int row = origin.row + Product::row(i / 4 / Product::kAcross, i % 4);
     const int column = Product::column(i / 4 % Product::kAcross, i % 4);
     if (wanted % 2 == 0 || row >= x.pixels || column >= x.p.out_channels) continue;
     const auto at = x.pixel(row);
-    const int filter = corner.group * x.p.out_channels + column;
+    const int filter = origin.group * x.p.out_channels + column;
     compute_output<Math, float>(given, at.sample, filter, at.d, at.h, at.w);
   }
 }
 
-// A block takes 128 pixels and `kWidth` filters of one group. The blocks that share pixels run
-// together, so `x` leaves memory once.
+// `given` is the call as it came, and `x.p` is the call with its groups merged.
 template <class T, int kWidth, class InputLoader>
-__global__ void CC_BOUNDS(kGemmThreads, (blocks_per_multiprocessor<T, InputLoader>(kWidth)))
-    forward_kernel(CC_PARAM GeneralParams given, CC_PARAM Unfolded<T> x,
-                   CC_PARAM PackedFilters filters, bool tensor_cores, bool packed_output) {
+__global__ void CC_BOUNDS(kThreads, (blocks_per_multiprocessor<T, InputLoader>(kWidth)))
+    gemm_forward_kernel(CC_PARAM GeneralParams given, CC_PARAM Im2col<T> x,
+                        CC_PARAM PackedFilters filters, bool tensor_cores, bool vectorized) {
   if constexpr (kWidth < kWidestTile || CC_WGMMA) {
     using Product = TileProduct<T, kWidth, InputLoader::kTransposed, false>;
     constexpr int kPanelBytes = Product::B::kBytes;
@@ -171,21 +180,23 @@ __global__ void CC_BOUNDS(kGemmThreads, (blocks_per_multiprocessor<T, InputLoade
     const int tile = group * filters.tiles.value() + tile_of_group;
     const int first_pixel = pixel_tile * kTileHeight, first_filter = tile_of_group * kWidth;
 
+    // ---- Multiply ----
     await_prior_kernels();
-    const Corner corner{group, first_pixel, 0};
-    InputLoader loader(x, corner);
+    const TileOrigin origin{group, first_pixel, 0};
+    InputLoader loader(x, origin);
     Product product{};
     const int own_byte = threadIdx.x * kChunkBytes;
     const char* panels = filters.panels + int64_t{tile} * filters.steps * kPanelBytes + own_byte;
     const auto copy_filters = [&](int step, char* b) {
 #pragma unroll
-      for (int byte = 0; byte < kPanelBytes; byte += kGemmThreads * kChunkBytes) {
+      for (int byte = 0; byte < kPanelBytes; byte += kThreads * kChunkBytes) {
         if (kWidth == 16 && own_byte >= kPanelBytes) break;
         copy_async(b + own_byte + byte, panels + int64_t{step} * kPanelBytes + byte);
       }
     };
     product.accumulate(filters.steps, tensor_cores, loader, copy_filters, [](const auto&) {});
 
+    // ---- Add the bias, and store ----
 #pragma unroll
     for (int n = 0; n < Product::kAcross; ++n) {
       const auto bias = Pack<float, 2>::load(filters.bias + tile * kWidth + Product::column(n, 0));
@@ -197,12 +208,14 @@ __global__ void CC_BOUNDS(kGemmThreads, (blocks_per_multiprocessor<T, InputLoade
     const OutputTile<T, kWidth> output{x,
                                        p.y.at<T>(0, group * p.out_channels + first_filter, 0, 0, 0),
                                        first_pixel, lesser(kWidth, p.out_channels - first_filter)};
-    p.y.channel_stride == 1 ? output.store_channels_last(product, packed_output)
-                            : output.store_channels_first(product, packed_output);
+    p.y.channel_stride == 1 ? output.store_channels_last(product, vectorized)
+                            : output.store_channels_first(product, vectorized);
+
+    // ---- Repair the NaNs that merged groups gave each other ----
     if constexpr (kWidth <= kWidestMerge) {
       if (given.groups == p.groups) return;
       __syncthreads();
-      redo_outputs<Product>(given, x, corner, find_nans(product));
+      redo_outputs<Product>(given, x, origin, find_nans(product));
     }
   }
 }
@@ -214,9 +227,10 @@ bool packs_planes(const GeneralParams& p, const Volume& volume, int count) {
          is_aligned(volume.data, kChunkBytes);
 }
 
-// Every width sums in the same order, so this choice may depend on the batch.
+// Halves the tile while at least half of the multiprocessors would have no block. Every width sums
+// in the same order, so this choice may depend on the batch.
 template <class T>
-int choose_width(const Unfolded<T>& x, const Context& context) {
+int choose_width(const Im2col<T>& x, const Context& context) {
   int width = tile_width_for<T>(x.p.out_channels, context);
   const int64_t rows = int64_t{ceil_div(x.pixels, kTileHeight)} * x.p.groups;
   while (width > 64 && 2 * rows * ceil_div(x.p.out_channels, width) <= multiprocessors(context)) {
@@ -226,42 +240,41 @@ int choose_width(const Unfolded<T>& x, const Context& context) {
 }
 
 template <class T>
-void forward(const GeneralParams& given, Context& context) {
+void launch_forward(const GeneralParams& given, Context& context) {
   const GeneralParams p = merge_groups(given, context);
-  const Unfolded<T> x(p);
-  const int steps = ceil_div(x.chunks, kLineChunks);
+  const Im2col<T> x{p};
+  const int steps = ceil_div(x.chunks, kSwizzleChunks);
   const bool planes = sizeof(T) == 2 && p.groups == given.groups && p.out_channels > 16 &&
                       std::ranges::all_of(p.axes, &Axis::is_identity) &&
                       packs_planes(p, p.x, kChunk<T>);
   const int width = planes ? kPlanesWidth : choose_width(x, context);
   const int tiles = ceil_div(p.out_channels, width);
-  const int64_t lines = int64_t{p.groups} * tiles * width, chunks = lines * steps * kLineChunks;
-  char* memory = context.scratch<char>(chunks * kChunkBytes + lines * sizeof(float));
+  const int64_t packed_rows = int64_t{p.groups} * tiles * width,
+                chunks = packed_rows * steps * kSwizzleChunks;
+  char* memory = context.scratch<char>(chunks * kChunkBytes + packed_rows * sizeof(float));
   const PackedFilters filters{
       memory,         reinterpret_cast<float*>(memory + chunks * kChunkBytes),
       Divisor(tiles), Divisor(p.groups),
       width,          steps};
-  launch(context, "pack_filters", pack_kernel<T>, grid_for_items(chunks), given, x, filters,
+  launch(context, "pack_filters", pack_filters_kernel<T>, grid_for_items(chunks), given, x, filters,
          chunks);
 
   const bool tensor_cores = uses_tensor_cores(p, context);
-  const bool packed_output = p.y.channel_stride == 1
-                                 ? p.out_channels % kChunk<T> == 0 &&
-                                       packs_along(p.y, p.y.channel_stride, kChunk<T>, p.dtype)
-                                 : packs_planes(p, p.y, kChunk<T>);
+  const bool vectorized =
+      p.y.channel_stride == 1 ? x.has_chunks(p.y, p.out_channels) : packs_planes(p, p.y, kChunk<T>);
   const int64_t blocks = int64_t{ceil_div(x.pixels, kTileHeight)} * p.groups * tiles;
   dispatch_tile_width<T>(width, [&](auto tile_width) {
     constexpr int kWidth = tile_width.value;
     const auto run = [&]<class L>(Tag<L>, const char* loader) {
       using Product = TileProduct<T, kWidth, L::kTransposed, false>;
       launch(context, Product::name("gemm", loader, tensor_cores, context).c_str(),
-             forward_kernel<T, kWidth, L>, {blocks, kGemmThreads, Product::shared_bytes(context)},
-             given, x, filters, tensor_cores, packed_output);
+             gemm_forward_kernel<T, kWidth, L>, {blocks, kThreads, Product::shared_bytes(context)},
+             given, x, filters, tensor_cores, vectorized);
     };
     if constexpr (sizeof(T) == 2 && kWidth == kPlanesWidth) {
       if (planes) return run(Tag<PlaneLoader<T>>{}, "planes");
     }
-    if (x.packs_channels()) return run(Tag<CopyLoader<T, false>>{}, "copy");
+    if (x.has_chunks(p.x, p.in_channels)) return run(Tag<CopyLoader<T, false>>{}, "copy");
     run(Tag<GatherLoader<T, false>>{}, "gather");
   });
 }
@@ -281,12 +294,12 @@ Refusal Gemm::refuse(const GeneralParams& p, const GeneralGrads& g) {
   const int64_t chunks = round_up(p.taps() * ceil_div(int64_t{p.in_channels}, 4), 32);
   const int64_t blocks = pixels / kTileHeight * p.groups * ceil_div(int64_t{p.out_channels}, 32);
   if (chunks > kMaxFilterChunks / filters) return "a weight this large";
-  const bool fits = pixels <= kMaxLength && blocks <= kMaxGridThreads / kGemmThreads;
+  const bool fits = pixels <= kMaxLength && blocks <= kMaxGridThreads / kThreads;
   return fits ? nullptr : "an output this large";
 }
 
 void Gemm::forward(const GeneralParams& p, Context& context) {
-  dispatch_element(p.dtype, [&]<class T>(Tag<T>) { gemm::forward<T>(p, context); });
+  dispatch_element(p.dtype, [&]<class T>(Tag<T>) { launch_forward<T>(p, context); });
 }
 
 }  // namespace causal_conv::gpu::gemm

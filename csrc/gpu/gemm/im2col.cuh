@@ -1,51 +1,19 @@
-// The operands of an implicit GEMM, and how they reach shared memory.
+// The im2col matrix of an implicit GEMM, and the loaders that bring its tiles to shared memory.
 //
-// A convolution multiplies the *unfolded* input, which has a row for each output pixel and a column
-// for each (tap, channel), by the filters. That matrix is never stored: blocks read their tiles of
-// it straight from `x`. Columns come in *chunks* of 16 bytes, each within one tap.
+// That matrix has a row for each output pixel, and a column for each (tap, channel). It is never
+// stored: blocks read their tiles of it straight from `x`. Each tap's channels are padded to whole
+// chunks of 16 bytes, so no chunk spans two taps.
 #pragma once
 
-#include "gpu/device/mma.cuh"
 #include "gpu/device/volume.cuh"
-#include "gpu/gemm/family.cuh"
+#include "gpu/gemm/panels.cuh"
 
 namespace causal_conv::gpu::gemm {
 
-inline constexpr int kGemmThreads = 256;
-inline constexpr int kTileHeight = 128;
-inline constexpr int kChunkBytes = 16, kLineBytes = 128, kLineChunks = kLineBytes / kChunkBytes;
-// A thread's share of one step's tile of the unfolded input.
-inline constexpr int kThreadChunks = kTileHeight * kLineChunks / kGemmThreads;
-
-template <class T>
-inline constexpr int kChunk = kChunkBytes / sizeof(T);
-// A product advances along its inner dimension by steps of one line.
-template <class T>
-inline constexpr int kLine = kLineBytes / sizeof(T);
-
-// Eight rows of a line each hold a column of chunks in eight different groups of banks. It is the
-// 128-byte swizzle that Hopper's tensor cores read.
-CC_INLINE unsigned swizzled(unsigned row, unsigned byte) {
-  return row * kLineBytes + (byte ^ row % kLineChunks * kChunkBytes);
-}
-
-// A matrix in shared memory, as slabs of `kRows` lines.
-template <class T, int kRows>
-struct Panel {
-  static constexpr int kSlabBytes = kRows * kLineBytes;
-
-  char* data;
-
-  CC_DEVICE T* at(unsigned row, unsigned column) const {
-    const unsigned byte = column * sizeof(T);
-    return reinterpret_cast<T*>(data + byte / kLineBytes * kSlabBytes +
-                                swizzled(row, byte % kLineBytes));
-  }
-};
-
-// Where a row or a column of the unfolded input starts. Their sum is an element of `x`.
+// What a row or a column of the matrix adds to an address in `x`, and to the position along each
+// axis. A row or column beyond the matrix lies at kNowhere, so that it reads as padding.
 struct Displacement {
-  static constexpr int kNowhere = -(1 << 30);
+  static constexpr int kNowhere = -kMaxLength;
 
   int64_t offset;
   int along[kAxes];
@@ -56,38 +24,24 @@ struct Column : Displacement {
 };
 
 template <class T>
-struct Unfolded {
+struct Im2col {
   GeneralParams p;
-  Divisor out_width, out_height, out_depth, filter_width, filter_height, tap_chunks;
-  int pixels, chunks;
-  int channel_stride, strides[kAxes];
+  Divisor out_width{p.axes[2].out}, out_height{p.axes[1].out}, out_depth{p.axes[0].out};
+  Divisor filter_width{p.axes[2].taps}, filter_height{p.axes[1].taps};
+  Divisor tap_chunks{ceil_div(p.in_channels, kChunk<T>)};
+  // The matrix has `pixels` rows of `chunks` chunks. `Gemm::refuse` ensures that all these fit.
+  int pixels = int(p.out_pixels() * p.batch), chunks = int(p.taps() * tap_chunks.value());
+  int channel_stride = int(p.x.channel_stride);
+  int strides[kAxes] = {int(p.x.strides[0]), int(p.x.strides[1]), int(p.x.strides[2])};
 
-  explicit Unfolded(const GeneralParams& p)
-      : p(p),
-        out_width(p.axes[2].out),
-        out_height(p.axes[1].out),
-        out_depth(p.axes[0].out),
-        filter_width(p.axes[2].taps),
-        filter_height(p.axes[1].taps),
-        tap_chunks(ceil_div(p.in_channels, kChunk<T>)),
-        pixels(static_cast<int>(p.out_pixels() * p.batch)),
-        chunks(static_cast<int>(p.taps() * tap_chunks.value())),
-        channel_stride(static_cast<int>(p.x.channel_stride)) {
-    for (int i = 0; i < kAxes; ++i) strides[i] = static_cast<int>(p.x.strides[i]);
+  // Whether each group's `channels` make aligned chunks, in `x` or in the output.
+  bool has_chunks(const Volume& v, int channels) const {
+    return channels % kChunk<T> == 0 && packs_along(v, v.channel_stride, kChunk<T>, p.dtype);
   }
-
-  bool packs_channels() const {
-    return p.in_channels % kChunk<T> == 0 &&
-           packs_along(p.x, p.x.channel_stride, kChunk<T>, p.dtype);
-  }
-
-  struct Pixel {
-    int sample, d, h, w;
-  };
 
   CC_DEVICE Pixel pixel(int index) const {
-    const auto [line, w] = out_width.divide(index);
-    const auto [plane, h] = out_height.divide(line);
+    const auto [rest, w] = out_width.divide(index);
+    const auto [plane, h] = out_height.divide(rest);
     const auto [sample, d] = out_depth.divide(plane);
     return {sample, d, h, w};
   }
@@ -98,7 +52,8 @@ struct Unfolded {
     return volume.offset(at.sample, 0, at.d, at.h, at.w);
   }
 
-  // Within a sample of `x`. Its strides fit in an int, which makes each term one instruction.
+  // An offset within a sample of `x`. Its strides fit in an int, which makes each term one
+  // instruction.
   CC_DEVICE int64_t offset(int channel, int d, int h, int w) const {
     return int64_t{channel} * channel_stride + int64_t{d} * strides[0] + int64_t{h} * strides[1] +
            int64_t{w} * strides[2];
@@ -117,10 +72,10 @@ struct Unfolded {
   };
 
   CC_DEVICE Tap tap(int chunk) const {
-    const auto [index, place] = tap_chunks.divide(chunk);
-    const auto [line, w] = filter_width.divide(index);
-    const auto [d, h] = filter_height.divide(line);
-    return {d, h, w, place * kChunk<T>};
+    const auto [index, within_tap] = tap_chunks.divide(chunk);
+    const auto [rest, w] = filter_width.divide(index);
+    const auto [d, h] = filter_height.divide(rest);
+    return {d, h, w, within_tap * kChunk<T>};
   }
 
   CC_DEVICE Column column(int group, int chunk) const {
@@ -144,16 +99,16 @@ struct Unfolded {
   }
 };
 
-// A block's first tile of the unfolded input. Forward moves on from there along the columns, and
+// A block's first tile of the im2col matrix. Forward moves on from there along the columns, and
 // the weight's gradient along the rows.
-struct Corner {
+struct TileOrigin {
   int group, row, chunk;
 };
 
 // A loader fills a panel with the tile of each step in turn. An asynchronous one does that in
 // `start`, some steps ahead. One that goes through registers fills those in `fetch`, a step ahead,
-// and empties them in `finish`. `kTransposed` says that a panel's lines run across the product's
-// inner dimension, not along it.
+// and empties them in `finish`. `kTransposed` says that a panel's rows run across the product's
+// inner dimension, not along it. With `kAlongRows`, steps move down the im2col matrix.
 struct Loader {
   static constexpr bool kHoldsTile = false;
 
@@ -162,17 +117,17 @@ struct Loader {
   CC_DEVICE void finish(char*) const {}
 };
 
-// Channels-last: a chunk is one asynchronous copy, and eight lanes copy a line.
+// For channels-last input. A chunk is one asynchronous copy, and eight lanes copy 128 bytes.
 template <class T, bool kAlongRows>
 class CopyLoader : public Loader {
-  static constexpr int kRows = kAlongRows ? kLine<T> : kTileHeight;
-  static constexpr int kRowStep = kGemmThreads / kLineChunks;
+  static constexpr int kRows = kAlongRows ? kTileDepth<T> : kTileHeight;
+  static constexpr int kRowStep = kThreads / kSwizzleChunks;
   static constexpr int kOwnRows = kRows / kRowStep, kOwnColumns = kThreadChunks / kOwnRows;
 
  public:
   static constexpr bool kTransposed = kAlongRows;
 
-  CC_DEVICE CopyLoader(const Unfolded<T>& x, Corner corner) : x_(x), corner_(corner) {
+  CC_DEVICE CopyLoader(const Im2col<T>& x, TileOrigin origin) : x_(x), tile_(origin) {
     kAlongRows ? seek_columns(0) : seek_rows(0);
   }
 
@@ -187,55 +142,59 @@ class CopyLoader : public Loader {
   }
 
  private:
-  static CC_DEVICE int own_row(int i) { return threadIdx.x / kLineChunks + i * kRowStep; }
-  static CC_DEVICE int own_chunk(int j) { return threadIdx.x % kLineChunks + j * kLineChunks; }
+  static CC_DEVICE int own_row(int i) { return threadIdx.x / kSwizzleChunks + i * kRowStep; }
+  static CC_DEVICE int own_chunk(int j) {
+    return threadIdx.x % kSwizzleChunks + j * kSwizzleChunks;
+  }
 
   CC_DEVICE void seek_rows(int step) {
 #pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) rows_[i] = x_.row(corner_.row + step * kRows + own_row(i));
+    for (int i = 0; i < kOwnRows; ++i) rows_[i] = x_.row(tile_.row + step * kRows + own_row(i));
   }
   CC_DEVICE void seek_columns(int step) {
 #pragma unroll
     for (int j = 0; j < kOwnColumns; ++j) {
-      columns_[j] = x_.column(corner_.group, corner_.chunk + step * kLineChunks + own_chunk(j));
+      columns_[j] = x_.column(tile_.group, tile_.chunk + step * kSwizzleChunks + own_chunk(j));
     }
   }
 
-  const Unfolded<T>& x_;
-  Corner corner_;
+  const Im2col<T>& x_;
+  TileOrigin tile_;
   Displacement rows_[kOwnRows];
   Column columns_[kOwnColumns];
 };
 
 [[maybe_unused]] static __device__ uint32_t zero_word = 0;
 
-// Any strides. Lanes take neighbouring pixels, so a contiguous `x` is read in whole sectors and
-// transposed for nothing. Instructions bound it: padding is read from a zero, not tested for.
+// For any strides. Lanes take neighbouring pixels, so a contiguous `x` is read in whole sectors,
+// and is transposed on its way through registers. This loader is bound by its instruction count, so
+// for padding it reads `zero_word` at stride 0 and tests nothing for each element.
 template <class T, bool kAlongRows>
 class GatherLoader : public Loader {
-  static constexpr int kRows = kAlongRows ? kLine<T> : kTileHeight;
+  static constexpr int kRows = kAlongRows ? kTileDepth<T> : kTileHeight;
 
  public:
   static constexpr bool kTransposed = kAlongRows, kHoldsTile = true;
 
-  CC_DEVICE GatherLoader(const Unfolded<T>& x, Corner corner) : x_(x), corner_(corner) {
+  CC_DEVICE GatherLoader(const Im2col<T>& x, TileOrigin origin) : x_(x), tile_(origin) {
     kAlongRows ? seek_column(0) : seek_row(0);
   }
 
   CC_DEVICE void fetch(int step) {
     kAlongRows ? seek_row(step) : seek_column(step);
-    Run run = run_from(column_);
+    TapChannels channels = channels_from(column_);
 #pragma unroll
     for (int i = 0; i < kThreadChunks; ++i) {
-      if (i > 0 && run.length <= 0) run = run_from(x_.column(corner_.group, own_chunk(step) + i));
+      if (i > 0 && channels.length <= 0)
+        channels = channels_from(x_.column(tile_.group, own_chunk(step) + i));
       const auto load = [&](int count) CC_INLINE_LAMBDA {
 #pragma unroll
         for (int c = 0; c < kChunk<T>; ++c) {
-          held_[i][c] = Pack<T, 1>::load_if(c < count, run.at(c)).words[0];
+          held_[i][c] = Pack<T, 1>::load_if(c < count, channels.at(c)).words[0];
         }
       };
-      run.length >= kChunk<T> ? load(kChunk<T>) : load(run.length);
-      run.first = run.at(kChunk<T>), run.length -= kChunk<T>;
+      channels.length >= kChunk<T> ? load(kChunk<T>) : load(channels.length);
+      channels.first = channels.at(kChunk<T>), channels.length -= kChunk<T>;
     }
   }
 
@@ -257,14 +216,14 @@ class GatherLoader : public Loader {
 
  private:
   // The channels that are left of one tap.
-  struct Run {
+  struct TapChannels {
     const void* first;
     int stride, length;
 
     CC_DEVICE const void* at(int c) const { return offset_by(first, stride, c * sizeof(T)); }
   };
 
-  CC_DEVICE Run run_from(const Column& column) const {
+  CC_DEVICE TapChannels channels_from(const Column& column) const {
     const bool inside = x_.holds(row_, column);
     return {inside ? x_.address(row_, column) : static_cast<const void*>(&zero_word),
             inside ? x_.channel_stride : 0, column.channels_left};
@@ -273,39 +232,39 @@ class GatherLoader : public Loader {
   static CC_DEVICE int own_row() { return threadIdx.x % kRows; }
   static CC_DEVICE int first_own_chunk() { return threadIdx.x / kRows * kThreadChunks; }
   CC_DEVICE int own_chunk(int step) const {
-    return corner_.chunk + (kAlongRows ? 0 : step * kLineChunks) + first_own_chunk();
+    return tile_.chunk + (kAlongRows ? 0 : step * kSwizzleChunks) + first_own_chunk();
   }
 
-  CC_DEVICE void seek_row(int step) { row_ = x_.row(corner_.row + step * kRows + own_row()); }
-  CC_DEVICE void seek_column(int step) { column_ = x_.column(corner_.group, own_chunk(step)); }
+  CC_DEVICE void seek_row(int step) { row_ = x_.row(tile_.row + step * kRows + own_row()); }
+  CC_DEVICE void seek_column(int step) { column_ = x_.column(tile_.group, own_chunk(step)); }
 
-  const Unfolded<T>& x_;
-  Corner corner_;
+  const Im2col<T>& x_;
+  TileOrigin tile_;
   Displacement row_;
   Column column_;
   uint32_t held_[kThreadChunks][kChunk<T>];
 };
 
-// A 1x1 filter on a contiguous `x`, which is then the unfolded input's transpose as it stands.
+// For a 1x1 filter on a contiguous `x`, which already is the transpose of the im2col matrix.
 template <class T>
 class PlaneLoader : public Loader {
-  static constexpr int kRowChunks = kTileHeight / kChunk<T>, kRowStep = kGemmThreads / kRowChunks;
+  static constexpr int kRowChunks = kTileHeight / kChunk<T>, kRowStep = kThreads / kRowChunks;
 
  public:
   static constexpr bool kTransposed = true;
 
-  CC_DEVICE PlaneLoader(const Unfolded<T>& x, Corner corner) : p_(x.p) {
-    const int pixel = corner.row + threadIdx.x % kRowChunks * kChunk<T>;
+  CC_DEVICE PlaneLoader(const Im2col<T>& x, TileOrigin origin) : p_(x.p) {
+    const int pixel = origin.row + threadIdx.x % kRowChunks * kChunk<T>;
     channels_ = pixel < x.pixels ? p_.in_channels : 0;
     origin_ =
-        p_.x.template at<T>(0, corner.group * p_.in_channels, 0, 0, 0) + x.offset_in(p_.x, pixel);
+        p_.x.template at<T>(0, origin.group * p_.in_channels, 0, 0, 0) + x.offset_in(p_.x, pixel);
   }
 
   CC_DEVICE void start(int step, char* to) const {
-    const Panel<T, kLine<T>> panel{to};
+    const Panel<T, kTileDepth<T>> panel{to};
 #pragma unroll
     for (int i = 0; i < kThreadChunks; ++i) {
-      const int row = threadIdx.x / kRowChunks + i * kRowStep, channel = step * kLine<T> + row;
+      const int row = threadIdx.x / kRowChunks + i * kRowStep, channel = step * kTileDepth<T> + row;
       copy_async(panel.at(row, threadIdx.x % kRowChunks * kChunk<T>),
                  origin_ + channel * p_.x.channel_stride, channel < channels_);
     }

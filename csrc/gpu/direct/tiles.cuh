@@ -1,6 +1,6 @@
-// What the direct kernels share. A thread owns a *strip*: 8 outputs of one row, for one channel or
-// a few. For each row of the filter it loads the inputs under the strip once, and slides the row's
-// taps over them in registers. Other rows' threads read the same inputs again from L1.
+// What the direct kernels share. A thread owns a tile: 8 adjacent outputs of one row, for one
+// channel or a few. For each row of the filter it loads the inputs under the tile once, and slides
+// the row's taps over them in registers. docs/internals/direct.md explains the design.
 #pragma once
 
 #include "gpu/device/volume.cuh"
@@ -8,43 +8,53 @@
 
 namespace causal_conv::gpu::direct {
 
-inline constexpr int kStrip = 8;
-inline constexpr int kDirectThreads = 128;
-inline constexpr int kQuad = 4;  // the elements of one access, along a row or across channels
+// A longer tile reloads less of the halo, but takes more registers. `Row::store` assumes two quads.
+inline constexpr int kTile = 8;
+inline constexpr int kQuad = 4;  // the elements of one vector access
+static_assert(kTile == 2 * kQuad);
 
-// Which accesses a kernel makes to a tensor.
-enum class Packing : uint8_t { kNone, kAlongRows, kAcrossChannels };
+// The blocks of a multiprocessor, which cap a thread's registers. Retune them with the `general`
+// benchmarks: take the most with which the compiler does not spill in the inner loop.
+inline constexpr int kThreads = 128;
+template <int kChannels>
+inline constexpr int kResidentBlocks = kChannels == 1 ? 8 : 4;
 
-inline Packing packing_of(const Volume& v, int length, int channels, DType dtype) {
+// The axis along which a kernel vectorizes its accesses to a tensor, if any.
+enum class Access : uint8_t { kScalar, kAlongRows, kAcrossChannels };
+
+// The best access that a tensor allows a thread with `channels` channels.
+inline Access access_of(const Volume& v, int length, int channels, DType dtype) {
   if (channels > 1 && packs_along(v, v.channel_stride, channels, dtype)) {
-    return Packing::kAcrossChannels;
+    return Access::kAcrossChannels;
   }
   const bool rows = length % kQuad == 0 && packs_along(v, v.strides[kLastAxis], kQuad, dtype);
-  return rows ? Packing::kAlongRows : Packing::kNone;
+  return rows ? Access::kAlongRows : Access::kScalar;
 }
 
 // What a kernel is compiled for: the filter's width and stride along the last axis, how `x` is
-// loaded, and the output channels of a thread. Several of those with one input are its multiples.
+// loaded, and the output channels of a thread. A thread that loads across channels has an input
+// channel for each output channel. Otherwise its output channels share one input channel, as they
+// do under a channel multiplier.
 //
-// A width of 1 stands for any filter at all, each of whose taps then counts as a row. There is
-// nothing to slide over, so a strip's outputs are spread out for neighbours to touch neighbours.
-template <int kWidth, int kStep, Packing kPacking, int kOutputs>
+// A width of 1 stands for a filter of any width, each of whose taps then counts as a filter row.
+// With nothing to slide over, the tiles of a row are interleaved, so that accesses coalesce.
+template <int kWidth, int kStep, Access kAccess, int kOutputs>
 struct Variant {
-  static constexpr bool kAny = kWidth == 1, kAlongRows = kPacking == Packing::kAlongRows;
-  static constexpr int kTaps = kWidth, kStride = kStep, kSpan = (kStrip - 1) * kStride + kTaps;
-  static constexpr int kIn = kPacking == Packing::kAcrossChannels ? kOutputs : 1, kOut = kOutputs;
+  static constexpr bool kAnyWidth = kWidth == 1, kAlongRows = kAccess == Access::kAlongRows;
+  static constexpr int kTaps = kWidth, kStride = kStep, kSpan = (kTile - 1) * kStride + kTaps;
+  static constexpr int kIn = kAccess == Access::kAcrossChannels ? kOutputs : 1, kOut = kOutputs;
+  // Vector loads along a row are aligned for this padding, give or take whole quads.
   static constexpr int kUsualPad = kTaps / 2;
-  static constexpr int kBlocks = kOut == 1 ? 8 : 4;  // of a multiprocessor
 
   // `y` is the output or its gradient.
   static bool serves(const GeneralParams& p, const Volume& y) {
     const Axis& a = p.axes[kLastAxis];
-    if (!kAny && (a.taps != kTaps || a.stride != kStride || a.dilation != 1)) return false;
+    if (!kAnyWidth && (a.taps != kTaps || a.stride != kStride || a.dilation != 1)) return false;
     if (kIn > 1 ? p.out_channels != 1 || p.groups % kIn : p.out_channels % kOut) return false;
-    const Packing input = packing_of(p.x, a.in, kIn, p.dtype);
-    const Packing output = packing_of(y, a.out, kOut, p.dtype);
-    if (kPacking == Packing::kNone) return kAny || p.out_channels == 1;
-    return input == kPacking && (kOut > kIn ? output != Packing::kNone : output == kPacking) &&
+    const Access input = access_of(p.x, a.in, kIn, p.dtype);
+    const Access output = access_of(y, a.out, kOut, p.dtype);
+    if (kAccess == Access::kScalar) return kAnyWidth || p.out_channels == 1;
+    return input == kAccess && (kOut > kIn ? output != Access::kScalar : output == kAccess) &&
            (!kAlongRows || (a.pad - kUsualPad) % kQuad == 0);
   }
 };
@@ -54,82 +64,80 @@ bool try_variants(const GeneralParams& p, const Volume& y, const F& f) {
   return ((Variants::serves(p, y) && (f(Variants{}), true)) || ...);
 }
 
-// Calls `f` with the first variant that serves. All of them add a filter's taps in the same order.
-template <int kFan, class F>
+// Calls `f` with the first variant that serves. All of them add a filter's taps in the same order,
+// so the choice changes no output. Under a channel multiplier, a thread takes `kMultiplied`
+// channels.
+template <int kMultiplied, class F>
 void dispatch_variant(const GeneralParams& p, const Volume& y, const F& f) {
-  using enum Packing;
-  const auto tuned = [&]<Packing kPacking, int kOut>(Variant<1, 1, kPacking, kOut>) {
-    return try_variants<Variant<3, 1, kPacking, kOut>, Variant<3, 2, kPacking, kOut>,
-                        Variant<5, 1, kPacking, kOut>, Variant<7, 1, kPacking, kOut>>(p, y, f);
+  using enum Access;
+  const auto tuned = [&]<Access kAccess, int kOut>(Variant<1, 1, kAccess, kOut>) {
+    return try_variants<Variant<3, 1, kAccess, kOut>, Variant<3, 2, kAccess, kOut>,
+                        Variant<5, 1, kAccess, kOut>, Variant<7, 1, kAccess, kOut>>(p, y, f);
   };
-  try_variants<Variant<3, 2, kAlongRows, kFan>, Variant<1, 1, kNone, kFan>>(p, y, f) ||
+  try_variants<Variant<3, 2, kAlongRows, kMultiplied>, Variant<1, 1, kScalar, kMultiplied>>(p, y,
+                                                                                            f) ||
       tuned(Variant<1, 1, kAcrossChannels, kQuad>{}) || tuned(Variant<1, 1, kAlongRows, 1>{}) ||
-      try_variants<Variant<1, 1, kAcrossChannels, kQuad>, Variant<5, 1, kNone, 1>,
-                   Variant<7, 1, kNone, 1>, Variant<1, 1, kNone, 1>>(p, y, f);
+      try_variants<Variant<1, 1, kAcrossChannels, kQuad>, Variant<5, 1, kScalar, 1>,
+                   Variant<7, 1, kScalar, 1>, Variant<1, 1, kScalar, 1>>(p, y, f);
 }
 
-// How a tensor's rows are cut into strips, and in which order threads take them.
-struct Strips {
+// How a tensor's rows are cut into tiles, and in which order threads take them.
+struct Tiling {
   Divisor per_row, height, depth;
   int count;  // of one channel
   bool channels_last;
 
-  struct Site {
-    int sample, d, h, strip;
-  };
-
   // `size` is &Axis::in or &Axis::out.
   static int64_t count_of(const GeneralParams& p, int Axis::* size) {
     return int64_t{p.batch} * (p.axes[0].*size) * (p.axes[1].*size) *
-           ceil_div(p.axes[2].*size, kStrip);
+           ceil_div(p.axes[2].*size, kTile);
   }
 
-  Strips(const GeneralParams& p, int Axis::* size, const Volume& volume)
-      : per_row(ceil_div(p.axes[2].*size, kStrip)),
+  Tiling(const GeneralParams& p, int Axis::* size, const Volume& volume)
+      : per_row(ceil_div(p.axes[2].*size, kTile)),
         height(p.axes[1].*size),
         depth(p.axes[0].*size),
         count(static_cast<int>(count_of(p, size))),
         channels_last(volume.channel_stride == 1) {}
 
-  // Where channels fill the warp, consecutive strips go down the image, and so share inputs.
-  CC_DEVICE Site site(int index) const {
-    const auto [line, inner] = (channels_last ? height : per_row).divide(index);
-    const auto [plane, outer] = (channels_last ? per_row : height).divide(line);
+  // In the result, `w` counts tiles. In channels-last a warp spans channels, and consecutive tiles
+  // go down the image so that they share inputs.
+  CC_DEVICE Pixel locate(int index) const {
+    const auto [rest, inner] = (channels_last ? height : per_row).divide(index);
+    const auto [plane, outer] = (channels_last ? per_row : height).divide(rest);
     const auto [sample, d] = depth.divide(plane);
     return {sample, d, channels_last ? inner : outer, channels_last ? outer : inner};
   }
 
-  // The first of a strip's positions, and the distance between them.
+  // A tile's positions are `first`, `first + spacing` and so on.
   template <class V>
-  CC_DEVICE int first(const Site& site) const {
-    return V::kAny ? site.strip : site.strip * kStrip;
+  CC_DEVICE int first(const Pixel& at) const {
+    return V::kAnyWidth ? at.w : at.w * kTile;
   }
   template <class V>
   CC_DEVICE int spacing() const {
-    return V::kAny ? per_row.value() : 1;
+    return V::kAnyWidth ? per_row.value() : 1;
   }
 };
 
-// A thread for each strip of each pack of channels.
-struct StripGrid {
-  Strips strips;
+// A thread for each tile of each pack of channels.
+struct TileGrid {
+  Tiling tiling;
   Divisor inner;
   int packs;
 
   struct Item {
-    int pack, strip;
+    int pack, tile;
   };
 
-  StripGrid(const Strips& strips, int packs)
-      : strips(strips), inner(strips.channels_last ? packs : strips.count), packs(packs) {}
+  TileGrid(const Tiling& tiling, int packs)
+      : tiling(tiling), inner(tiling.channels_last ? packs : tiling.count), packs(packs) {}
 
-  Grid grid() const {
-    return {ceil_div(int64_t{strips.count} * packs, kDirectThreads), kDirectThreads};
-  }
-  CC_DEVICE bool holds(int thread) const { return thread < strips.count * packs; }
+  Grid grid() const { return {ceil_div(int64_t{tiling.count} * packs, kThreads), kThreads}; }
+  CC_DEVICE bool holds(int thread) const { return thread < tiling.count * packs; }
   CC_DEVICE Item item(int thread) const {
     const auto [slow, fast] = inner.divide(thread);
-    return {strips.channels_last ? fast : slow, strips.channels_last ? slow : fast};
+    return {tiling.channels_last ? fast : slow, tiling.channels_last ? slow : fast};
   }
 };
 
@@ -151,7 +159,7 @@ struct Row {
     return static_cast<unsigned>(position) < static_cast<unsigned>(length);
   }
 
-  // A pack of channels at each of `kCount` positions.
+  // Loads a pack of channels at each of `kCount` positions.
   template <int kChannels, int kCount>
   CC_DEVICE void load_across(Floats<kChannels> (&values)[kCount], int first, int spacing) const {
     using Channels = Pack<T, kChannels>;
@@ -165,9 +173,9 @@ struct Row {
     for (int i = 0; i < kCount; ++i) values[i] = packs[i].widen();
   }
 
-  // The same where the channels of a pack may lie anywhere.
+  // Loads the same values one by one, for channels that are not adjacent or not aligned.
   template <int kChannels, int kCount>
-  CC_DEVICE void load_apart(Floats<kChannels> (&values)[kCount], int first, int spacing) const {
+  CC_DEVICE void load_scalars(Floats<kChannels> (&values)[kCount], int first, int spacing) const {
     Row row = *this;
 #pragma unroll
     for (int c = 0; c < kChannels; ++c, row.data += channel_stride) {
@@ -178,7 +186,8 @@ struct Row {
     }
   }
 
-  // Adjacent positions from `first` on, which lies `kLead` before the start of a pack.
+  // Loads adjacent positions in quads, from `first` on, which lies `kLead` before the start of a
+  // pack.
   template <int kLead, int kChannels, int kCount>
   CC_DEVICE void load_along(Floats<kChannels> (&values)[kCount], int first) const {
     constexpr int kSkipped = round_up(kLead, kQuad) - kLead;
@@ -197,24 +206,24 @@ struct Row {
   }
 
   template <int kChannels>
-  CC_DEVICE void store(const Floats<kChannels> (&values)[kStrip], int first, int spacing,
-                       Packing packing) const {
-    if (packing == Packing::kAlongRows) {
+  CC_DEVICE void store(const Floats<kChannels> (&values)[kTile], int first, int spacing,
+                       Access access) const {
+    if (access == Access::kAlongRows) {
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
-        Floats<kStrip> strip;
+        Floats<kTile> tile;
 #pragma unroll
-        for (int i = 0; i < kStrip; ++i) strip[i] = values[i][c];
-        store_along(data + c * channel_stride + first, strip, holds(first + kQuad));
+        for (int i = 0; i < kTile; ++i) tile[i] = values[i][c];
+        store_along(data + c * channel_stride + first, tile, holds(first + kQuad));
       }
       return;
     }
     T* address = data + int64_t{first} * stride;
 #pragma unroll
-    for (int i = 0; i < kStrip; ++i, address += int64_t{spacing} * stride) {
+    for (int i = 0; i < kTile; ++i, address += int64_t{spacing} * stride) {
       if (!holds(first + i * spacing)) break;
       const auto pack = Pack<T, kChannels>::narrow(values[i]);
-      if (packing == Packing::kAcrossChannels) {
+      if (access == Access::kAcrossChannels) {
         pack.store(address);
       } else {
 #pragma unroll
@@ -224,24 +233,24 @@ struct Row {
   }
 
  private:
-  // In one access where it can be, so that a warp writes whole sectors.
-  static CC_DEVICE void store_along(T* address, const Floats<kStrip>& s, bool whole) {
+  // Stores a tile in one access where possible, so that a warp writes whole sectors.
+  static CC_DEVICE void store_along(T* address, const Floats<kTile>& s, bool whole) {
     if (sizeof(T) == 2 && whole && reinterpret_cast<uintptr_t>(address) % 16 == 0) {
-      return Pack<T, kStrip>::narrow(s).store(address);
+      return Pack<T, kTile>::narrow(s).store(address);
     }
     Pack<T, kQuad>::narrow({{s[0], s[1], s[2], s[3]}}).store(address);
     if (whole) Pack<T, kQuad>::narrow({{s[4], s[5], s[6], s[7]}}).store(address + kQuad);
   }
 };
 
-// Loads the inputs under the strip that starts at output `first`, for one row of the filter. Only
+// Loads the inputs under the tile that starts at output `first`, for one row of the filter. Only
 // in a filter of any width can that row's `tap` be other than 0.
 template <class V, class T>
 CC_DEVICE void load_window(Floats<V::kIn> (&window)[V::kSpan], const Row<T>& x, const Axis& width,
                            int first, int spacing, int tap) {
   if constexpr (V::kAlongRows) {
     x.template load_along<V::kUsualPad>(window, width.source(first, 0));
-  } else if constexpr (V::kAny) {
+  } else if constexpr (V::kAnyWidth) {
     x.load_across(window, width.source(first, tap), spacing * width.stride);
   } else {
     x.load_across(window, width.source(first, 0), 1);
@@ -250,16 +259,16 @@ CC_DEVICE void load_window(Floats<V::kIn> (&window)[V::kSpan], const Row<T>& x, 
 
 // How a variant moves its outputs, or their gradients, given what their tensor allows.
 template <class V>
-CC_DEVICE Packing output_packing(Packing allowed) {
-  if (V::kIn > 1 || (V::kOut > 1 && allowed == Packing::kAcrossChannels)) {
-    return Packing::kAcrossChannels;
+CC_DEVICE Access output_access(Access allowed) {
+  if (V::kIn > 1 || (V::kOut > 1 && allowed == Access::kAcrossChannels)) {
+    return Access::kAcrossChannels;
   }
-  return V::kAlongRows ? Packing::kAlongRows : Packing::kNone;
+  return V::kAlongRows ? Access::kAlongRows : Access::kScalar;
 }
 
-// Each of `kOut` channels' own input, or the one that they share.
+// Gives each output channel its input: its own, or the one that they all share.
 template <int kOut, int kIn>
-CC_DEVICE Floats<kOut> spread(const Floats<kIn>& input) {
+CC_DEVICE Floats<kOut> broadcast(const Floats<kIn>& input) {
   if constexpr (kIn == kOut) {
     return input;
   } else {
@@ -267,8 +276,9 @@ CC_DEVICE Floats<kOut> spread(const Floats<kIn>& input) {
   }
 }
 
-// The weights in fp32, as (filter row, quad, pack of channels, 4). A thread's quads hold its
-// (tap, channel) values of a row, so that it loads few and its neighbours load the next ones.
+// The weights repacked in fp32, as (filter row, quad, pack of channels, 4). Row 0 holds the bias.
+// A thread's (tap, channel) values of one filter row fill a few quads, and a warp's loads of each
+// quad are contiguous.
 struct FilterRows {
   float* data;
   int packs;

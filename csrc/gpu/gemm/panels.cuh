@@ -1,0 +1,90 @@
+// How the operands of a matrix product lie in shared memory. Nothing here knows of convolution.
+#pragma once
+
+#include "gpu/device/mma.cuh"
+
+namespace causal_conv::gpu::gemm {
+
+// A block is two warpgroups, and each takes 64 rows of the tile, as wgmma prescribes.
+inline constexpr int kThreads = 256, kTileHeight = 128;
+static_assert(kTileHeight == kThreads / (4 * kWarp) * 64);
+// Data moves in chunks. The swizzle permutes the 8 chunks of a row, and repeats after an atom.
+inline constexpr int kChunkBytes = 16, kSwizzleBytes = 128,
+                     kSwizzleChunks = kSwizzleBytes / kChunkBytes;
+inline constexpr int kAtomBytes = kSwizzleChunks * kSwizzleBytes;
+// The chunks of the first operand that a thread loads in one step.
+inline constexpr int kThreadChunks = kTileHeight * kSwizzleChunks / kThreads;
+
+// The elements of a chunk.
+template <class T>
+inline constexpr int kChunk = kChunkBytes / sizeof(T);
+// A product advances along its inner dimension by steps of this many elements.
+template <class T>
+inline constexpr int kTileDepth = kSwizzleBytes / sizeof(T);
+
+// The 128-byte swizzle that Hopper's tensor cores read. It puts the same chunk of eight consecutive
+// rows in eight different groups of banks, so that reading down a column has no bank conflict.
+CC_INLINE unsigned swizzled(unsigned row, unsigned byte) {
+  return row * kSwizzleBytes + (byte ^ row % kSwizzleChunks * kChunkBytes);
+}
+
+// A swizzled matrix of `kRows` rows. Each 128 bytes of its width make a slab, stored as a whole.
+template <class T, int kRows>
+struct Panel {
+  static constexpr int kSlabBytes = kRows * kSwizzleBytes;
+
+  char* data;
+
+  CC_DEVICE T* at(unsigned row, unsigned column) const {
+    const unsigned byte = column * sizeof(T);
+    return reinterpret_cast<T*>(data + byte / kSwizzleBytes * kSlabBytes +
+                                swizzled(row, byte % kSwizzleBytes));
+  }
+};
+
+// One step of an operand: `kExtent` rows or columns of the product, by kTileDepth<T> of depth.
+// A transposed operand is MN-major: its panel has a row for each value of depth.
+template <class T, int kExtent, bool kTransposed>
+struct Operand {
+  using Storage = Panel<T, kTransposed ? kTileDepth<T> : kExtent>;
+  static constexpr int kBytes =
+      (kTransposed ? round_up(kExtent, kTileDepth<T>) : kExtent) * kSwizzleBytes;
+
+  Storage panel;
+
+  CC_DEVICE const T* at(int i, int k) const {
+    return kTransposed ? panel.at(k, i) : panel.at(i, k);
+  }
+
+  // Rows `i` to `i + 15` by two chunks of depth from `k` on, as four 8-row matrices in the order of
+  // a FragmentA.
+  CC_DEVICE Matrices<4> fragment(int i, int k) const {
+    const int lane = lane_index(), down = lane / 8 % 2 * 8, deeper = lane / 16 * kChunk<T>;
+    if constexpr (!kTransposed) {
+      return load_matrices<4>(at(i + down + lane % 8, k + deeper));
+    } else if constexpr (sizeof(T) == 2) {
+      return load_matrices<4, true>(at(i + down, k + deeper + lane % 8));
+    } else {
+      Matrices<4> m;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        m.words[j] = load_vector<uint32_t>(at(i + j % 2 * 8 + lane / 4, k + j / 2 * 4 + lane % 4));
+      }
+      return m;
+    }
+  }
+
+  // Four values of depth from `k` on.
+  CC_DEVICE Floats<4> quad(int i, int k) const {
+    if constexpr (kTransposed) {
+      Floats<4> values;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) values[j] = Math::widen(*at(i, k + j));
+      return values;
+    } else {
+      return Pack<T, 4>::load(at(i, k)).widen();
+    }
+  }
+};
+
+}  // namespace causal_conv::gpu::gemm
