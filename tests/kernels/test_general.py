@@ -4,10 +4,18 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import EMULATED, TUNED_DTYPES, assert_same_bits, kernels_run, with_gradients
+from support import (
+    EMULATED,
+    TUNED_DTYPES,
+    assert_same_bits,
+    has_tensor_cores,
+    kernels_run,
+    with_gradients,
+)
 from support.conv_calls import Conv, tf32
 
 import causal_conv
+from causal_conv._extension import _C
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -27,10 +35,16 @@ def test_direct(gpu_kernels, dtype, layout, multiplier, width, stride):
     assert ("direct_input_gradient" in kernels) == ((width, stride) == (3, 2))
 
 
-def products(kernels):
-    """(tile width, loader) of each matrix product."""
-    parts = [name.split("_") for name in kernels if name.startswith("gemm")]
-    return [(int(part[-2]), part[-1]) for part in parts]
+def has_wgmma():
+    built = any(name.startswith("9.0") for name in _C.architectures.split())
+    return _C.backend == "cuda" and built and torch.cuda.get_device_capability() == (9, 0)
+
+
+def units(dtype, allow_tf32=False):
+    """What a matrix product must run on. It follows from the device and the build alone."""
+    if dtype == torch.float32:
+        return "tf32" if allow_tf32 and has_tensor_cores() else "fma"
+    return "wgmma" if has_wgmma() else "mma" if has_tensor_cores() else "fma"
 
 
 @pytest.mark.parametrize(
@@ -45,8 +59,16 @@ def test_gemm(gpu_kernels, dtype, allow_tf32, layout, loader, filters, width):
     batch = 2 if EMULATED else 200  # enough tiles that the launcher keeps them wide
     call = Conv((batch, 8, 6, 12), filters, (5, 5 if filters == 16 else 1), padding="same")
     kernels = replace(call, dtype=dtype, layout=layout, tf32=allow_tf32).check(gpu_kernels)
-    assert products(kernels)[:2] == [(width, loader)] * 2
-    assert allow_tf32 or not any("tf32" in name for name in kernels)
+    on = units(dtype, allow_tf32)
+    assert kernels == [
+        "pack_filters",
+        f"gemm_{on}_{width}_{loader}",
+        *(["gradient_rows"] if layout == "contiguous" else []),
+        f"gemm_weight_gradient_{on}_{width}_{loader}",
+        "reduce_weight_gradient",
+        "pack_filters",
+        f"gemm_{on}_16_copy",
+    ]
 
 
 @pytest.mark.parametrize("dtype", TUNED_DTYPES[:2], ids=str)
@@ -54,19 +76,23 @@ def test_gemm(gpu_kernels, dtype, allow_tf32, layout, loader, filters, width):
 def test_pointwise_reads_planes_as_they_are(gpu_kernels, dtype, filters):
     batch = 3 if EMULATED else 300
     kernels = Conv((batch, 70, 6, 8), filters, (1, 1), dtype=dtype).check(gpu_kernels)
-    assert products(kernels)[0] == (128, "planes")
+    assert kernels[1] == f"gemm_{units(dtype)}_128_planes"
 
 
 @pytest.mark.not_emulated
 @pytest.mark.parametrize("dtype", TUNED_DTYPES[:2], ids=str)
-@both_layouts
-@pytest.mark.parametrize(("channels", "taps"), [(72, (3, 3)), (584, (1, 1))])
-def test_the_widest_tile(gpu, dtype, layout, channels, taps):
+@pytest.mark.parametrize(
+    ("channels", "taps", "layout", "with_wgmma", "without"),
+    [
+        (72, (3, 3), "contiguous", "gemm_wgmma_256_gather", "128_gather"),
+        (72, (3, 3), "channels_last", "gemm_wgmma_256_copy", "128_copy"),
+        (584, (1, 1), "contiguous", "gemm_wgmma_128_planes", "128_planes"),
+        (584, (1, 1), "channels_last", "gemm_wgmma_256_copy", "128_copy"),
+    ],
+)
+def test_the_widest_tile(gpu, dtype, channels, taps, layout, with_wgmma, without):
     call = Conv((40, channels, 14, 12), 488, taps, padding="same", dtype=dtype, layout=layout)
-    kernels = call.check(gpu)
-    assert products(kernels)[0][0] == (
-        256 if "wgmma" in kernels[1] and "planes" not in kernels[1] else 128
-    )
+    assert call.check(gpu)[1] == (with_wgmma if has_wgmma() else f"gemm_{units(dtype)}_{without}")
 
 
 @both_layouts
@@ -241,7 +267,8 @@ def test_tf32_follows_torchs_switch(gpu_kernels):
         assert causal_conv.conv2d(x, weight).unique().item() == 8 + 2**-12
     with tf32(True), kernels_run() as kernels:
         y = causal_conv.conv2d(x, weight)
-    assert y.unique().item() == (8 if "tf32" in kernels[-1] else 8 + 2**-12)
+    assert kernels[-1] == f"gemm_{units(torch.float32, allow_tf32=True)}_16_gather"
+    assert y.unique().item() == (8 if has_tensor_cores() else 8 + 2**-12)
 
 
 @pytest.mark.not_emulated
