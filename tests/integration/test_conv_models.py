@@ -1,6 +1,7 @@
 """Pretrained front ends give the same outputs after `patch(model, dense=True)`."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,24 +13,33 @@ import causal_conv
 pytestmark = pytest.mark.not_emulated
 
 
+def download(repository, *files):
+    """The folder that holds the files. Only a failure to fetch them skips a test."""
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        return Path(hub.snapshot_download(repository, allow_patterns=list(files)))
+    except OSError as error:
+        pytest.skip(f"could not download {repository}: {error}")
+
+
 def whisper_encoder():
     transformers = pytest.importorskip("transformers")
-    encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    folder = download("openai/whisper-tiny", "config.json", "model.safetensors")
+    encoder = transformers.WhisperModel.from_pretrained(folder).encoder
     return encoder, torch.randn(2, 80, 3000) / 2, 2
 
 
 def resnet():
-    model = pytest.importorskip("timm").create_model("resnet18.a1_in1k", pretrained=True)
+    timm = pytest.importorskip("timm")
+    weights = download("timm/resnet18.a1_in1k", "model.safetensors") / "model.safetensors"
+    model = timm.create_model("resnet18.a1_in1k", checkpoint_path=weights)
     return model, torch.randn(4, 3, 224, 224), 20
 
 
 @pytest.fixture(scope="module", params=[whisper_encoder, resnet])
 def pretrained(request, gpu):
     """(model, input, its count of convolutions)"""
-    try:
-        model, x, count = request.param()
-    except (OSError, RuntimeError) as error:
-        pytest.skip(f"could not download the model: {error}")
+    model, x, count = request.param()
     return model.eval().to(gpu), x.to(gpu), count
 
 
