@@ -1,12 +1,24 @@
 """Causal convolutions for PyTorch, at the memory's limit."""
 
-from . import distributed, nn, reference
-from ._causal import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn, gated_conv1d_update
-from ._conv import conv1d, conv2d, conv3d, pinned_conv
+import sys
+
+from . import _causal, _general, _light, distributed, nn, reference
+from ._causal.functions import (
+    causal_conv1d_fn,
+    causal_conv1d_update,
+    gated_conv1d_fn,
+    gated_conv1d_update,
+)
 from ._explain import Explanation, explain
-from ._light import dynamicconv1d, lightconv1d
+from ._general.functions import conv1d, conv2d, conv3d, pinned_conv
+from ._light.functions import dynamicconv1d, lightconv1d
 from ._patch import patch
 from .reference._causal import causal_conv1d_ref, causal_conv1d_update_ref
+
+# A pickled model names a function by the module that held it then, so the former paths still work.
+sys.modules[f"{__name__}._conv"] = _general.functions
+for _family in (_causal, _light):
+    vars(_family)["__getattr__"] = _family.functions.__getattribute__
 
 __version__ = "0.1.0"
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 import causal_conv
 
-from . import _extension, reference
-from ._extension import _C
+from . import reference
+from ._runtime.extension import _C, HAS_GPU_KERNELS
 
 WIDTH = 4
 Call = Callable[[], tuple[Tensor, ...]]
@@ -81,7 +81,7 @@ def describe(device: torch.device) -> None:
         gpu = torch.cuda.get_device_properties(device)
         architecture = gpu.gcnArchName if torch.version.hip else f"{gpu.major}.{gpu.minor}"
         print(f"device: {gpu.name}, architecture {architecture}")
-        if not _extension.HAS_GPU_KERNELS:
+        if not HAS_GPU_KERNELS:
             print("        This build has no GPU kernels, so the reference is what is timed.")
     else:
         print(f"device: {device}, {torch.get_num_threads()} threads")

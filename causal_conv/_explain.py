@@ -8,10 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._causal import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn, gated_conv1d_update
-from ._conv import autocast, conv1d, conv2d, conv3d, runs_our_kernels
-from ._extension import has_kernels, trace_kernels
-from ._light import dynamicconv1d, lightconv1d
+from ._causal.functions import (
+    causal_conv1d_fn,
+    causal_conv1d_update,
+    gated_conv1d_fn,
+    gated_conv1d_update,
+)
+from ._general.functions import autocast, conv1d, conv2d, conv3d, runs_our_kernels
+from ._light.functions import dynamicconv1d, lightconv1d
+from ._runtime.extension import has_kernels, trace_kernels
 
 Arguments = Mapping[str, Any]
 

@@ -7,8 +7,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._arguments import activation_code, check_causal
-from ._causal import causal_conv1d_fn
+from ._causal.arguments import ForwardArguments, check_forward
+from ._causal.functions import causal_conv1d_fn
+from ._runtime.checks import activation_code
 
 __all__ = ["context_parallel_conv1d"]
 
@@ -35,7 +36,8 @@ def context_parallel_conv1d(
         seq_idx: (batch, seqlen) ids of the same stretch, numbered alike on all ranks.
     """
     activation_code(activation)
-    _, _, history = check_causal(x, weight, bias, dilation, False, seq_idx=seq_idx)
+    a = ForwardArguments(x, weight, bias, seq_idx=seq_idx, dilation=dilation)
+    _, _, history = check_forward(a)
     if dist.get_rank(group) < 0:
         raise RuntimeError("causal_conv: group must include this rank, got one that does not")
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._autograd import needs_gradient
-from .._causal import gated_conv1d_fn, gated_conv1d_update
+from .._causal.functions import gated_conv1d_fn, gated_conv1d_update
+from .._runtime.autograd import needs_gradient
 
 _LAYERS = (
     "transformers.models.lfm2.modeling_lfm2.Lfm2ShortConv",

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import MAX_WIDTH, activation_code, refuse
-from .._causal import causal_conv1d_fn, causal_conv1d_update
+from .._causal.functions import causal_conv1d_fn, causal_conv1d_update
+from .._runtime.checks import MAX_WIDTH, activation_code, refuse
 
 
 class CausalConv1d(torch.nn.Module):

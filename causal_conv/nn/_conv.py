@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._conv import pinned_conv
+from .._general.functions import pinned_conv
 
 
 class Conv1d(torch.nn.Conv1d):

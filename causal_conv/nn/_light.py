@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._arguments import MAX_WIDTH, refuse
-from .._light import dynamic, light
+from .._light.arguments import HeadArguments
+from .._light.ops import dynamic, light
+from .._runtime.checks import MAX_WIDTH, refuse
 
 IncrementalState = dict[str, Any]
 
@@ -78,7 +79,7 @@ class _HeadConv(nn.Module):
 
     def _convolve(
         self,
-        function: Callable[..., Tensor],
+        function: Callable[[HeadArguments], Tensor],
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -87,7 +88,7 @@ class _HeadConv(nn.Module):
     ) -> Tensor:
         inputs = x if buffer is None else torch.cat([buffer, x])
         past = inputs.shape[0] - x.shape[0]
-        y = function(inputs.permute(1, 2, 0), weight, bias, self.padding_l, past)
+        y = function(HeadArguments(inputs.permute(1, 2, 0), weight, bias, self.padding_l, past))
         if incremental_state is not None:
             kept = inputs[max(inputs.shape[0] - self.padding_l, 0) :]
             # A view would follow the caller's later writes to x, or keep a long chunk alive.

@@ -1,20 +1,22 @@
 """The causal and gated functions in plain PyTorch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._arguments import (
-    ACTIVATIONS,
-    activation_code,
+from .._causal.arguments import (
+    ForwardArguments,
+    StateShape,
+    UpdateArguments,
     check_forward,
     check_update,
-    refuse,
+    is_tracked,
     split_legacy_activation,
 )
-from .._autograd import needs_gradient
+from .._runtime.checks import ACTIVATIONS, activation_code, refuse
 from ._slots import Slots, can_read_values
 from ._timeline import Timeline, live_tokens
 
@@ -36,9 +38,11 @@ def causal_conv1d_fn(
 ) -> Any:
     """The twin of `causal_conv.causal_conv1d_fn`."""
     seq_idx, activation = split_legacy_activation(seq_idx, activation)
-    tensors = (x, weight, bias, initial_states, residual)
-    options = (seq_idx, cu_seqlens, dilation, activation_code(activation), False)
-    return convolve(tensors, options, return_final_states, final_states_out, out)
+    code = activation_code(activation)
+    a = ForwardArguments(
+        x, weight, bias, initial_states, residual, seq_idx, cu_seqlens, dilation, code
+    )
+    return convolve(a, return_final_states, final_states_out, out)
 
 
 def gated_conv1d_fn(
@@ -55,9 +59,10 @@ def gated_conv1d_fn(
     out: Tensor | None = None,
 ) -> Any:
     """The twin of `causal_conv.gated_conv1d_fn`."""
-    tensors = (bcx, weight, bias, initial_states, None)
-    options = (seq_idx, cu_seqlens, dilation, 0, True)
-    return convolve(tensors, options, return_final_states, final_states_out, out)
+    a = ForwardArguments(
+        bcx, weight, bias, initial_states, None, seq_idx, cu_seqlens, dilation, 0, True
+    )
+    return convolve(a, return_final_states, final_states_out, out)
 
 
 def causal_conv1d_update(
@@ -79,11 +84,11 @@ def causal_conv1d_update(
 ) -> Tensor:
     """The twin of `causal_conv.causal_conv1d_update`."""
     code = activation_code(activation)
-    return update(
-        (x, conv_state, weight, bias, code, cache_seqlens, conv_state_indices, False),
-        (cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual),
-        out,
-    )
+    a = UpdateArguments(
+        x, conv_state, weight, bias, code, cache_seqlens, conv_state_indices, False,
+        cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual,
+    )  # fmt: skip
+    return update(a, out)
 
 
 def gated_conv1d_update(
@@ -102,11 +107,11 @@ def gated_conv1d_update(
     out: Tensor | None = None,
 ) -> Tensor:
     """The twin of `causal_conv.gated_conv1d_update`."""
-    return update(
-        (bcx, conv_state, weight, bias, 0, cache_seqlens, conv_state_indices, True),
-        (cu_seqlens, has_initial_state, write_indices, rollback, dilation, None),
-        out,
-    )
+    a = UpdateArguments(
+        bcx, conv_state, weight, bias, 0, cache_seqlens, conv_state_indices, True,
+        cu_seqlens, has_initial_state, write_indices, rollback, dilation, None,
+    )  # fmt: skip
+    return update(a, out)
 
 
 def causal_conv1d_ref(
@@ -138,32 +143,34 @@ def causal_conv1d_update_ref(
     return causal_conv1d_update(x, conv_state, weight, bias, activation, cache_seqlens)
 
 
-def causal_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+def causal_forward(
+    a: ForwardArguments, final_len: int, final_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor]:
     """The op `causal_forward`, without its checks."""
-    x, weight, bias, initial_states, residual, seq_idx, cu_seqlens = arguments[:7]
-    dilation, activation, gated, final_len, final_dtype = arguments[7:]
+    x, past = a.x, a.initial_states
     real = torch.promote_types(x.dtype, torch.float32)
-    live = live_tokens(x, seq_idx, cu_seqlens)
+    live = live_tokens(x, a.seq_idx, a.cu_seqlens)
     u = torch.where(live[:, None], x, 0).to(real)
-    if gated:
+    if a.gated:
         in_gate, out_gate, u = u.tensor_split(3, dim=1)
         u = _round_value(in_gate * u, x.dtype)
-    if initial_states is None:
-        sequences = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        initial_states = u.new_zeros(sequences, u.shape[1], 0)
-    exact = torch.promote_types(real, initial_states.dtype)
-    timeline = Timeline(u.to(exact), initial_states.to(exact), seq_idx, cu_seqlens)
+    if past is None:
+        sequences = x.shape[0] if a.cu_seqlens is None else a.cu_seqlens.shape[0] - 1
+        past = u.new_zeros(sequences, u.shape[1], 0)
+    exact = torch.promote_types(real, past.dtype)
+    timeline = Timeline(u.to(exact), past.to(exact), a.seq_idx, a.cu_seqlens)
 
-    taps = weight.flatten(1).to(real)
-    y = torch.zeros_like(u, dtype=real) + (0 if bias is None else bias.to(real)[:, None])
+    taps = a.weight.flatten(1).to(real)
+    y = torch.zeros_like(u, dtype=real) + (0 if a.bias is None else a.bias.to(real)[:, None])
     for k in range(taps.shape[1]):
-        y = y + taps[:, k, None] * timeline.tap((taps.shape[1] - 1 - k) * dilation, live).to(real)
-    if activation == ACTIVATIONS["silu"]:
+        distance = (taps.shape[1] - 1 - k) * a.dilation
+        y = y + taps[:, k, None] * timeline.tap(distance, live).to(real)
+    if a.activation == ACTIVATIONS["silu"]:
         y = F.silu(y)
-    if gated:
+    if a.gated:
         y = y * out_gate
-    if residual is not None:
-        y = y + residual
+    if a.residual is not None:
+        y = y + a.residual
     y = torch.where(live[:, None], y, 0).to(x.dtype)
     return laid_out_like(y, x), timeline.last(final_len).to(final_dtype or x.dtype)
 
@@ -182,44 +189,45 @@ def laid_out_like(y: Tensor, x: Tensor) -> Tensor:
 
 
 def convolve(
-    tensors: tuple[Any, ...],
-    options: tuple[Any, ...],
-    return_final_states: bool,
+    a: ForwardArguments, wants_states: bool, final_states_out: Tensor | None, out: Tensor | None
+) -> Any:
+    sizes = check_forward(a, out, final_states_out)
+    is_tracked(a, out, None)  # for its check
+    _check_boundaries(a.x, a.cu_seqlens)
+    return copy_results(causal_forward, a, sizes, wants_states, final_states_out, out)
+
+
+def copy_results(
+    forward: Callable[[ForwardArguments, int, torch.dtype | None], tuple[Tensor, Tensor]],
+    a: ForwardArguments,
+    sizes: StateShape,
+    wants_states: bool,
     final_states_out: Tensor | None,
     out: Tensor | None,
 ) -> Any:
-    """`tensors` and `options` are the leading arguments of the op `causal_forward`."""
-    x, cu_seqlens = tensors[0], options[1]
-    sizes = check_forward((*tensors, *options), out, final_states_out)
-    if out is not None and needs_gradient(*tensors, out):
-        raise refuse("out", "be None where a gradient is needed", "a tensor")
-    _check_boundaries(x, cu_seqlens)
-
+    """Runs the op `causal_forward` or its twin, and copies its results to their destinations."""
     if final_states_out is None:
-        y, final_states = causal_forward(*tensors, *options, sizes[2], None)
+        y, states = forward(a, sizes[2] if wants_states else 0, None)
     else:
-        y, final_states = causal_forward(
-            *tensors, *options, final_states_out.shape[2], final_states_out.dtype
-        )
-        final_states = final_states_out.copy_(final_states)
+        y, states = forward(a, final_states_out.shape[2], final_states_out.dtype)
+        states = final_states_out.copy_(states)
     y = y if out is None else out.copy_(y)
-    return (y, final_states) if return_final_states else y
+    return (y, states) if wants_states else y
 
 
-def update(leading: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | None) -> Tensor:
-    """`leading` and `options` are the arguments of the op `causal_update`."""
-    x, conv_state, weight, bias, activation, counts, read, gated = leading
-    cu_seqlens, has_initial, write, rollback, dilation, residual = options
-    sizes = check_update((*leading, *options), out)
+def update(a: UpdateArguments, out: Tensor | None) -> Tensor:
+    x, pool, cu_seqlens = a.x, a.conv_state, a.cu_seqlens
+    sizes = check_update(a, out)
     _check_boundaries(x, cu_seqlens)
     with torch.no_grad():
-        slots = Slots(conv_state, sizes, counts, read, has_initial, write, rollback)
+        slots = Slots(a, sizes)
         tokens = x[..., None] if x.dim() == 2 else x
-        added = residual[..., None] if residual is not None and x.dim() == 2 else residual
-        y, final_states = causal_forward(
-            *(tokens, weight, bias, slots.read(), added, None, cu_seqlens),
-            *(dilation, activation, gated, conv_state.shape[2], conv_state.dtype),
-        )
+        added = a.residual[..., None] if a.residual is not None and x.dim() == 2 else a.residual
+        prefill = ForwardArguments(
+            tokens, a.weight, a.bias, slots.read(), added, None,
+            cu_seqlens, a.dilation, a.activation, a.gated,
+        )  # fmt: skip
+        y, final_states = causal_forward(prefill, pool.shape[2], pool.dtype)
         y = slots.overwrite_unserved(y, cu_seqlens)
         slots.write(final_states, tokens.shape[2] if cu_seqlens is None else cu_seqlens.diff())
         y = laid_out_like(y[..., 0] if x.dim() == 2 else y, x).detach()

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from .._arguments import refuse
-from .._torch_private import in_functorch_transform
+from .._causal.arguments import StateShape, UpdateArguments
+from .._runtime.checks import refuse
+from .._runtime.torch_private import in_functorch_transform
 
 
 def can_read_values(indices: Tensor) -> bool:
@@ -13,24 +14,16 @@ def can_read_values(indices: Tensor) -> bool:
 
 
 class Slots:
-    def __init__(
-        self,
-        pool: Tensor,
-        sizes: tuple[int, int, int],
-        counts: Tensor | None,
-        read: Tensor | None,
-        has_initial: Tensor | None,
-        write: Tensor | None,
-        rollback: Tensor | None,
-    ) -> None:
+    def __init__(self, a: UpdateArguments, sizes: StateShape) -> None:
+        pool, counts, has_initial = a.conv_state, a.cache_seqlens, a.has_initial_state
         sequences, _, history = sizes
         slots, _, self.length = pool.shape
         own = torch.arange(sequences, device=pool.device)
         self.pool, self.counts = pool, counts
         self.columns = torch.arange(self.length, device=pool.device)
-        self.read_slots = own if read is None else read.long()
-        self.write_slots = self.read_slots if write is None else write.long()
-        self.dropped = torch.zeros_like(own) if rollback is None else rollback.long()
+        self.read_slots = own if a.conv_state_indices is None else a.conv_state_indices.long()
+        self.write_slots = self.read_slots if a.write_indices is None else a.write_indices.long()
+        self.dropped = torch.zeros_like(own) if a.rollback is None else a.rollback.long()
         self.padding = self.read_slots < 0
 
         spare = self.length - history

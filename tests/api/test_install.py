@@ -11,7 +11,7 @@ from support import kernels_run, randn
 
 import causal_conv
 from causal_conv import __main__ as self_check
-from causal_conv import _extension
+from causal_conv._runtime import extension
 
 pytestmark = pytest.mark.not_emulated
 
@@ -56,8 +56,8 @@ def test_a_cpu_build_warns_once_and_runs_the_reference(gpu, monkeypatch, recwarn
         torch.zeros(2, 8, 3, device=gpu),
     )
     expected = causal_conv.causal_conv1d_fn(x, weight)
-    monkeypatch.setattr(_extension, "HAS_GPU_KERNELS", False)
-    monkeypatch.setattr(_extension, "_warned_of_cpu_build", False)
+    monkeypatch.setattr(extension, "HAS_GPU_KERNELS", False)
+    monkeypatch.setattr(extension, "_warned_of_cpu_build", False)
     with kernels_run() as kernels:
         torch.testing.assert_close(causal_conv.causal_conv1d_fn(x, weight), expected)
         torch.testing.assert_close(causal_conv.causal_conv1d_update(x, state, weight), expected)

@@ -118,7 +118,7 @@ def test_backward_writes_a_given_dx_in_place(compat, device, layout, route, monk
     if route == "compiled":
         backward = torch.compile(backward, fullgraph=True, backend="aot_eager")
     if route == "reference":
-        monkeypatch.setattr("causal_conv._autograd.has_kernels", lambda x: False)
+        monkeypatch.setattr("causal_conv._runtime.autograd.has_kernels", lambda x: False)
 
     dx = lay_out(torch.zeros_like(x), layout)
     with kernels_run() as kernels:

@@ -17,7 +17,7 @@ from support.strategies import prefills, updates
 
 import causal_conv
 from causal_conv import causal_conv1d_fn, causal_conv1d_update
-from causal_conv._extension import _C
+from causal_conv._runtime.extension import _C
 
 pytestmark = pytest.mark.not_emulated
 each_layout = pytest.mark.parametrize("layout", ["channel_first", "channel_last"])
@@ -249,7 +249,7 @@ def run_python(script, **environment):
 
 @pytest.mark.parametrize("override", ["", _C.cpu_instruction_sets()[0]])
 def test_the_environment_chooses_the_set(override):
-    script = "import causal_conv; print(causal_conv._extension._C.cpu_instruction_set())"
+    script = "import causal_conv; print(causal_conv._runtime.extension._C.cpu_instruction_set())"
     expected = override or _C.cpu_instruction_sets()[-1]
     assert run_python(script, CAUSAL_CONV_CPU=override) == [expected]
 

@@ -5,7 +5,7 @@ import torch
 from support.guards import GUARDED, MARGIN, guarded_allocations
 
 from causal_conv import causal_conv1d_fn
-from causal_conv._extension import trace_kernels
+from causal_conv._runtime.extension import trace_kernels
 
 pytestmark = pytest.mark.skipif(not GUARDED, reason="needs a GPU, and its caching allocator")
 

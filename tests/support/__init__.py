@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from causal_conv._extension import _C, trace_kernels
+from causal_conv._runtime.extension import _C, trace_kernels
 
 EMULATED = _C.backend == "emulator"
 TUNED_DTYPES = [torch.bfloat16, torch.float16, torch.float32]

@@ -2,16 +2,29 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._arguments import FLOATS, refuse
+from .._runtime.checks import FLOATS, refuse
 
 Sizes = int | Sequence[int]
 MAX_SIZE = 2**31 - 1
 _AXIS_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+
+
+class ConvArguments(NamedTuple):
+    """What the forward and backward ops read. Each list has one value an axis."""
+
+    input: Tensor
+    weight: Tensor
+    stride: list[int]
+    padding: list[int]  # before each axis, then after each
+    dilation: list[int]
+    groups: int
+    channels_last: bool
+    bias: Tensor | None = None
 
 
 def _integer(name: str, value: Any, given: Any) -> int:

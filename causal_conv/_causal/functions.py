@@ -5,22 +5,31 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from . import _causal_ops as ops
-from . import _pool_views  # noqa: F401 (registers a rule with the compiler)
-from ._arguments import activation_code, check_causal, expect, refuse, split_legacy_activation
-from ._autograd import has_tangent, needs_gradient, needs_reference
-from ._extension import has_kernels, trace_kernels
-from ._torch_private import (
+from .._runtime.autograd import has_tangent, needs_gradient, needs_reference
+from .._runtime.checks import activation_code, expect, refuse
+from .._runtime.extension import has_kernels, trace_kernels
+from .._runtime.torch_private import (
     in_functorch_transform,
     is_transformed,
     mark_written,
     shares_storage,
     without_wrapper,
 )
-from .reference import _causal as reference
+from ..reference import _causal as reference
+from . import ops, pool_views  # noqa: F401 (pool_views registers a rule with the compiler)
+from .arguments import (
+    ForwardArguments,
+    UpdateArguments,
+    check_forward,
+    check_sizes,
+    is_tracked,
+    split_legacy_activation,
+)
 
 # Decoding is bound by host time, so an update counts its Python frames and its arguments.
-_decode, _update_new, _update_into = map(without_wrapper, (ops.decode, ops.update, ops.update_into))
+_decode, _update_new, _update_into = map(
+    without_wrapper, ("causal_decode", "causal_update", "causal_update_into")
+)
 
 
 def causal_conv1d_fn(
@@ -60,9 +69,11 @@ def causal_conv1d_fn(
         y, laid out like x; or (y, final_states).
     """
     seq_idx, activation = split_legacy_activation(seq_idx, activation)
-    tensors = (x, weight, bias, initial_states, residual)
-    options = (seq_idx, cu_seqlens, dilation, activation_code(activation), False)
-    return _convolve(tensors, options, return_final_states, final_states_out, out)
+    code = activation_code(activation)
+    a = ForwardArguments(
+        x, weight, bias, initial_states, residual, seq_idx, cu_seqlens, dilation, code
+    )
+    return _convolve(a, return_final_states, final_states_out, out)
 
 
 def gated_conv1d_fn(
@@ -83,9 +94,10 @@ def gated_conv1d_fn(
     `bcx` is (batch, 3 * dim, seqlen), its channels in the order B, C, x. `B * x` is rounded to its
     dtype, and is what states hold. The other arguments are those of `causal_conv1d_fn`.
     """
-    tensors = (bcx, weight, bias, initial_states, None)
-    options = (seq_idx, cu_seqlens, dilation, 0, True)
-    return _convolve(tensors, options, return_final_states, final_states_out, out)
+    a = ForwardArguments(
+        bcx, weight, bias, initial_states, None, seq_idx, cu_seqlens, dilation, 0, True
+    )
+    return _convolve(a, return_final_states, final_states_out, out)
 
 
 def causal_conv1d_update(
@@ -128,11 +140,11 @@ def causal_conv1d_update(
         y: Tensor = _decode(x, conv_state, weight, bias, code, False)
         mark_written((conv_state,))
         return y
-    return _update(
-        (x, conv_state, weight, bias, code, cache_seqlens, conv_state_indices, False),
-        (cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual),
-        out,
-    )
+    a = UpdateArguments(
+        x, conv_state, weight, bias, code, cache_seqlens, conv_state_indices, False,
+        cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual,
+    )  # fmt: skip
+    return _update(a, out)
 
 
 def gated_conv1d_update(
@@ -160,11 +172,11 @@ def gated_conv1d_update(
         y: Tensor = _decode(bcx, conv_state, weight, bias, 0, True)
         mark_written((conv_state,))
         return y
-    return _update(
-        (bcx, conv_state, weight, bias, 0, cache_seqlens, conv_state_indices, True),
-        (cu_seqlens, has_initial_state, write_indices, rollback, dilation, None),
-        out,
-    )
+    a = UpdateArguments(
+        bcx, conv_state, weight, bias, 0, cache_seqlens, conv_state_indices, True,
+        cu_seqlens, has_initial_state, write_indices, rollback, dilation, None,
+    )  # fmt: skip
+    return _update(a, out)
 
 
 def _is_ordinary(x: Tensor) -> bool:
@@ -180,108 +192,82 @@ def _is_sharded(x: Tensor) -> bool:
 
 
 def _convolve(
-    tensors: tuple[Any, ...],
-    options: tuple[Any, ...],
-    return_final_states: bool,
-    final_states_out: Tensor | None,
-    out: Tensor | None,
+    a: ForwardArguments, wants_states: bool, final_states_out: Tensor | None, out: Tensor | None
 ) -> Any:
-    """`tensors` and `options` are the leading arguments of the op `causal_forward`."""
-    x, weight, bias, *_ = tensors
-    seq_idx, cu_seqlens, dilation, _, gated = options
-    if _is_sharded(x):
-        from ._sharded import convolve
+    if _is_sharded(a.x):
+        from .sharded import convolve
 
-        return convolve(_convolve, tensors, options, return_final_states, final_states_out, out)
-    if needs_reference(x):
-        return reference.convolve(tensors, options, return_final_states, final_states_out, out)
-    if out is None and final_states_out is None and not return_final_states:
-        return ops.forward(*tensors, *options, 0, None)[0]
+        return convolve(_convolve, a, wants_states, final_states_out, out)
+    if needs_reference(a.x):
+        return reference.convolve(a, wants_states, final_states_out, out)
+    if out is None and final_states_out is None and not wants_states:
+        return ops.forward(a, 0, None)[0]
 
-    sizes = check_causal(
-        x, weight, bias, dilation, gated, seq_idx=seq_idx, cu_seqlens=cu_seqlens, out=out
-    )
-    tracked = needs_gradient(*tensors, out, final_states_out)
-    if tracked and out is not None:
-        raise refuse("out", "be None where a gradient is needed", "a tensor")
-    if not tracked and not is_compiling():
-        y = ops.empty_output(x, gated) if out is None else out
-        states = final_states_out
-        if states is None and return_final_states:
-            states = ops.empty_states(x, *sizes, None)
-        ops.forward_into(*tensors, *options, y, states)
+    sizes = check_sizes(a)
+    if not is_tracked(a, out, final_states_out) and not is_compiling():
+        y, states = ops.empty_output(a.x, a.gated) if out is None else out, final_states_out
+        if states is None and wants_states:
+            states = ops.empty_states(a.x, *sizes, None)
+        ops.forward_into(a, y, states)
         mark_written((y,) if states is None else (y, states))
-        return (y, states) if return_final_states else y
+        return (y, states) if wants_states else y
 
     # Autograd and the compiler follow a functional op, and copies of its results.
-    if final_states_out is None:
-        y, states = ops.forward(*tensors, *options, sizes[2] if return_final_states else 0, None)
-    else:
-        expect("final_states_out", final_states_out, x, sizes, or_longer=True)
-        if not is_compiling():
-            tensors = _apart_from(final_states_out, tensors, options)
-        columns, dtype = final_states_out.shape[2], final_states_out.dtype
-        y, states = ops.forward(*tensors, *options, columns, dtype)
-        states = final_states_out.copy_(states)
-    y = y if out is None else out.copy_(y)
-    return (y, states) if return_final_states else y
+    if out is not None or final_states_out is not None:
+        check_forward(a, out, final_states_out)
+    if final_states_out is not None and not is_compiling():
+        a = _apart_from(final_states_out, a)
+    return reference.copy_results(ops.forward, a, sizes, wants_states, final_states_out, out)
 
 
-def _apart_from(
-    final_states_out: Tensor, tensors: tuple[Any, ...], options: tuple[Any, ...]
-) -> tuple[Any, ...]:
-    """`tensors`, such that backward finds them unchanged after `final_states_out` is written."""
-    detached: list[Any] = [None if t is None else t.detach() for t in (*tensors, final_states_out)]
-    x, _, _, initial_states, _, _ = detached
+def _apart_from(final_states_out: Tensor, a: ForwardArguments) -> ForwardArguments:
+    """`a`, such that backward finds it unchanged after `final_states_out` is written."""
     with trace_kernels(dry_run=True):  # for its checks of shared memory alone
-        ops.forward_into(*detached[:-1], *options, ops.empty_output(x, options[-1]), detached[-1])
+        ops.forward_into(a, ops.empty_output(a.x, a.gated), final_states_out)
+    past = a.initial_states
     if (
-        initial_states is not None
-        and initial_states.numel() > 0
-        and shares_storage(initial_states, final_states_out)
-        and initial_states.storage_offset() == final_states_out.storage_offset()
+        past is not None
+        and past.numel() > 0
+        and shares_storage(past, final_states_out)
+        and past.storage_offset() == final_states_out.storage_offset()
     ):
         expected = "not be initial_states where a gradient is needed"
         raise refuse("final_states_out", expected, "the same tensor")
     # Disjoint slices of a buffer share its version counter, so autograd would think them changed.
-    return tuple(
-        t.clone() if t is not None and shares_storage(t, final_states_out) else t for t in tensors
-    )
+    tensors = {name: value for name, value in a._asdict().items() if isinstance(value, Tensor)}
+    shared = {name: t for name, t in tensors.items() if shares_storage(t, final_states_out)}
+    return a._replace(**{name: t.clone() for name, t in shared.items()})  # type: ignore[arg-type]
 
 
-def _update(leading: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | None) -> Tensor:
-    """`leading` and `options` are the arguments of the op `causal_update`."""
+def _update(a: UpdateArguments, out: Tensor | None) -> Tensor:
     if out is not None and needs_gradient(out):
         raise refuse("out", "not require a gradient", "a tensor that does")
-    if not _is_ordinary(leading[0]):
-        return _update_otherwise(leading, options, out)
+    if not _is_ordinary(a.x):
+        return _update_otherwise(a, out)
     if out is None:
-        y: Tensor = _update_new(*leading, *options)
-        mark_written((leading[1],))
+        y: Tensor = _update_new(*a)
+        mark_written((a.conv_state,))
         return y
-    _update_into(*leading, *options, out)
-    mark_written((leading[1], out))
+    _update_into(*a, out)
+    mark_written((a.conv_state, out))
     return out
 
 
-def _update_otherwise(
-    leading: tuple[Any, ...], options: tuple[Any, ...], out: Tensor | None
-) -> Tensor:
-    x, conv_state, weight, bias, *_, gated = leading
-    if _is_sharded(x):
-        from ._sharded import update
+def _update_otherwise(a: UpdateArguments, out: Tensor | None) -> Tensor:
+    if _is_sharded(a.x):
+        from .sharded import update
 
-        return update(_update, leading, options, out)
-    if has_tangent(x, conv_state, weight, bias, options[-1]):
+        return update(_update, a, out)
+    if has_tangent(a.x, a.conv_state, a.weight, a.bias, a.residual):
         raise NotImplementedError(
             "causal_conv: an update has no derivative, got a tensor with a tangent. "
             "To differentiate through a state, pass it as initial_states."
         )
-    if in_functorch_transform() or not has_kernels(x):
-        return reference.update(leading, options, out)
+    if in_functorch_transform() or not has_kernels(a.x):
+        return reference.update(a, out)
     if out is not None:
-        expect("out", out, x, tuple(ops.empty_output(x, gated).shape), (x.dtype,))
-    y: Tensor = ops.update(*leading, *options)
+        expect("out", out, a.x, tuple(ops.empty_output(a.x, a.gated).shape), (a.x.dtype,))
+    y = ops.update(a)
     if not is_compiling():
-        mark_written((conv_state,))
+        mark_written((a.conv_state,))
     return y if out is None else out.copy_(y)

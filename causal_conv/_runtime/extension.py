@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 import torch  # before _C, which links against its libraries
 
 if TYPE_CHECKING:
-    from . import _C as _C
+    from .. import _C as _C
 else:
     try:
-        _C = importlib.import_module("._C", __package__)
+        _C = importlib.import_module(".._C", __package__)
     except ModuleNotFoundError as error:
         raise ImportError(
-            f"causal_conv has no compiled module for this Python in {Path(__file__).parent}. "
+            f"causal_conv has no compiled module for this Python in {Path(__file__).parents[1]}. "
             "If that is a source checkout, it hides any installed copy: build it there with "
             "`pip install -e .`, or run from another folder."
         ) from error

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from . import _conv_ops as ops
-from ._arguments import refuse
-from ._autograd import needs_reference
-from ._conv_arguments import Sizes, check_conv, expect_tensors
-from ._extension import _C
+from .._runtime.autograd import needs_reference
+from .._runtime.checks import refuse
+from .._runtime.extension import _C
+from . import ops
+from .arguments import ConvArguments, Sizes, check_conv, expect_tensors
 
 TorchConv = torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d
 
@@ -155,12 +155,12 @@ def _convolve(
 ) -> Tensor:
     expect_tensors(x, weight, bias)
     x, weight, bias = autocast(x), autocast(weight), None if bias is None else autocast(bias)
-    options = check_conv(rank, x, weight, bias, stride, padding, dilation, groups)
+    steps, pads, gaps, groups = check_conv(rank, x, weight, bias, stride, padding, dilation, groups)
     # Without channels there is nothing to compute, and torch has its own rule for the shape.
     if not runs_our_kernels(x) or weight.shape[1] == 0:
-        steps, pads, gaps, groups = options
         padding = padding if isinstance(padding, str) else pads[:rank]
         return ops.TORCH_CONVS[rank](x, weight, bias, steps, padding, gaps, groups)
     batch = x if x.dim() == rank + 2 else x.unsqueeze(0)
-    y: Tensor = ops.forward(batch, weight, bias, *options, _is_channels_last(batch, weight))
+    channels_last = _is_channels_last(batch, weight)
+    y = ops.forward(ConvArguments(batch, weight, steps, pads, gaps, groups, channels_last, bias))
     return y if batch is x else y.squeeze(0)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 
+any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 below_autograd = torch._C._AutoDispatchBelowAutograd
 in_functorch_transform = torch._C._are_functorch_transforms_active
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -25,9 +26,14 @@ def is_transformed() -> bool:
     return in_functorch_transform() or forward_ad._current_level >= 0
 
 
-def without_wrapper(op: Any) -> Callable[..., Any]:
-    """Calls an op overload in eager mode, without Python's search for `__torch_function__`."""
+def without_wrapper(name: str) -> Callable[..., Any]:
+    """Calls one of our ops in eager mode, without Python's search for `__torch_function__`."""
+    op = getattr(torch.ops.causal_conv, name).default
     return partial(torch._C._dispatch_call_boxed, op._handle)
+
+
+def arguments_of(op: Any) -> list[torch.Argument]:
+    return list(op._schema.arguments)
 
 
 def parameters_of(op: Any) -> str:

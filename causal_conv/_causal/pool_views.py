@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _causal_ops as ops
-from ._torch_private import parameters_of, rewrite_when_functionalized, traced_base
+from .._runtime.register import library
+from .._runtime.torch_private import parameters_of, rewrite_when_functionalized, traced_base
 
-_library = torch.library.Library("causal_conv", "FRAGMENT")
-_library.define(
-    f"causal_update_view({parameters_of(ops.update)}, SymInt[] size, SymInt[] stride, "
+update = torch.ops.causal_conv.causal_update.default
+library.define(
+    f"causal_update_view({parameters_of(update)}, SymInt[] size, SymInt[] stride, "
     "SymInt offset) -> Tensor"
 )
 update_view = torch.ops.causal_conv.causal_update_view.default
@@ -23,18 +23,18 @@ update_view = torch.ops.causal_conv.causal_update_view.default
 
 def _update_view(x: Tensor, pool: Tensor, *arguments: Any) -> Any:
     *options, size, stride, offset = arguments
-    return ops.update(x, pool.as_strided(size, stride, pool.storage_offset() + offset), *options)
+    return update(x, pool.as_strided(size, stride, pool.storage_offset() + offset), *options)
 
 
 def _hide_view(x: Tensor, conv_state: Tensor, *options: Any) -> tuple[Any, tuple[Any, ...]]:
     pool = traced_base(conv_state)
     if pool is None or pool.dtype != conv_state.dtype:
-        return ops.update, (x, conv_state, *options)
+        return update, (x, conv_state, *options)
     offset = conv_state.storage_offset() - pool.storage_offset()
     return update_view, (x, pool, *options, conv_state.shape, conv_state.stride(), offset)
 
 
-_library.impl(update_view, _update_view, "CompositeExplicitAutograd")
-_library.impl(update_view, torch.library.fallthrough_kernel, "Autograd")
+library.impl(update_view, _update_view, "CompositeExplicitAutograd")
+library.impl(update_view, torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake(update_view, _update_view)
-rewrite_when_functionalized(ops.update, _hide_view)
+rewrite_when_functionalized(update, _hide_view)

@@ -1,0 +1,1 @@
+"""The causal and gated functions."""

@@ -1,0 +1,124 @@
+"""The arguments of the causal ops, and their checks for the routes that never reach the compiled
+ones: the reference, and tracing."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime.autograd import needs_gradient
+from .._runtime.checks import INTEGERS, MAX_WIDTH, expect, refuse
+
+StateShape = tuple[int, int, int]  # sequences, dim, history
+
+
+class ForwardArguments(NamedTuple):
+    """What the forward and backward ops read, in the order of `causal_forward`'s schema."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    initial_states: Tensor | None = None
+    residual: Tensor | None = None
+    seq_idx: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    dilation: int = 1
+    activation: int = 0
+    gated: bool = False
+
+
+class UpdateArguments(NamedTuple):
+    """The arguments of `causal_update`, in the order of its schema."""
+
+    x: Tensor
+    conv_state: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    activation: int = 0
+    cache_seqlens: Tensor | None = None
+    conv_state_indices: Tensor | None = None
+    gated: bool = False
+    cu_seqlens: Tensor | None = None
+    has_initial_state: Tensor | None = None
+    write_indices: Tensor | None = None
+    rollback: Tensor | None = None
+    dilation: int = 1
+    residual: Tensor | None = None
+
+
+def split_legacy_activation(
+    fourth: Tensor | str | None, activation: str | None
+) -> tuple[Tensor | None, str | None]:
+    """causal-conv1d 1.0 took the activation as its fourth argument."""
+    if not isinstance(fourth, str):
+        return fourth, activation
+    if activation is not None:
+        raise TypeError(f"causal_conv: got two activations, {fourth!r} and {activation!r}")
+    return None, fourth
+
+
+def is_tracked(a: ForwardArguments, out: Tensor | None, final_states_out: Tensor | None) -> bool:
+    """Whether autograd must follow a call, which it cannot do into `out`."""
+    inputs = (a.x, a.weight, a.bias, a.initial_states, a.residual)
+    tracked = needs_gradient(*inputs, out, final_states_out)
+    if tracked and out is not None:
+        raise refuse("out", "be None where a gradient is needed", "a tensor")
+    return tracked
+
+
+def check_sizes(a: ForwardArguments | UpdateArguments) -> StateShape:
+    """Checks the arguments from which the shapes of the results follow."""
+    x, weight, name = a.x, a.weight, "bcx" if a.gated else "x"
+    if x.dim() != 3 and not (x.dim() == 2 and isinstance(a, UpdateArguments)):
+        raise refuse(name, "have shape (batch, channels, seqlen)", tuple(x.shape))
+    if a.gated and x.shape[1] % 3 != 0:
+        raise refuse(name, "have 3 * dim channels", tuple(x.shape))
+    batch, dim = x.shape[0], x.shape[1] // 3 if a.gated else x.shape[1]
+    expect(name, x, x, tuple(x.shape))
+    expect("weight", weight, x, (dim, 1, 1) if weight.dim() == 3 else (dim, 1), or_longer=True)
+    if weight.shape[-1] > MAX_WIDTH:
+        raise refuse("weight", f"have a width from 1 to {MAX_WIDTH}", tuple(weight.shape))
+    if a.dilation < 1:
+        raise refuse("dilation", "be at least 1", a.dilation)
+    history = (weight.shape[-1] - 1) * a.dilation
+    if a.cu_seqlens is None:
+        return batch, dim, history
+    expect("cu_seqlens", a.cu_seqlens, x, (1,), INTEGERS, or_longer=True)
+    if isinstance(a, ForwardArguments) and a.seq_idx is not None:
+        raise RuntimeError("causal_conv: give seq_idx or cu_seqlens, got both")
+    if x.dim() != 3 or batch != 1:
+        expected = "have a batch of 1 and a token axis"
+        raise refuse(f"with cu_seqlens, {name}", expected, tuple(x.shape))
+    return a.cu_seqlens.shape[0] - 1, dim, history
+
+
+def _check_shared(a: ForwardArguments | UpdateArguments, out: Tensor | None) -> StateShape:
+    sequences, dim, history = check_sizes(a)
+    expect("bias", a.bias, a.x, (dim,))
+    for name, tensor in (("residual", a.residual), ("out", out)):
+        expect(name, tensor, a.x, (a.x.shape[0], dim, *a.x.shape[2:]), (a.x.dtype,))
+    return sequences, dim, history
+
+
+def check_forward(
+    a: ForwardArguments, out: Tensor | None = None, final_states_out: Tensor | None = None
+) -> StateShape:
+    sizes = _check_shared(a, out)
+    expect("seq_idx", a.seq_idx, a.x, (a.x.shape[0], a.x.shape[2]), INTEGERS)
+    expect("initial_states", a.initial_states, a.x, sizes, or_longer=True)
+    expect("final_states_out", final_states_out, a.x, sizes, or_longer=True)
+    return sizes
+
+
+def check_update(a: UpdateArguments, out: Tensor | None = None) -> StateShape:
+    sequences, dim, history = _check_shared(a, out)
+    slots = a.conv_state.shape[0] if a.conv_state.dim() == 3 else sequences
+    if a.conv_state_indices is None and slots < sequences:
+        slots = sequences
+    expect("conv_state", a.conv_state, a.x, (slots, dim, history), or_longer=True)
+    for name in ("cache_seqlens", "conv_state_indices", "write_indices", "rollback"):
+        expect(name, getattr(a, name), a.x, (sequences,), INTEGERS)
+    expect("has_initial_state", a.has_initial_state, a.x, (sequences,), (torch.bool, *INTEGERS))
+    if a.rollback is not None and a.cache_seqlens is not None:
+        raise RuntimeError("causal_conv: give rollback or cache_seqlens, got both")
+    return sequences, dim, history

@@ -1,0 +1,79 @@
+"""The Python half of csrc/ops/causal_ops.cpp: shapes for tracing, and gradients."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from .._runtime.autograd import Gradients, Incoming
+from .._runtime.register import register
+from ..reference._causal import causal_forward
+from ..reference._timeline import live_tokens
+from .arguments import ForwardArguments, UpdateArguments, check_forward, check_update
+
+
+def empty_output(x: Tensor, gated: bool) -> Tensor:
+    return torch.empty_like(x[:, : x.shape[1] // 3] if gated else x)
+
+
+def empty_states(
+    x: Tensor, sequences: int, dim: int, columns: int, dtype: torch.dtype | None
+) -> Tensor:
+    return x.new_empty((sequences, columns, dim), dtype=dtype).transpose(1, 2)
+
+
+def _fake_forward(
+    a: ForwardArguments, final_len: int, final_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor]:
+    sequences, dim, _ = check_forward(a)
+    return empty_output(a.x, a.gated), empty_states(a.x, sequences, dim, final_len, final_dtype)
+
+
+def _fake_forward_into(a: ForwardArguments, out: Tensor, final_states_out: Tensor | None) -> None:
+    check_forward(a, out, final_states_out)
+
+
+def _fake_backward(a: ForwardArguments, dout: Tensor, dfinal: Tensor | None) -> tuple[Tensor, ...]:
+    dbias = a.x.new_empty(0) if a.bias is None else a.bias.new_empty(a.bias.shape)
+    dinitial = a.x.new_empty(0) if a.initial_states is None else torch.empty_like(a.initial_states)
+    return torch.empty_like(a.x), a.weight.new_empty(a.weight.shape), dbias, dinitial
+
+
+def _fake_backward_into(
+    a: ForwardArguments, dout: Tensor, dfinal: Tensor | None, dx: Tensor
+) -> tuple[Tensor, ...]:
+    return _fake_backward(a, dout, dfinal)[1:]
+
+
+def _fake_update(a: UpdateArguments) -> Tensor:
+    check_update(a)
+    return empty_output(a.x, a.gated)
+
+
+def _fake_update_into(a: UpdateArguments, out: Tensor) -> None:
+    check_update(a, out)
+
+
+def _gradients(a: ForwardArguments, incoming: Incoming, wanted: Collection[str]) -> Gradients:
+    dy, dfinal_states = incoming
+    dy = empty_output(a.x, a.gated).zero_() if dy is None else dy
+    dx, dweight, dbias, dinitial = backward(a, dy, dfinal_states)
+    if "residual" in wanted and (a.seq_idx is not None or a.cu_seqlens is not None):
+        dy = torch.where(live_tokens(a.x, a.seq_idx, a.cu_seqlens)[:, None], dy, 0)
+    return {"x": dx, "weight": dweight, "bias": dbias, "initial_states": dinitial, "residual": dy}
+
+
+forward = register(
+    "causal_forward",
+    ForwardArguments,
+    fake=_fake_forward,
+    gradient=_gradients,
+    reference=causal_forward,
+    unsaved=["residual"],
+)
+forward_into = register("causal_forward_into", ForwardArguments, fake=_fake_forward_into)
+backward = register("causal_backward", ForwardArguments, fake=_fake_backward)
+backward_into = register("causal_backward_into", ForwardArguments, fake=_fake_backward_into)
+update = register("causal_update", UpdateArguments, fake=_fake_update, constant=True)
+register("causal_update_into", UpdateArguments, fake=_fake_update_into, constant=True)
+register("causal_decode", UpdateArguments, fake=_fake_update, constant=True)

@@ -1,0 +1,1 @@
+"""General convolution: conv1d, conv2d and conv3d."""

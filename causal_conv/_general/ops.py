@@ -1,0 +1,80 @@
+"""The Python half of csrc/ops/general_ops.cpp: the TF32 switch, shapes, and gradients."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._runtime.autograd import Gradients, Incoming
+from .._runtime.register import library, register
+from .._runtime.torch_private import without_wrapper
+from .arguments import ConvArguments
+
+TORCH_CONVS: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+
+# The compiled ops cannot see torch's TF32 switch. These two read it as they run, so a compiled or
+# exported graph follows it just as torch's own convolutions do.
+_OPTIONS = "int[] stride, int[] padding, int[] dilation, int groups, bool channels_last"
+library.define(f"conv_forward(Tensor input, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor")
+library.define(
+    f"conv_backward(Tensor dout, Tensor input, Tensor weight, {_OPTIONS}, "
+    "bool wants_dx, bool wants_dweight, bool wants_dbias) -> (Tensor, Tensor, Tensor)"
+)
+
+
+def _allows_tf32(x: Tensor) -> bool:
+    return x.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+for _name in ("conv_forward", "conv_backward"):
+    _kernels = without_wrapper(f"{_name}_kernels")
+    library.impl(
+        _name,
+        lambda first, *rest, kernels=_kernels: kernels(first, *rest, _allows_tf32(first)),
+        "CompositeExplicitAutograd",
+    )
+
+
+def _empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    if not channels_last:
+        return like.new_empty(shape)
+    return like.new_empty((shape[0], *shape[2:], shape[1])).movedim(-1, 1)
+
+
+def _fake_forward(a: ConvArguments) -> Tensor:
+    x, weight, rank = a.input, a.weight, len(a.stride)
+    padded = [x.shape[2 + i] + a.padding[i] + a.padding[rank + i] for i in range(rank)]
+    spans = [(weight.shape[2 + i] - 1) * a.dilation[i] + 1 for i in range(rank)]
+    sizes = [(padded[i] - spans[i]) // a.stride[i] + 1 for i in range(rank)]
+    return _empty(x, (x.shape[0], weight.shape[0], *sizes), a.channels_last)
+
+
+def _fake_backward(
+    a: ConvArguments, dout: Tensor, wants_dx: bool, wants_dweight: bool, wants_dbias: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    dx = _empty(a.input, a.input.shape, a.channels_last) if wants_dx else a.input.new_empty(0)
+    dweight = a.input.new_empty(a.weight.shape if wants_dweight else 0)
+    return dx, dweight, a.input.new_empty(a.weight.shape[0] if wants_dbias else 0)
+
+
+def _gradients(a: ConvArguments, incoming: Incoming, wanted: Collection[str]) -> Gradients:
+    if incoming[0] is None:
+        return {}
+    wants_dweight = "weight" in wanted or "bias" in wanted  # one kernel sums both
+    found = _backward(a, incoming[0], "input" in wanted, wants_dweight, "bias" in wanted)
+    return dict(zip(("input", "weight", "bias"), found, strict=True))
+
+
+def _reference(a: ConvArguments) -> Tensor:
+    rank = len(a.stride)
+    pads = [a.padding[i + side] for i in reversed(range(rank)) for side in (0, rank)]
+    padded = F.pad(a.input, pads)
+    with torch.autocast(padded.device.type, enabled=False):
+        return TORCH_CONVS[rank](padded, a.weight, a.bias, a.stride, 0, a.dilation, a.groups)
+
+
+_backward = register("conv_backward", ConvArguments, fake=_fake_backward)
+forward = register(
+    "conv_forward", ConvArguments, fake=_fake_forward, gradient=_gradients, reference=_reference
+)

@@ -1,0 +1,1 @@
+"""Lightweight and dynamic convolution."""

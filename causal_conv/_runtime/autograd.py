@@ -1,0 +1,76 @@
+"""What autograd needs of a call, and gradients by way of the reference."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .extension import has_kernels
+from .torch_private import in_forward_mode, in_functorch_transform, is_transformed
+
+Record = TypeVar("Record", bound=NamedTuple)  # the arguments of an op, by name
+Incoming = Sequence[Tensor | None]  # the gradients of its results
+Gradients = Mapping[str, Tensor | None]  # those of its arguments
+
+
+def needs_reference(x: Tensor) -> bool:
+    return is_transformed() or not has_kernels(x)
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def has_tangent(*tensors: Tensor | None) -> bool:
+    return in_forward_mode() and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+    )
+
+
+def differentiate(
+    reference: Callable[[Record], Any], a: Record, incoming: Incoming, wanted: Collection[str]
+) -> Gradients:
+    """The gradients of `reference(a)`, in a form that can be differentiated again."""
+    given = {i: gradient for i, gradient in enumerate(incoming) if gradient is not None}
+    primals = {name: getattr(a, name) for name in wanted if getattr(a, name) is not None}
+    for name in wanted:
+        if name not in primals and 0 in given:  # an unsaved addend: any value will do
+            dy = given[0]
+            primals[name] = torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)
+
+    def function(*values: Tensor) -> list[Tensor]:
+        results = reference(a._replace(**dict(zip(primals, values, strict=True))))
+        return [(results if isinstance(results, tuple) else (results,))[i] for i in given]
+
+    found = _pull_back(function, list(primals.values()), list(given.values()))
+    return dict(zip(primals, found, strict=True))
+
+
+def _pull_back(
+    function: Callable[..., list[Tensor]], primals: list[Tensor], gradients: list[Tensor]
+) -> Sequence[Tensor | None]:
+    if in_functorch_transform():
+        return torch.func.vjp(function, *primals)[1](gradients)  # type: ignore[no-any-return]
+    # torch.func refuses to run under the hooks of activation checkpointing and offloading.
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep the arguments apart where one is, or was computed from, another.
+        aliases = [
+            p.view_as(p) if p.requires_grad else p.view_as(p).requires_grad_() for p in primals
+        ]
+        pairs = [
+            (y, dy) for y, dy in zip(function(*aliases), gradients, strict=True) if y.requires_grad
+        ]
+    if not pairs:
+        return [None] * len(primals)
+    results, incoming = zip(*pairs, strict=True)
+    return torch.autograd.grad(
+        results, aliases, incoming, create_graph=create_graph, allow_unused=True
+    )

@@ -1,0 +1,47 @@
+"""The checks of arguments that all families share."""
+
+import torch
+from torch import Tensor
+
+# The values are those of `Activation` in csrc/core/activation.h.
+ACTIVATIONS: dict[str | None, int] = {None: 0, "silu": 1, "swish": 1}
+MAX_WIDTH = 4096
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+
+
+def activation_code(activation: str | None) -> int:
+    try:
+        return ACTIVATIONS[activation]
+    except (KeyError, TypeError):
+        raise NotImplementedError(
+            f'causal_conv: activation must be None, "silu" or "swish", got {activation!r}'
+        ) from None
+
+
+def refuse(name: str, expected: str, got: object) -> RuntimeError:
+    return RuntimeError(f"causal_conv: {name} must {expected}, got {got}")
+
+
+def expect(
+    name: str,
+    tensor: Tensor | None,
+    x: Tensor,
+    shape: tuple[int, ...],
+    dtypes: tuple[torch.dtype, ...] = FLOATS,
+    *,
+    or_longer: bool = False,
+) -> None:
+    """Checks an optional tensor. With `or_longer`, its last dimension may be larger."""
+    if tensor is None:
+        return
+    if tensor.device != x.device:
+        raise refuse(name, f"be on the device of the input, {x.device}", tensor.device)
+    if tensor.dtype not in dtypes:
+        raise refuse(name, "be " + " or ".join(str(dtype) for dtype in dtypes), tensor.dtype)
+    got = tuple(tensor.shape)
+    if or_longer and len(got) == len(shape) and got[-1] >= shape[-1]:
+        got = (*got[:-1], shape[-1])
+    if got != shape:
+        longer = ", or a longer last dimension" if or_longer else ""
+        raise refuse(name, f"have shape {shape}{longer}", tuple(tensor.shape))

@@ -1,0 +1,137 @@
+"""Gives an op all that it needs from Python, in one call.
+
+Torch passes an op's arguments by position. This file alone turns them into a record and back, by
+the names in the schema. Every way of differentiating an op gives the gradient or an error.
+"""
+
+from collections.abc import Callable, Collection
+from itertools import compress
+from operator import itemgetter
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .autograd import Gradients, Incoming, Record, differentiate, has_tangent, needs_gradient
+from .torch_private import any_requires_grad, arguments_of, below_autograd, is_transformed
+
+Rest = ParamSpec("Rest")
+Result = TypeVar("Result")
+
+library = torch.library.Library("causal_conv", "FRAGMENT")
+
+
+def register(
+    name: str,
+    record: type[Record],
+    *,
+    fake: Callable[Concatenate[Record, Rest], Result],
+    gradient: Callable[[Record, Incoming, Collection[str]], Gradients] | None = None,
+    reference: Callable[..., Result] | None = None,
+    unsaved: Collection[str] = (),
+    constant: bool = False,
+) -> Callable[Concatenate[Record, Rest], Result]:
+    """Returns the function to call the op `name` by.
+
+    That function, `fake` and `reference` all take a `record`, and then the op's other arguments.
+
+    Args:
+        record: a NamedTuple whose fields are named as in the schema. Those that the op lacks keep
+            their defaults.
+        fake: checks the arguments and allocates the results, for tracing.
+        gradient: from (record, gradients of the results, names wanted). Results are never saved
+            for it, so callers may change them in place. An op without one raises in a traced
+            graph that is differentiated through it; an eager call trusts that none is needed.
+        reference: the op in plain PyTorch. It serves what `gradient` cannot: tangents, torch.func,
+            and gradients that need gradients of their own.
+        unsaved: inputs that are only added to the first result. `gradient` gets None for them.
+        constant: the results are constants by definition, so autograd need not see the op at all.
+    """
+    op = getattr(torch.ops.causal_conv, name).default
+    names = [argument.name for argument in arguments_of(op)]
+    others = [name for name in names if name not in record._fields]
+    positions = [[*record._fields, *others].index(name) for name in names]
+    in_schema_order = itemgetter(*positions)
+
+    def by_name(values: Collection[Any]) -> tuple[Any, ...]:
+        named = dict(zip(names, values, strict=True))
+        rest = [named.pop(name) for name in others]
+        return record(**named), *rest  # type: ignore[call-overload]
+
+    def run(*values: Any) -> Any:
+        with below_autograd():
+            return op(*values)
+
+    def run_or_refuse(*values: Any) -> Any:
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        if needs_gradient(*tensors) or has_tangent(*tensors):
+            raise RuntimeError(
+                f"causal_conv: {op} has no derivative. For derivatives of higher order, call the "
+                "package's functions in eager mode, or use torch.func."
+            )
+        return run(*values)
+
+    eager, traced = (op, torch.library.fallthrough_kernel) if constant else (run, run_or_refuse)
+    if gradient is not None:
+        assert reference is not None, f"{name} has a gradient, so it needs a reference"
+        eager = traced = _with_autograd(op, by_name, gradient, reference, unsaved)
+    # Traced and exported graphs hold the bare op, and reach autograd through the dispatcher.
+    # `register_autograd` would drop their tangents. Eager calls save that trip.
+    library.impl(op, traced, "Autograd")
+    torch.library.register_fake(op, lambda *values: fake(*by_name(values)))  # type: ignore[call-arg]
+
+    def call(a: Record, /, *rest: Rest.args, **_: Rest.kwargs) -> Any:
+        values = (*a, *rest)
+        if is_compiling():
+            return op(*[values[position] for position in positions])
+        return eager(*in_schema_order(values))
+
+    return call
+
+
+def _with_autograd(
+    op: Any,
+    by_name: Callable[[Collection[Any]], tuple[Any, ...]],
+    gradient: Callable[[Record, Incoming, Collection[str]], Gradients],
+    reference: Callable[..., Any],
+    unsaved: Collection[str],
+) -> Callable[..., Any]:
+    """The op, by the cheapest route that is right for its caller."""
+    names = [argument.name for argument in arguments_of(op)]
+    tensors = [i for i, argument in enumerate(arguments_of(op)) if "Tensor" in str(argument.type)]
+    saved = [i for i in tensors if names[i] not in unsaved]
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *values: Any) -> Any:
+            ctx.set_materialize_grads(False)
+            ctx.save_for_backward(*[values[i] for i in saved])
+            ctx.options = [None if i in tensors else value for i, value in enumerate(values)]
+            with below_autograd():
+                return op(*values)
+
+        @staticmethod
+        def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+            values = list(ctx.options)
+            for i, tensor in zip(saved, ctx.saved_tensors, strict=True):
+                values[i] = tensor
+            a, *rest = by_name(values)
+            wanted = list(compress(names, ctx.needs_input_grad))
+            if torch.is_grad_enabled() or is_transformed():
+                found = differentiate(lambda a: reference(a, *rest), a, incoming, wanted)
+            else:
+                found = gradient(a, incoming, wanted)
+            return tuple([found.get(name) if name in wanted else None for name in names])
+
+    named: Any = type(op.__name__.partition(".")[0], (Function,), {})  # as profiles will show it
+
+    def route(*values: Any) -> Any:
+        if is_transformed():
+            return reference(*by_name(values))
+        if torch.is_grad_enabled() and any_requires_grad(*values):
+            return named.apply(*values)
+        with below_autograd():
+            return op(*values)
+
+    return route

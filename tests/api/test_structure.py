@@ -1,0 +1,64 @@
+"""What keeps the Python layer in step with the ops, and its modules in their order."""
+
+import ast
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+import torch
+
+import causal_conv
+from causal_conv._causal.arguments import ForwardArguments, UpdateArguments
+from causal_conv._general.arguments import ConvArguments
+from causal_conv._light.arguments import HeadArguments
+
+pytestmark = pytest.mark.not_emulated
+
+# op: (its record, its other arguments)
+OPS = {
+    "causal_forward": (ForwardArguments, ["final_len", "final_dtype"]),
+    "causal_forward_into": (ForwardArguments, ["out", "final_states_out"]),
+    "causal_update": (UpdateArguments, []),
+    "causal_update_into": (UpdateArguments, ["out"]),
+    "light_forward": (HeadArguments, []),
+    "dynamic_forward": (HeadArguments, []),
+    "conv_forward": (ConvArguments, []),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_record_has_the_fields_of_its_schema(name):
+    record, others = OPS[name]
+    schema = getattr(torch.ops.causal_conv, name).default._schema
+    names, fields = [argument.name for argument in schema.arguments], [*record._fields, *others]
+    # An eager update passes its record as it is, so there the order counts too.
+    assert names == fields if record is UpdateArguments else sorted(names) == sorted(fields)
+
+
+def layer_of(module):
+    parts = module.split(".")[1:]
+    if parts[:1] in (["_runtime"], ["_C"]):
+        return 0
+    if parts[:1] == ["reference"]:
+        return 2
+    if parts[:1] in (["_causal"], ["_light"], ["_general"]):
+        return {"arguments": 1, "functions": 4}.get(parts[1] if parts[1:] else "arguments", 3)
+    return 5
+
+
+def test_imports_point_downwards():
+    """_runtime, then arguments, the reference, ops, functions, and all that is built on them."""
+    root, checked = Path(causal_conv.__file__).parent, 0
+    for path in root.rglob("*.py"):
+        package = ".".join(path.parent.relative_to(root.parent).parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                source = resolve_name("." * node.level + (node.module or ""), package)
+                for alias in node.names:
+                    checked += 1
+                    imported = f"{source}.{alias.name}"
+                    assert layer_of(imported) <= layer_of(f"{package}.{path.stem}"), (
+                        path,
+                        imported,
+                    )
+    assert checked > 100
