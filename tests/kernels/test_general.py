@@ -15,7 +15,7 @@ from support import (
 from support.conv_calls import Conv, tf32
 
 import causal_conv
-from causal_conv._extension import _C
+from causal_conv._runtime.extension import _C
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
