@@ -13,6 +13,7 @@
 #include "gpu/direct/family.cuh"
 #include "gpu/gemm/family.cuh"
 #include "gpu/generic/family.cuh"
+#include "gpu/short/family.cuh"
 #include "gpu/wide/family.cuh"
 
 namespace causal_conv::gpu {
@@ -45,9 +46,16 @@ DepthwiseParams as_1d(const GeneralParams& p) {
   return q;
 }
 
-// Only wide filters need pieces: short ones have the same bits on the generic kernels.
-bool outgrows_wide(const GeneralParams& p, const GeneralGrads&) {
-  return wide::Tiles::refuse(as_1d(p), {}) && !wide::Tiles::refuse(as_1d(with_batch(p, 1)), {});
+// Whether a sample would run on tuned kernels, while the batch may be too large for them. All short
+// kernels sum in one order, and ChannelLast is their last resort in any layout.
+bool needs_pieces_1d(const GeneralParams& p, const GeneralGrads&) {
+  using namespace short_filter;
+  const auto fits = [](const DepthwiseParams& q) {
+    return !ChannelLast::refuse(q, {}) || !wide::Tiles::refuse(q, {});
+  };
+  if (fits(as_1d(p))) return false;
+  const DepthwiseParams sample = as_1d(with_batch(p, 1));
+  return fits(sample) || !ChannelFirstAny::refuse(sample, {});
 }
 
 void backward_1d(const GeneralParams& p, const GeneralGrads& g, Context& context) {
@@ -86,7 +94,7 @@ void run_forward(const GeneralParams& p, Context& context) {
 
 void input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context) {
   if (is_depthwise_1d(p)) {
-    return for_each_piece(p, g, outgrows_wide,
+    return for_each_piece(p, g, needs_pieces_1d,
                           [&](auto&... piece) { backward_1d(piece..., context); });
   }
   if (Direct::has_input_gradient(p, g)) return Direct::input_gradient(p, g, context);
@@ -102,7 +110,7 @@ void input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& cont
 void general_forward(const GeneralParams& p, Context& context) {
   if (!p.y) return;
   if (!is_depthwise_1d(p)) return run_forward(p, context);
-  for_each_piece(p, {}, outgrows_wide,
+  for_each_piece(p, {}, needs_pieces_1d,
                  [&](auto& q, auto&) { depthwise_forward(as_1d(q), context); });
 }
 
@@ -111,7 +119,7 @@ void general_backward(const GeneralParams& p, const GeneralGrads& g, Context& co
   if (is_depthwise_1d(p)) {
     if (g.dweight) backward_1d(p, g, context);
     // That pass has also computed dx, which stands unless the batch needs pieces.
-    if (g.dweight && !outgrows_wide(p, g)) return;
+    if (g.dweight && !needs_pieces_1d(p, g)) return;
   } else if (takes<Direct>(p, g, context)) {
     if (g.dweight) Direct::weight_gradient(p, g, context);
   } else if (takes<Gemm>(p, g, context)) {

@@ -180,6 +180,7 @@ def test_a_samples_alignment_changes_no_bit(gpu_kernels, call, layout, dtype):
 
 # The kernel of one sample, the call, and a batch that is too large for one launch of that kernel.
 HUGE_BATCHES = [
+    ("channel_last", Conv((1, 2, 16), 2, (4,), padding=2, groups=2, layout="channels_last"), 2**25),
     ("wide", Conv((1, 1, 1000), 1, (31,), padding=15, dtype=torch.float16), 2**20 + 2**17 + 1),
     ("direct", Conv((1, 64, 1), 64, (3,), 2, 1, groups=64, dtype=torch.float16), 2**25 + 1),
     ("gemm", Conv((1, 2, 32, 32), 2, (3, 3), padding=1, dtype=torch.float16), 2**20 + 1),
@@ -211,9 +212,9 @@ def test_a_huge_batch_stays_in_its_samples_family(gpu_kernels, family, call, bat
 def test_a_huge_batch_changes_no_bit(gpu, family, call, batch):
     skip_without_24_gb(gpu)
     (x, weight, bias), dy = call.tensors(gpu)
-    x, dy = (t.new_empty(batch, *t.shape[1:]).normal_() for t in (x, dy))
+    x, dy = (t.new_empty_strided((batch, *t.shape[1:]), t.stride()).normal_() for t in (x, dy))
     with kernels_run() as kernels:
-        samples = [0, batch // 2, batch // 2 + 1, batch - 1]
+        samples = [0, batch // 2 - 1, batch // 2, batch // 2 + 1, batch - 1]
         assert_same_bits_alone(call, x, weight, bias, dy, samples)
     assert any(name.startswith(family) for name in kernels)
     assert not any(name.startswith("generic") for name in kernels)
