@@ -32,7 +32,7 @@ FAMILY_OF_LAYOUT = {
     "odd_pitch": "channel_last",
     "channel_first": "channel_first",
     "mamba": "channel_first",
-    "time_slice": "skewed",
+    "time_slice": "channel_first[skewed]",
 }
 each_fusion = pytest.mark.parametrize("fusion", FUSIONS.values(), ids=FUSIONS)
 each_family = pytest.mark.parametrize("layout", ["channel_last", "channel_first", "time_slice"])
@@ -53,11 +53,11 @@ def is_flat(call):
 def check_layout(call, device):
     forward, backward = both_ways(FAMILY_OF_LAYOUT[call.layout])
     if call.layout == "time_slice" and call.gated:
-        forward, backward = both_ways("unaligned")
+        forward, backward = both_ways("channel_first_any")
     elif call.layout == "time_slice" and call.residual:
-        forward = "unaligned_forward"
+        forward = "channel_first_any_forward"
     elif call.layout == "channel_first" and is_flat(call):
-        forward = "flat_forward"
+        forward = "channel_first_flat"
     check(call, device, forward, backward)
 
 
@@ -86,7 +86,7 @@ def test_a_tensor_that_ends_within_a_pack(device, dtype, width):
         call = Prefill(
             batch=3, dim=7, seqlen=seqlen, width=width, layout="channel_first", dtype=dtype
         )
-        check(call, device, *both_ways("skewed"))
+        check(call, device, *both_ways("channel_first[skewed]"))
 
 
 @each_family
@@ -112,8 +112,8 @@ def test_long_tiles_of_large_inputs(gpu, layout, shape):
     [
         ("channel_last", "channel_last"),
         ("channel_first", "channel_first"),
-        ("channel_first", "masked"),
-        ("time_slice", "skewed"),
+        ("channel_first", "channel_first[masked]"),
+        ("time_slice", "channel_first[skewed]"),
     ],
 )
 def test_the_longest_tiles(gpu, layout, family, seqlen, width):
@@ -123,7 +123,7 @@ def test_the_longest_tiles(gpu, layout, family, seqlen, width):
     x, dy = (lay_out(torch.randn(4, 2048, seqlen, **like), layout) for _ in range(2))
     weight, bias = torch.randn(2048, width, **like), torch.randn(2048, **like)
     keywords = {"activation": "silu"}
-    if family == "masked":
+    if family == "channel_first[masked]":
         keywords["seq_idx"] = (torch.rand(4, seqlen, device=gpu) < 0.1).cumsum(1)
     with kernels_run() as kernels:
         results = with_gradients(causal_conv1d_fn, (x, weight, bias), dy, **keywords)
@@ -145,7 +145,11 @@ def test_the_longest_tiles(gpu, layout, family, seqlen, width):
 )
 @pytest.mark.parametrize(
     ("layout", "family"),
-    [("channel_last", "channel_last"), ("channel_first", "masked"), ("time_slice", "unaligned")],
+    [
+        ("channel_last", "channel_last"),
+        ("channel_first", "channel_first[masked]"),
+        ("time_slice", "channel_first_any"),
+    ],
 )
 @pytest.mark.parametrize(
     "packing",
@@ -159,7 +163,13 @@ def test_packing(device, packing, layout, family, states, dilation, fusion):
     call = Prefill(
         batch=1, seqlen=600, layout=layout, dilation=dilation, **packing, **states, **fusion
     )
-    check(call, device, *both_ways("unaligned" if family == "masked" and dilation > 1 else family))
+    check(
+        call,
+        device,
+        *both_ways(
+            "channel_first_any" if family == "channel_first[masked]" and dilation > 1 else family
+        ),
+    )
 
 
 @each_fusion
@@ -170,21 +180,22 @@ def test_masks_at_every_offset_in_a_pack(device, width, dtype, fusion):
     seq_idx = [-1 if n % 5 == 4 else n % 3 for n in range(168) for _ in range(n % 12 + 1)][:1045]
     sizes = {"batch": 1, "dim": 8, "seqlen": 1045, "width": width}
     call = Prefill(**sizes, seq_idx=seq_idx, layout="channel_first", dtype=dtype, **fusion)
-    check(call, device, *both_ways("masked"))
+    check(call, device, *both_ways("channel_first[masked]"))
 
 
 @pytest.mark.parametrize(
     ("layout", "seqlen", "forward", "backward"),
     [
         ("channel_last", 70, "channel_last", "channel_last"),
-        ("channel_first", 2104, "channel_first", "masked"),
-        ("channel_first", 70, "flat", "masked"),
-        ("time_slice", 70, "skewed", "unaligned"),
+        ("channel_first", 2104, "channel_first", "channel_first[masked]"),
+        ("channel_first", 70, "channel_first_flat", "channel_first[masked]"),
+        ("time_slice", 70, "channel_first[skewed]", "channel_first_any"),
     ],
 )
 def test_initial_states_need_masks_only_backward(device, layout, seqlen, forward, backward):
     call = Prefill(batch=3, seqlen=seqlen, layout=layout, initial_spare=0, final_spare=0)
-    check(call, device, f"{forward}_forward", "step", f"{backward}_backward")
+    forward = forward if forward.endswith("flat") else both_ways(forward)[0]
+    check(call, device, forward, "step", both_ways(backward)[1])
 
 
 @pytest.mark.parametrize("width", [4, 7])
@@ -204,8 +215,8 @@ def test_dilation(device, dtype, dilation, seqlen):
         )
         check(call, device, *both_ways("channel_last"))
         call.layout = "channel_first"
-        forward = "channel_first" if width <= 4 and dilation <= 4 else "unaligned"
-        check(call, device, f"{forward}_forward", "unaligned_backward")
+        forward = "channel_first" if width <= 4 and dilation <= 4 else "channel_first_any"
+        check(call, device, f"{forward}_forward", "channel_first_any_backward")
 
 
 @each_fusion

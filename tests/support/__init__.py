@@ -104,7 +104,8 @@ def with_gradients(function, tensors, dy=None, **keywords):
 
 
 def both_ways(family):
-    return f"{family}_forward", f"{family}_backward"
+    name, bracket, variant = family.partition("[")
+    return tuple(f"{name}_{way}{bracket}{variant}" for way in ("forward", "backward"))
 
 
 def runs_gpu_kernels(device):

@@ -35,6 +35,7 @@ struct Pack {
     return pack;
   }
 
+  // For memory of any kind. What is not loaded is zero.
   static CC_DEVICE Pack load_branching(bool wanted, const T* address) {
     Pack pack{};
     if (wanted) pack = load(address);
@@ -57,7 +58,7 @@ struct Pack {
     }
   }
 
-  // Global memory only, and never a branch. What is not loaded is zero.
+  // These two are for global memory only, and use a predicate instead of a branch.
   static CC_DEVICE Pack load_if(bool wanted, const void* address) {
     Pack pack{};
 #pragma unroll

@@ -1,3 +1,10 @@
+// Adds up the parts of a filter's gradient: dweight[f, k] = sum of sums[part, k, c] over all parts,
+// and over the channels c that share filter f.
+//
+// Grid:    a block for one tap of 32 filters, or for one tap of a filter that many channels share.
+//          The blocks of the bias come last.
+// Thread:  adds its warp's share of the parts, with 16 loads in flight.
+// Memory:  the warps' sums meet in shared memory, in a fixed order.
 #include "gpu/device/math.cuh"
 #include "gpu/device/partial_sums.cuh"
 
@@ -22,12 +29,10 @@ CC_DEVICE Real sum_slices(Real value) {
   return value;
 }
 
-// A block takes one tap of 32 filters, or one tap of a widely shared filter with its lanes across
-// the channels. Its warps take the parts in turns. The blocks of the bias come last.
 template <class Real>
 __global__ void CC_BOUNDS(kMaxSlices* kWarp, 1)
-    reduce_kernel(CC_PARAM PartialSums<Real> sums, CC_PARAM View dweight, CC_PARAM View dbias,
-                  int channels_per_filter, unsigned tap_blocks) {
+    partial_sums_kernel(CC_PARAM PartialSums<Real> sums, CC_PARAM View dweight, CC_PARAM View dbias,
+                        int channels_per_filter, unsigned tap_blocks) {
   const int lane = lane_index(), slice = threadIdx.x / kWarp, width = sums.taps - 1;
   const bool is_bias = blockIdx.x >= tap_blocks;
   const int tap = is_bias ? width : blockIdx.x % width;
@@ -72,7 +77,7 @@ void PartialSums<Real>::reduce(const View& dweight, const View& dbias, int chann
   const int threads =
       static_cast<int>(clamp<int64_t>(ceil_div(parts, kBatch), 1, kMaxSlices)) * kWarp;
   const Grid grid{tap_blocks + bias_blocks, threads, threads * int{sizeof(Real)}};
-  launch(context, "reduce_partial_sums", reduce_kernel<Real>, grid, *this, dweight, dbias,
+  launch(context, "reduce_partial_sums", partial_sums_kernel<Real>, grid, *this, dweight, dbias,
          channels_per_filter, static_cast<unsigned>(tap_blocks));
 }
 

@@ -130,8 +130,8 @@ CC_DEVICE void sync_warp() {
 #endif
 }
 
-// From Hopper on, a kernel is set up while the one before it drains. Each calls this before it
-// touches global memory.
+// Programmatic dependent launch: from Hopper on, a kernel is set up while the one before it drains.
+// So every kernel must call this before it touches global memory.
 CC_DEVICE void await_prior_kernels() {
 #if CC_SM >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -1,4 +1,4 @@
-// Consecutive elements at an address of any alignment, cut out of the aligned 16-byte *lines* that
+// Consecutive elements at an address of any alignment, cut out of the aligned 16-byte vectors that
 // hold them.
 #pragma once
 
@@ -9,7 +9,7 @@ namespace causal_conv::gpu {
 template <class T>
 inline constexpr int kVectorElements = 16 / sizeof(T);
 
-// The elements before `address` in its line.
+// The elements before `address` in its vector.
 template <class T>
 CC_DEVICE int skew_of(const T* address) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(address) % 16 / sizeof(T));
@@ -17,20 +17,20 @@ CC_DEVICE int skew_of(const T* address) {
 
 template <class T, int N>
 struct UnalignedPack {
-  static constexpr int kLines = N / kVectorElements<T> + 1;
-  using Line = Pack<T, kVectorElements<T>>;
+  static constexpr int kVectors = N / kVectorElements<T> + 1;
+  using Vector = Pack<T, kVectorElements<T>>;
 
-  Line lines[kLines]{};
+  Vector vectors[kVectors]{};
   int skew = 0;
 
-  // It may touch a line's worth on either side of the elements.
+  // It may touch a vector's worth on either side of the elements.
   static CC_DEVICE UnalignedPack load_if(bool wanted, const T* address) {
     UnalignedPack pack;
     pack.skew = skew_of(address);
 #pragma unroll
-    for (int i = 0; i < kLines; ++i) {
-      pack.lines[i] = Line::load_if(wanted && (i + 1 < kLines || pack.skew != 0),
-                                    address - pack.skew + i * kVectorElements<T>);
+    for (int i = 0; i < kVectors; ++i) {
+      pack.vectors[i] = Vector::load_if(wanted && (i + 1 < kVectors || pack.skew != 0),
+                                        address - pack.skew + i * kVectorElements<T>);
     }
     return pack;
   }
@@ -45,7 +45,7 @@ struct UnalignedPack {
  private:
   template <int kFirst>
   CC_DEVICE Pack<T, N> from_word() const {
-    const auto word = [&](int i) { return lines[i / 4].words[i % 4]; };
+    const auto word = [&](int i) { return vectors[i / 4].words[i % 4]; };
     Pack<T, N> pack;
 #pragma unroll
     for (int i = 0; i < pack.kWords; ++i) {

@@ -9,12 +9,11 @@
 #pragma once
 
 #include "gpu/device/unaligned_pack.cuh"
-#include "gpu/short/filter.cuh"
 #include "gpu/short/tap_masks.cuh"
 
 namespace causal_conv::gpu::short_filter {
 
-// 16 bytes, and never fewer than the taps: a window then reaches into one other pack at most.
+// A pack is 16 bytes, but never fewer tokens than taps, so a window reaches into one other pack.
 template <class T, int kTaps>
 inline constexpr int kPackTokens = greater(kVectorElements<T>, kTaps);
 
@@ -23,7 +22,7 @@ inline int pack_tokens(const DepthwiseParams& p) {
 }
 
 inline const View& result_of(const DepthwiseParams& p, const DepthwiseGrads& g) {
-  return g.dy ? g.dx : p.y;
+  return is_backward(g) ? g.dx : p.y;
 }
 
 // Whether packs fall on the same tokens in `view` as in the result. True of an absent view.
@@ -53,27 +52,30 @@ inline bool is_skewed(const DepthwiseParams& p, const DepthwiseGrads& g) {
          p.out_len != p.seqlen;
 }
 
-// No call that these kernels serve is both masked and skewed.
-enum class Rows { kPlain, kMasked, kSkewed };
+// The three variants of each kernel. No call that they serve is both masked and skewed.
+enum class RowAccess { kAligned, kMasked, kSkewed };
 
-inline Rows rows_of(const DepthwiseParams& p, const DepthwiseGrads& g) {
-  return needs_tap_masks(p, g) ? Rows::kMasked : is_skewed(p, g) ? Rows::kSkewed : Rows::kPlain;
+inline RowAccess access_of(const DepthwiseParams& p, const DepthwiseGrads& g) {
+  return needs_tap_masks(p, g) ? RowAccess::kMasked
+         : is_skewed(p, g)     ? RowAccess::kSkewed
+                               : RowAccess::kAligned;
 }
 
-struct RowPacking {
-  uint32_t batch_stride, channel_stride;  // the result's, whose low bits place the packs
+// Shares the packs out among warps. A warp's *job* is one segment of one channel's packs.
+struct PackGrid {
+  uint32_t batch_stride, channel_stride;  // the result's, whose low bits say where packs start
   int length;                             // of a row
   Divisor packs_per_row;
   int packs_per_channel, packs_per_warp, warps_per_channel;
-  Divisor neighbours, channels;  // the first counts a channel's stretches that adjoin in memory
+  Divisor neighbours, channels;  // the first counts a channel's segments that adjoin in memory
   int jobs;
 
   // A pack's row, and its first token: negative where it starts in the row before.
-  struct Place {
+  struct Position {
     int row, token;
   };
 
-  RowPacking(const DepthwiseParams& p, const DepthwiseGrads& g, int warp_packs)
+  PackGrid(const DepthwiseParams& p, const DepthwiseGrads& g, int warp_packs)
       : batch_stride(static_cast<uint32_t>(result_of(p, g).batch_stride)),
         channel_stride(static_cast<uint32_t>(result_of(p, g).channel_stride)),
         length(row_length(p, g)),
@@ -87,9 +89,9 @@ struct RowPacking {
         channels(p.dim),
         jobs(p.dim * round_up(warps_per_channel, neighbours.value())) {}
 
-  // Backward places an output at its newest input, which may lie beyond the last.
+  // Backward counts an output at its newest input, which may lie beyond the last.
   static int row_length(const DepthwiseParams& p, const DepthwiseGrads& g) {
-    return g.dy ? greater(p.seqlen, p.out_len + p.lead()) : p.out_len;
+    return is_backward(g) ? greater(p.seqlen, p.out_len + p.lead()) : p.out_len;
   }
 
   static int count_packs(const DepthwiseParams& p, const DepthwiseGrads& g) {
@@ -104,21 +106,21 @@ struct RowPacking {
   }
 
   struct Job {
-    int channel, stretch;
+    int channel, segment;
     bool exists;
   };
 
-  // Neighbouring warps take neighbouring memory: the next stretch of a row, then the next channel.
+  // Neighbouring warps take neighbouring memory: the next segment of a row, then the next channel.
   CC_DEVICE Job job(int warp) const {
     const auto [run, inner] = neighbours.divide(warp);
     const auto [outer, channel] = channels.divide(run);
-    const int stretch = outer * neighbours.value() + inner;
-    return {channel, stretch, stretch < warps_per_channel};
+    const int segment = outer * neighbours.value() + inner;
+    return {channel, segment, segment < warps_per_channel};
   }
 
-  // Beyond the channel's last pack, the place and its whole window lie beyond the row.
+  // Beyond the channel's last pack, the position and its whole window lie beyond the row.
   template <int kTokens>
-  CC_DEVICE Place place(int channel, int index) const {
+  CC_DEVICE Position position(int channel, int index) const {
     const auto [row, pack] = packs_per_row.divide(index);
     const uint32_t start = row * batch_stride + channel * channel_stride;
     const int token = pack * kTokens - static_cast<int>(start % kTokens);
@@ -127,8 +129,8 @@ struct RowPacking {
 };
 
 template <class T>
-CC_DEVICE T* token_address(const View& view, int channel, const RowPacking::Place& place) {
-  return element<T>(view, place.row, channel) + place.token;
+CC_DEVICE T* token_address(const View& view, int channel, const PackGrid::Position& position) {
+  return element<T>(view, position.row, channel) + position.token;
 }
 
 // Zeroes the values that lie outside the row. The first one is token `first`.
@@ -142,16 +144,16 @@ CC_DEVICE Floats<N> clip_to_row(Floats<N> values, int first, int seqlen) {
 }
 
 template <class T, int N>
-CC_DEVICE void store_in_row(const View& view, int channel, const RowPacking::Place& place,
+CC_DEVICE void store_in_row(const View& view, int channel, const PackGrid::Position& position,
                             int seqlen, const Floats<N>& values) {
   const auto pack = Pack<T, N>::narrow(values);
-  T* address = token_address<T>(view, channel, place);
-  if (place.token >= 0 && place.token + N <= seqlen) return pack.store(address);
-  if (place.token >= seqlen) return;
+  T* address = token_address<T>(view, channel, position);
+  if (position.token >= 0 && position.token + N <= seqlen) return pack.store(address);
+  if (position.token >= seqlen) return;
 
   // Whole words first: each store of a part of a sector is a request of its own to L2.
   constexpr int kInWord = 4 / sizeof(T);
-  const int begin = greater(-place.token, 0), end = lesser(seqlen - place.token, N);
+  const int begin = greater(-position.token, 0), end = lesser(seqlen - position.token, N);
 #pragma unroll
   for (int i = 0; i < N; i += kInWord)
     store_global_if<4>(begin <= i && i + kInWord <= end, address + i, pack.words + i / kInWord);
@@ -167,28 +169,28 @@ CC_DEVICE void store_in_row(const View& view, int channel, const RowPacking::Pla
     store_half_word(begin & 1, begin, 16), store_half_word(end & 1, end - 1, 0);
 }
 
-// The masks of the `N` tokens from a place on, cut out of the words that hold them. Beyond the row
-// all are padding.
+// The masks of the `N` tokens from a position on, cut out of the words that hold them. Beyond the
+// row all are padding.
 template <int N>
 class PackMasks {
  public:
-  CC_DEVICE void load(const TapMasks& masks, const RowPacking::Place& place, int seqlen) {
-    const int first = place.token & ~3;
-    const uint8_t* address = masks.strand(place.row) + first;
+  CC_DEVICE void load(const TapMasks& masks, const PackGrid::Position& position, int seqlen) {
+    const int first = position.token & ~3;
+    const uint8_t* address = masks.of(position.row) + first;
 #pragma unroll
     for (int i = 0; i <= Bytes::kWords; ++i) {
       const bool inside = static_cast<unsigned>(first + 4 * i) < static_cast<unsigned>(seqlen);
       words_[i] = 0;
-      load_global_if<4>(inside && place.token < seqlen, address + 4 * i, words_ + i);
+      load_global_if<4>(inside && position.token < seqlen, address + 4 * i, words_ + i);
     }
   }
 
-  CC_DEVICE Pack<uint8_t, N> get(const RowPacking::Place& place) const {
+  CC_DEVICE Pack<uint8_t, N> get(const PackGrid::Position& position) const {
     Bytes bytes;
 #pragma unroll
     for (int i = 0; i < Bytes::kWords; ++i) {
       const uint64_t pair = uint64_t{words_[i + 1]} << 32 | words_[i];
-      bytes.words[i] = static_cast<uint32_t>(pair >> (place.token & 3) * 8);
+      bytes.words[i] = static_cast<uint32_t>(pair >> (position.token & 3) * 8);
     }
     return bytes;
   }
@@ -210,16 +212,16 @@ struct PackWindow {
   Input<T, kPieceTokens, kGated> before[kPieces];  // oldest first
   Input<T, kTokens, kGated> own;
 
-  CC_DEVICE void load(const DepthwiseParams& p, int channel, const RowPacking::Place& place) {
-    const T* x = token_address<T>(p.x, channel, place);
-    const T* gate = token_address<T>(p.in_gate, channel, place);
-    const bool inside = place.token < p.seqlen;
+  CC_DEVICE void load(const DepthwiseParams& p, int channel, const PackGrid::Position& position) {
+    const T* x = token_address<T>(p.x, channel, position);
+    const T* gate = token_address<T>(p.in_gate, channel, position);
+    const bool inside = position.token < p.seqlen;
     own = own.load_if(inside, x, gate);
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       const int back = kBefore - piece * kPieceTokens;
-      before[piece] =
-          before[piece].load_if(inside && place.token > back - kPieceTokens, x - back, gate - back);
+      before[piece] = before[piece].load_if(inside && position.token > back - kPieceTokens,
+                                            x - back, gate - back);
     }
   }
 
@@ -269,31 +271,31 @@ struct PackWindow {
 template <class T, int kTaps>
 struct SkewedWindow {
   using Aligned = PackWindow<T, kTaps, false>;
-  static constexpr int kTokens = Aligned::kTokens, kLine = kVectorElements<T>;
+  static constexpr int kTokens = Aligned::kTokens, kVector = kVectorElements<T>;
   using Inputs = UnalignedPack<T, 2 * kTokens>;
 
   Inputs inputs;
 
-  CC_DEVICE void load(const DepthwiseParams& p, int channel, const RowPacking::Place& place) {
-    const T* row = element<T>(p.x, place.row, channel);
-    const int newest = place.token + p.lead(), begin = greater(newest - kTaps + 1, 0);
+  CC_DEVICE void load(const DepthwiseParams& p, int channel, const PackGrid::Position& position) {
+    const T* row = element<T>(p.x, position.row, channel);
+    const int newest = position.token + p.lead(), begin = greater(newest - kTaps + 1, 0);
     const int end = lesser(newest + kTokens, p.seqlen);
-    const bool inside = place.token < p.out_len && begin < end;
+    const bool inside = position.token < p.out_len && begin < end;
     inputs.skew = skew_of(row + newest);
     const int first = newest - kTokens - inputs.skew;
-    const bool near_last = inside && row + end + kLine > end_of<T>(p, p.x, p.seqlen);
+    const bool near_last = inside && row + end + kVector > end_of<T>(p, p.x, p.seqlen);
 #pragma unroll
-    for (int i = 0; i < Inputs::kLines; ++i) {
-      const int t = first + i * kLine;
-      inputs.lines[i] =
-          Inputs::Line::load_if(inside && !near_last && t + kLine > begin && t < end, row + t);
+    for (int i = 0; i < Inputs::kVectors; ++i) {
+      const int t = first + i * kVector;
+      inputs.vectors[i] =
+          Inputs::Vector::load_if(inside && !near_last && t + kVector > begin && t < end, row + t);
     }
     if (!near_last) return;
-    // The tensor's last line may be no whole one.
+    // The tensor may end within its last vector, so that one is read element by element.
 #pragma unroll
-    for (int i = 0; i < Inputs::kLines; ++i) {
-      inputs.lines[i] = Inputs::Line::gather([&](int j) {
-        const int t = first + i * kLine + j;
+    for (int i = 0; i < Inputs::kVectors; ++i) {
+      inputs.vectors[i] = Inputs::Vector::gather([&](int j) {
+        const int t = first + i * kVector + j;
         return begin <= t && t < end ? row[t] : T{};
       });
     }

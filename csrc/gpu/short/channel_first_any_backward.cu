@@ -1,6 +1,11 @@
-// The backward of unaligned_forward.cu. A warp stages a tile of one row in shared memory, where a
-// tap can lie at any distance. Its lanes take every 32nd token, so each access is coalesced.
-#include "gpu/short/filter.cuh"
+// The backward of channel_first_any_forward.cu. The formulas are those of
+// channel_first_backward.cu, with the taps `dilation` apart.
+//
+// Grid:    a warp for every 4 tiles of 256 tokens of one channel. It leaves one part of the
+//          partial sums.
+// Warp:    stages a tile's inputs, computes its dz, and then its du. Lanes take every 32nd token,
+//          so each access is coalesced.
+// Memory:  the tile's u, dz and masks with their halos, where a tap can lie at any distance.
 #include "gpu/short/tap_masks.cuh"
 
 namespace causal_conv::gpu::short_filter {
@@ -13,11 +18,11 @@ constexpr int kBackwardSteps = 8;  // tokens a lane takes from a tile
 
 // One row of one tensor. Beyond its ends it reads zeros.
 template <class T>
-struct Row {
+struct TensorRow {
   T* data;
   int length;
 
-  CC_DEVICE Row(const View& view, int row, int channel, int length)
+  CC_DEVICE TensorRow(const View& view, int row, int channel, int length)
       : data(element<T>(view, row, channel)), length(length) {}
 
   CC_DEVICE bool holds(int t) const {
@@ -34,7 +39,7 @@ template <class T, bool kGated, int kSteps>
 CC_DEVICE void stage_inputs(const DepthwiseParams& p, int row, int channel, int first, int before,
                             int after, float* tile) {
   const int lane = lane_index();
-  const Row<T> x(p.x, row, channel, p.seqlen), gate(p.in_gate, row, channel, p.seqlen);
+  const TensorRow<T> x(p.x, row, channel, p.seqlen), gate(p.in_gate, row, channel, p.seqlen);
   const auto load = [&](int i) {
     return Input<T, 1, kGated>{x.load(first + i), kGated ? gate.load(first + i) : Pack<T, 1>{}};
   };
@@ -69,7 +74,7 @@ CC_DEVICE Floats<1> convolve(const Filter<kTaps, 1>& filter, const float* newest
 // The mask of output `t`, with no stray bits unless the token is live.
 CC_DEVICE uint32_t load_mask(const DepthwiseParams& p, const TapMasks& masks, int row, int t) {
   if (static_cast<unsigned>(t) >= static_cast<unsigned>(p.out_len)) return kPaddingToken;
-  return masks.data ? masks.strand(row)[t] : all_taps(p.width);
+  return masks.data ? masks.of(row)[t] : all_taps(p.width);
 }
 
 CC_DEVICE uint32_t live_taps(uint32_t mask) { return is_live(mask) ? mask : 0; }
@@ -86,16 +91,19 @@ struct BackwardTiling {
         tiles_per_row(ceil_div(greater(p.seqlen, p.out_len + p.lead()) - begin, kTile)),
         warps_per_channel(ceil_div(int64_t{p.batch} * tiles_per_row.value(), kTilesPerWarp)) {}
 
-  // u with a history on both sides; dz and the masks with one after.
+  // A warp holds u with a history on both sides, and dz and the masks with a history after them.
   CC_INLINE static int floats_per_warp(int history) { return 3 * kTile + 4 * history; }
 };
 
-// A warp takes a few tiles of one channel in turn, and leaves one part of the sums.
+// As many blocks as fit a multiprocessor before registers spill.
+template <int kTaps>
+constexpr int kResidentBlocks = kTaps == 4 ? 8 : 5;
+
 template <class T, int kTaps, bool kGated>
-__global__ void CC_BOUNDS(kThreads, kTaps == 4 ? 8 : 5)
-    backward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g,
-                    CC_PARAM BackwardTiling tiling, CC_PARAM TapMasks masks,
-                    CC_PARAM PartialSums<float> sums) {
+__global__ void CC_BOUNDS(kThreads, kResidentBlocks<kTaps>)
+    channel_first_any_backward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g,
+                                      CC_PARAM BackwardTiling tiling, CC_PARAM TapMasks masks,
+                                      CC_PARAM PartialSums<float> sums) {
   constexpr int kSteps = kBackwardSteps, kTile = BackwardTiling::kTile;
   const int lane = lane_index(), warp = threadIdx.x / kWarp, history = p.history();
   const auto split = tiling.warps_per_channel.divide(blockIdx.x * kWarps + warp);
@@ -113,8 +121,12 @@ __global__ void CC_BOUNDS(kThreads, kTaps == 4 ? 8 : 5)
     const auto tile = tiling.tiles_per_row.divide(part * BackwardTiling::kTilesPerWarp + turn);
     const int row = tile.quotient, first = tiling.begin + tile.remainder * kTile;
     if (row >= p.batch) break;
-    const auto inputs = [&](const View& view) { return Row<T>(view, row, channel, p.seqlen); };
-    const auto outputs = [&](const View& view) { return Row<T>(view, row, channel, p.out_len); };
+    const auto inputs = [&](const View& view) {
+      return TensorRow<T>(view, row, channel, p.seqlen);
+    };
+    const auto outputs = [&](const View& view) {
+      return TensorRow<T>(view, row, channel, p.out_len);
+    };
 
     struct Output {
       Pack<T, 1> dy, gate;
@@ -205,8 +217,9 @@ PartialSums<float> ChannelFirstAny::backward(const DepthwiseParams& p, const Dep
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
       dispatch_value<false, true>(p.gated(), [&](auto gated) {
-        launch(context, "unaligned_backward", backward_kernel<T, taps.value, gated.value>, grid, p,
-               g, tiling, masks, sums);
+        launch(context, "channel_first_any_backward",
+               channel_first_any_backward_kernel<T, taps.value, gated.value>, grid, p, g, tiling,
+               masks, sums);
       });
     });
   });

@@ -1,8 +1,12 @@
-// The channel-first rows that channel_first.cuh does not take: most dilations, and fused or
-// masked tensors that are not aligned alike. Packs are aligned to y, and each tap's inputs are cut
-// out of the two lines that hold them. All but the first tap read from L1.
+// Convolution of the channel-first rows that channel_first_forward.cu does not take, forward: most
+// dilations, and fused or masked tensors that are not aligned alike. The formula is the same.
+//
+// Grid:    a warp for each segment of 64 packs of one row. A pack is 16 aligned bytes of y.
+// Thread:  cuts each tap's inputs out of the two aligned vectors that hold them. Packs at a row's
+//          ends or next to a boundary are left to a last loop, with a token for each lane.
+// Memory:  no shared memory. All but the first tap read from L1.
+// Why:     a tap may lie at any distance, and accesses still stay 16 bytes wide.
 #include "gpu/device/unaligned_pack.cuh"
-#include "gpu/short/filter.cuh"
 #include "gpu/short/tap_masks.cuh"
 
 namespace causal_conv::gpu::short_filter {
@@ -11,24 +15,24 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kSteps = 2;  // packs a thread
 
-// A warp takes `kSteps` runs of 32 packs from one row.
 template <class T, int kTaps, Fusion kFusion>
 __global__ void CC_BOUNDS(kThreads, 1)
-    forward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Divisor warps_per_row,
-                   CC_PARAM Divisor channels, CC_PARAM TapMasks masks) {
+    channel_first_any_forward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Divisor warps_per_row,
+                                     CC_PARAM Divisor channels, CC_PARAM TapMasks masks) {
   constexpr int kTokens = kVectorElements<T>, kRun = kWarp * kTokens;
   using Unaligned = UnalignedPack<T, kTokens>;
   constexpr bool kGated = kFusion == Fusion::kGate, kFused = kFusion != Fusion::kNone;
   const int lane = lane_index();
-  const auto [line, stretch] = warps_per_row.divide((blockIdx.x * kThreads + threadIdx.x) / kWarp);
-  const auto [row, channel] = channels.divide(line);
+  const auto [channel_row, segment] =
+      warps_per_row.divide((blockIdx.x * kThreads + threadIdx.x) / kWarp);
+  const auto [row, channel] = channels.divide(channel_row);
   if (row >= p.batch) return;
   T* y = element<T>(p.y, row, channel);
   const T* side = element<T>(side_input(p, kFusion), row, channel);
   const T* x = element<T>(p.x, row, channel) + p.lead();  // indexed by output, at the newest tap
   const T* gate = element<T>(p.in_gate, row, channel) + p.lead();
-  const uint8_t* row_masks = masks.data ? masks.strand(row) : nullptr;
-  const int first = stretch * kSteps * kRun - skew_of(y);
+  const uint8_t* row_masks = masks.data ? masks.of(row) : nullptr;
+  const int first = segment * kSteps * kRun - skew_of(y);
 
   const int inner_begin = p.pad_left + kTokens;
   const int inner_end = lesser(p.out_len, p.seqlen - p.lead()) - kTokens;
@@ -78,7 +82,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
     unfinished |= uint32_t{!whole[step]} << step;
   }
 
-  // The warp shares out the other packs, a token to each lane.
+  // ---- The warp shares out the packs that were not whole, a token to each lane ----
   if (!row_masks && first >= inner_begin && first + kSteps * kRun <= inner_end) return;
 #pragma unroll 1
   for (int offset = lane; offset < kSteps * kRun; offset += kWarp) {
@@ -117,7 +121,8 @@ void ChannelFirstAny::forward(const DepthwiseParams& p, Context& context) {
                     kThreads};
     dispatch_taps(p.width, [&](auto taps) {
       dispatch_fusion(p, [&](auto fusion) {
-        launch(context, "unaligned_forward", forward_kernel<T, taps.value, fusion.value>, grid, p,
+        launch(context, "channel_first_any_forward",
+               channel_first_any_forward_kernel<T, taps.value, fusion.value>, grid, p,
                warps_per_row, Divisor(p.dim), masks);
       });
     });

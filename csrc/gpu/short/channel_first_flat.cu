@@ -1,14 +1,21 @@
-// A contiguous tensor as one flat array, whose packs run on from row to row. Where rows are short
-// and odd, the channel-first kernel would write each one's ends element by element, and so a large
-// share of the sectors in parts. Here each thread loads filters of its own, and instructions are
-// scarce: so their width and dtype are template parameters.
+// Convolution of a contiguous channel-first tensor as one flat array, forward, for widths 2 to 4.
+// The formula is that of channel_first_forward.cu.
+//
+// Grid:    a thread for every two packs of 16 bytes. Packs run on from one row into the next.
+// Thread:  loads a pack and the filters of the two rows that it may touch. A pack belongs to the
+// row
+//          of its last token, and any tokens before that row get the filter of the row before.
+// Memory:  no shared memory.
+// Why:     on short rows of an odd length, the channel-first kernel writes a large share of the
+//          sectors in parts. Instructions are scarce here, so the filters' width and dtype are
+//          template parameters.
 #include "gpu/short/channel_first.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kSteps = 2;
+constexpr int kSteps = 2;   // packs a thread
 constexpr int kBefore = 4;  // inputs loaded before a pack, and so the widest filter
 
 template <class W, int kWidth>
@@ -33,12 +40,10 @@ struct DenseFilter {
   }
 };
 
-// A thread takes `kSteps` packs. A pack belongs to the row of its last token, and any tokens
-// before that row's start are convolved with the filter of the row before.
 template <class T, class W, int kWidth>
 __global__ void CC_BOUNDS(kThreads, 1)
-    forward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Divisor seqlen, CC_PARAM Divisor dim,
-                   int count) {
+    channel_first_flat_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Divisor seqlen,
+                              CC_PARAM Divisor dim, int count) {
   constexpr int kTokens = kVectorElements<T>;
   const int start = (blockIdx.x * kThreads * kSteps + threadIdx.x) * kTokens;
   struct {
@@ -100,8 +105,10 @@ bool is_contiguous(const DepthwiseParams& p, const View& view) {
 Refusal ChannelFirstFlat::refuse(const DepthwiseParams& p, const DepthwiseGrads& g) {
   if (const Refusal refusal = refuse_filter(p)) return refusal;
   if (!is_contiguous(p, p.x) || !is_contiguous(p, p.y)) return "this layout";
-  // A pack and its window span two rows at most. Long rows lose little at their ends.
-  const bool odd_rows = p.seqlen % pack_tokens(p) != 0 && p.seqlen >= 16 && p.seqlen < 4096;
+  // A pack and its window may span two rows at most. Long rows lose little at their ends.
+  constexpr int kShortestRow = 16, kLongRow = 4096;
+  const bool odd_rows =
+      p.seqlen % pack_tokens(p) != 0 && p.seqlen >= kShortestRow && p.seqlen < kLongRow;
   if (!odd_rows || span_of(p, p.x, p.seqlen) > kMaxLength) return "this length";
   if (is_skewed(p, g) || !is_aligned(p.y.data, 16)) return "this alignment";
   const bool dense_filters =
@@ -115,9 +122,10 @@ void ChannelFirstFlat::forward(const DepthwiseParams& p, Context& context) {
   const int count = static_cast<int>(span_of(p, p.x, p.seqlen));
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_value<2, 3, kBefore>(p.width, [&](auto width) {
-      const auto kernel = p.weight.dtype == DType::kFloat ? forward_kernel<T, float, width.value>
-                                                          : forward_kernel<T, T, width.value>;
-      launch(context, "flat_forward", kernel,
+      const auto kernel = p.weight.dtype == DType::kFloat
+                              ? channel_first_flat_kernel<T, float, width.value>
+                              : channel_first_flat_kernel<T, T, width.value>;
+      launch(context, "channel_first_flat", kernel,
              {ceil_div(count, kThreads * kSteps * kVectorElements<T>), kThreads}, p,
              Divisor(p.seqlen), Divisor(p.dim), count);
     });

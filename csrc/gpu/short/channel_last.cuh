@@ -1,39 +1,39 @@
-// What the channel-last kernels share. A thread owns a few channels, and walks along a *strand*:
-// every `dilation`-th token of a row. Along a strand the filter is dense, whatever its dilation.
+// What the channel-last kernels share. A thread owns a few channels, and walks along one *phase* of
+// a row: every `dilation`-th token. Along a phase the filter is dense, whatever its dilation. A
+// *step* is a token of the phase.
 #pragma once
 
 #include "gpu/device/async_copy.cuh"
-#include "gpu/short/filter.cuh"
 #include "gpu/short/tap_masks.cuh"
 
 namespace causal_conv::gpu::short_filter {
 
-// How strands are cut into tiles.
-struct StrandTiling {
-  Divisor phases, tiles_per_strand;
+// How the phases of all rows are cut into tiles.
+struct PhaseTiling {
+  Divisor phases, tiles_per_phase;
   int tile_steps;
   int64_t tiles;
 
   struct Tile {
-    int strand, row;
+    int row_phase, row;  // the first counts the phases of all rows
     int first_step;
     int first_token;
   };
 
-  StrandTiling(const DepthwiseParams& p, int length, int steps)
+  PhaseTiling(const DepthwiseParams& p, int length, int steps)
       : phases(lesser(p.dilation, length)),
-        tiles_per_strand(ceil_div(ceil_div(length, p.dilation), steps)),
+        tiles_per_phase(ceil_div(ceil_div(length, p.dilation), steps)),
         tile_steps(steps),
-        tiles(int64_t{p.batch} * phases.value() * tiles_per_strand.value()) {}
+        tiles(int64_t{p.batch} * phases.value() * tiles_per_phase.value()) {}
 
   CC_DEVICE Tile tile(int index, int dilation) const {
-    const auto [strand, place] = tiles_per_strand.divide(index);
-    const auto [row, phase] = phases.divide(strand);
-    return {strand, row, place * tile_steps, phase + place * tile_steps * dilation};
+    const auto [row_phase, place] = tiles_per_phase.divide(index);
+    const auto [row, phase] = phases.divide(row_phase);
+    return {row_phase, row, place * tile_steps, phase + place * tile_steps * dilation};
   }
 };
 
-// The steps of a strand that a thread may touch: those inside the row, and within its own limits.
+// The steps of a phase that a thread may touch: those inside the row, and within its own limits.
 class StepRange {
  public:
   // Step 0 is token `token` of a row of `length`. The limits are steps [begin, end).
@@ -55,13 +55,13 @@ class StepRange {
   unsigned count_;
 };
 
-// One thread's channels of one tensor, along a strand.
+// One thread's channels of one tensor, along a phase.
 template <class T, int kChannels>
-class Strand {
+class PhaseView {
  public:
-  using Row = Pack<T, kChannels>;
+  using Channels = Pack<T, kChannels>;
 
-  CC_DEVICE Strand(const View& view, uint32_t row, uint32_t channel, int token, int dilation) {
+  CC_DEVICE PhaseView(const View& view, uint32_t row, uint32_t channel, int token, int dilation) {
     const T* first =
         kChannels > 1 ? element<T>(view, row, 0) + channel : element<T>(view, row, channel);
     const int token_bytes = static_cast<int>(view.time_stride * sizeof(T));
@@ -69,14 +69,16 @@ class Strand {
     step_bytes_ = token_bytes * dilation;
   }
 
-  CC_DEVICE Row load(int step, bool wanted) const { return Row::load_if(wanted, address(step)); }
+  CC_DEVICE Channels load(int step, bool wanted) const {
+    return Channels::load_if(wanted, address(step));
+  }
 
-  CC_DEVICE void store(int step, bool wanted, const Row& row) const {
+  CC_DEVICE void store(int step, bool wanted, const Channels& row) const {
     row.store_if(wanted, address(step));
   }
 
   CC_DEVICE void copy_to(void* shared, int step, bool wanted) const {
-    copy_cached_async<Row::kBytes>(shared, address(step), wanted);
+    copy_cached_async<Channels::kBytes>(shared, address(step), wanted);
   }
 
   CC_DEVICE void move(int steps) { origin_ = address(steps); }
@@ -90,11 +92,12 @@ class Strand {
 
 // The masks of `kSteps` tokens from `step` on, which is a multiple of `kSteps`.
 template <int kSteps>
-CC_DEVICE Pack<uint8_t, kSteps> load_masks(const TapMasks& masks, int strand, int step, int width) {
+CC_DEVICE Pack<uint8_t, kSteps> load_masks(const TapMasks& masks, int row_phase, int step,
+                                           int width) {
   Pack<uint8_t, kSteps> pack;
 #pragma unroll
   for (uint32_t& word : pack.words) word = all_taps(width) * 0x01010101u;
-  load_global_if<kSteps>(masks.data && step < masks.pitch, masks.strand(strand) + step, pack.words);
+  load_global_if<kSteps>(masks.data && step < masks.pitch, masks.of(row_phase) + step, pack.words);
   return pack;
 }
 
@@ -103,13 +106,9 @@ CC_DEVICE Pack<uint8_t, kSteps> load_masks(const TapMasks& masks, int strand, in
 template <class T, int kMost, class F>
 void dispatch_channels(const DepthwiseParams& p, const DepthwiseGrads& g, F&& f) {
   const auto fits = [&](int count) {
-    if (p.dim % count || (p.channels_per_filter != 1 && p.channels_per_filter % count))
-      return false;
-    for (const View* view : {&p.x, &p.in_gate, &p.out_gate, &p.residual, &p.y, &g.dy, &g.dx,
-                             &g.din_gate, &g.dout_gate}) {
-      if (!packs_channels(*view, count)) return false;
-    }
-    return true;
+    return p.dim % count == 0 &&
+           (p.channels_per_filter == 1 || p.channels_per_filter % count == 0) &&
+           all_token_views(p, g, [&](const View& view) { return packs_channels(view, count); });
   };
   constexpr int kInWord = 4 / sizeof(T);
   dispatch_value<kMost, kInWord, 1>(fits(kMost) ? kMost : fits(kInWord) ? kInWord : 1, f);

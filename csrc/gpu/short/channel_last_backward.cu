@@ -1,17 +1,34 @@
+// Convolution of channel-last input, backward, for widths up to 8. With dz the gradient before the
+// epilogue, which needs the forward sum again:
+//
+//   du[t, c] = sum_lag tap[c, lag] * dz[t + lag * dilation, c]
+//   dtap[c, lag] = sum_t dz[t, c] * u[t - lag * dilation, c]
+//
+// Grid:    a block for up to 32 packs of channels on each of a few tiles of 16 to 128 tokens.
+// Thread:  walks its tile once, with the window, its du and the taps' sums in registers.
+// Memory:  a ring of asynchronous copies. At the end the block adds its threads' sums there, and
+//          stores them as one part of the partial sums.
+// Why:     x and dy are read once and dx is written once, for all three gradients.
 #include "gpu/short/channel_last.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {
 
-// Rows wait in a ring in shared memory, not in registers: two groups are in flight behind the one
+// Tokens wait in a ring in shared memory, not in registers: two groups are in flight behind the one
 // in use. One more stage holds the *tail*: the first steps of the next tile, which are walked only
 // to finish our last inputs.
 constexpr int kStages = 3;
 constexpr int kThreads = 128;
 
-// 8 bytes, or fewer where the ring would outgrow 64 KB.
+// A thread takes 8 bytes of channels, or fewer where the ring would outgrow 64 KB.
 template <class T, int kTaps, bool kGated>
 constexpr int kMostChannels = (kGated ? 32 / kTaps : 8) / sizeof(T);
+
+// As many blocks as fit a multiprocessor before registers spill.
+template <int kTaps, int kChannels, bool kGated>
+constexpr int kResidentBlocks = kTaps * kChannels > 16 ? 2
+                                : kGated               ? 3
+                                                       : 4;
 
 // The walk is over the newest input of each window, and must pass every input and every output.
 CC_INLINE int walk_begin(const DepthwiseParams& p) { return lesser(p.lead(), 0); }
@@ -22,7 +39,7 @@ CC_INLINE int walk_length(const DepthwiseParams& p) {
 // One thread's walk along its tile. Each step recomputes one pre-activation, and scatters its
 // gradient to the taps and to the inputs of the window. That completes the window's oldest input.
 template <class T, int kTaps, int kChannels, bool kGated>
-class Walk {
+class BackwardTile {
  public:
   using Values = Floats<kChannels>;
 
@@ -33,8 +50,8 @@ class Walk {
 
   Values dfilter[kTaps + 1]{};  // by lag, then the bias
 
-  CC_DEVICE Walk(const DepthwiseParams& p, const DepthwiseGrads& g, const StrandTiling::Tile& tile,
-                 int steps, int channel)
+  CC_DEVICE BackwardTile(const DepthwiseParams& p, const DepthwiseGrads& g,
+                         const PhaseTiling::Tile& tile, int steps, int channel)
       : p_(p),
         x_(p.x, tile.row, channel, input(p, tile), p.dilation),
         in_gate_(p.in_gate, tile.row, channel, input(p, tile), p.dilation),
@@ -50,7 +67,7 @@ class Walk {
     for (int lag = 0; lag < kHalo; ++lag) raw_[lag] = load_input(-1 - lag, inputs_.holds(-1 - lag));
   }
 
-  // Apart from the constructor, so that its loads are in flight with the filter's.
+  // This is not part of the constructor, so that the halo's loads are in flight with the filter's.
   CC_DEVICE void unpack_halo() {
 #pragma unroll
     for (int lag = 0; lag < kHalo; ++lag) u_[lag] = raw_[lag].widen();
@@ -64,7 +81,7 @@ class Walk {
     for (int ahead = 0; ahead < kStages - 1; ++ahead) request<kTaps>(ahead, stage_of(ahead));
   }
 
-  // A group of `kTaps` steps, after which the window is back in the registers where it began.
+  // Walks a group of `kTaps` steps, after which the window is back in the registers where it began.
   CC_DEVICE void advance(const Filter<kTaps, kChannels>& filter, Pack<uint8_t, kTaps> masks,
                          int groups_left) {
     groups_left >= kStages ? request<kTaps>(kStages - 1, stage_of(kStages - 1)) : commit_copies();
@@ -81,22 +98,22 @@ class Walk {
 
  private:
   static constexpr int kHalo = kTaps - 1;
-  using Row = Pack<T, kChannels>;
+  using Channels = Pack<T, kChannels>;
   using Raw = Input<T, kChannels, kGated>;
   struct Token {
     Raw input;
-    Row dy, out_gate;
+    Channels dy, out_gate;
   };
 
-  static CC_DEVICE int input(const DepthwiseParams& p, const StrandTiling::Tile& tile) {
+  static CC_DEVICE int input(const DepthwiseParams& p, const PhaseTiling::Tile& tile) {
     return tile.first_token + walk_begin(p);
   }
-  static CC_DEVICE int output(const DepthwiseParams& p, const StrandTiling::Tile& tile) {
+  static CC_DEVICE int output(const DepthwiseParams& p, const PhaseTiling::Tile& tile) {
     return input(p, tile) - p.lead();
   }
 
   CC_DEVICE Raw load_input(int i, bool wanted) const {
-    return {x_.load(i, wanted), kGated ? in_gate_.load(i, wanted) : Row{}};
+    return {x_.load(i, wanted), kGated ? in_gate_.load(i, wanted) : Channels{}};
   }
 
   CC_DEVICE T* stage_of(int groups) const {
@@ -112,7 +129,7 @@ class Walk {
 
   static CC_DEVICE Token load_token(T* stage, int i) {
     const auto load = [&](int tensor) {
-      return tensor < kTensors ? Row::load(slot(stage, i, tensor)) : Row{};
+      return tensor < kTensors ? Channels::load(slot(stage, i, tensor)) : Channels{};
     };
     return {{load(kX), load(kInGate)}, load(kDy), load(kOutGate)};
   }
@@ -181,7 +198,8 @@ class Walk {
 #pragma unroll
       for (int lag = 0; lag < kTaps; ++lag) z = fma_if(counted(lag), filter.taps[lag], u_[lag], z);
       if constexpr (kGated)
-        dout_gate_.store(i, owned_.holds(i), Row::narrow(keep_if(live, out_gate_gradient(z, dz))));
+        dout_gate_.store(i, owned_.holds(i),
+                         Channels::narrow(keep_if(live, out_gate_gradient(z, dz))));
       dz = epilogue_gradient<Math>(kBackwardFusion<kGated>, activation, z, token.out_gate.widen(),
                                    dz);
     }
@@ -195,15 +213,15 @@ class Walk {
     }
 
     const bool owned = owned_.holds(i - kHalo);
-    const auto through_gate = [&](const Row& other) {
-      return Row::narrow(kGated ? prologue_gradient(du_[kHalo], other.widen()) : du_[kHalo]);
+    const auto through_gate = [&](const Channels& other) {
+      return Channels::narrow(kGated ? prologue_gradient(du_[kHalo], other.widen()) : du_[kHalo]);
     };
     dx_.store(i - kHalo, owned, through_gate(raw_[kHalo].gate));
     if constexpr (kGated) din_gate_.store(i - kHalo, owned, through_gate(raw_[kHalo].x));
   }
 
   const DepthwiseParams& p_;
-  Strand<T, kChannels> x_, in_gate_, dx_, din_gate_, dy_, out_gate_, dout_gate_;
+  PhaseView<T, kChannels> x_, in_gate_, dx_, din_gate_, dy_, out_gate_, dout_gate_;
   StepRange inputs_, outputs_, owned_;  // the first two are read, the last is written
   T* ring_ = shared_memory<T>() + threadIdx.x * kChannels;
   int stage_ = 0;
@@ -214,18 +232,18 @@ class Walk {
 // A block has `1 << lane_bits` packs of channels side by side, on each of several tiles, and leaves
 // one part of the sums.
 template <class T, int kTaps, int kChannels, bool kGated>
-__global__ void CC_BOUNDS(kThreads, kTaps* kChannels > 16 ? 2
-                                    : kGated              ? 3
-                                                          : 4)
-    backward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g,
-                    CC_PARAM StrandTiling tiling, CC_PARAM Divisor columns, int lane_bits,
-                    CC_PARAM TapMasks masks, CC_PARAM PartialSums<float> sums) {
+__global__ void CC_BOUNDS(kThreads, (kResidentBlocks<kTaps, kChannels, kGated>))
+    channel_last_backward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g,
+                                 CC_PARAM PhaseTiling tiling, CC_PARAM Divisor columns,
+                                 int lane_bits, CC_PARAM TapMasks masks,
+                                 CC_PARAM PartialSums<float> sums) {
   const auto [part, column] = columns.divide(blockIdx.x);
   const int block_tiles = kThreads >> lane_bits, block_channels = kChannels << lane_bits;
   const int first_channel = column * block_channels;
   const int index = part * block_tiles + (threadIdx.x >> lane_bits);
   const int channel = first_channel + (threadIdx.x * kChannels & (block_channels - 1));
 
+  // ---- Walk the tile ----
   await_prior_kernels();
   admit_next_kernel();
   Floats<kChannels> dfilter[kTaps + 1]{};
@@ -234,9 +252,9 @@ __global__ void CC_BOUNDS(kThreads, kTaps* kChannels > 16 ? 2
     const int steps_left = ceil_div(walk_length(p) - tile.first_token, p.dilation);
     const int groups = ceil_div(lesser(tiling.tile_steps, steps_left), kTaps);
     const auto masks_at = [&](int group) {
-      return load_masks<kTaps>(masks, tile.strand, tile.first_step + group * kTaps, p.width);
+      return load_masks<kTaps>(masks, tile.row_phase, tile.first_step + group * kTaps, p.width);
     };
-    Walk<T, kTaps, kChannels, kGated> walk(p, g, tile, groups * kTaps, channel);
+    BackwardTile<T, kTaps, kChannels, kGated> walk(p, g, tile, groups * kTaps, channel);
     walk.start(groups);
     auto next_masks = masks_at(0);
     const Filter<kTaps, kChannels> filter(p, channel);
@@ -253,7 +271,7 @@ __global__ void CC_BOUNDS(kThreads, kTaps* kChannels > 16 ? 2
     walk.finish(filter, next_masks);
   }
 
-  // The sums of the block's tiles meet where the ring was.
+  // ---- Add the sums of the block's tiles, where the ring was ----
   float* thread_sums = shared_memory<float>();
   __syncthreads();
 #pragma unroll
@@ -277,10 +295,12 @@ __global__ void CC_BOUNDS(kThreads, kTaps* kChannels > 16 ? 2
 // Long tiles spend least on their halo and their sums; short ones fill the GPU on a small input.
 int choose_tile_steps(const DepthwiseParams& p, int taps, int channels) {
   const int64_t steps = int64_t{p.batch} * walk_length(p) * (p.dim / channels);
-  return taps * (steps >= 1 << 23 ? 16 : steps >= 1 << 20 ? 8 : 4);
+  constexpr int64_t kLargeSteps = 1 << 23, kMediumSteps = 1 << 20;
+  const int groups = steps >= kLargeSteps ? 16 : steps >= kMediumSteps ? 8 : 4;
+  return groups * taps;
 }
 
-// A warp across the channels, or as much of one as they fill.
+// A tile takes a whole warp, or the smallest power of two of lanes that holds all its channels.
 int choose_lane_bits(int packs) {
   int bits = 0;
   while (1 << bits < lesser(packs, kWarp)) ++bits;
@@ -296,18 +316,18 @@ PartialSums<float> ChannelLast::backward(const DepthwiseParams& p, const Depthwi
     dispatch_taps(p.width, [&](auto taps) {
       dispatch_value<false, true>(p.gated(), [&](auto gated) {
         dispatch_channels<T, kMostChannels<T, taps.value, gated.value>>(p, g, [&](auto channels) {
-          const StrandTiling tiling(p, walk_length(p),
-                                    choose_tile_steps(p, taps.value, channels.value));
+          const PhaseTiling tiling(p, walk_length(p),
+                                   choose_tile_steps(p, taps.value, channels.value));
           const TapMasks masks = build_tap_masks(p, g, tiling.phases.value(), context);
           const int lane_bits = choose_lane_bits(p.dim / channels.value);
           const Divisor columns(ceil_div(p.dim, channels.value << lane_bits));
           const int64_t parts = ceil_div(tiling.tiles, kThreads >> lane_bits);
           sums = PartialSums<float>::allocate(parts + spare_parts, p.width, p.dim, context);
           const Grid grid{parts * columns.value(), kThreads,
-                          Walk<T, taps.value, channels.value, gated.value>::kRingBytes};
+                          BackwardTile<T, taps.value, channels.value, gated.value>::kRingBytes};
           launch(context, "channel_last_backward",
-                 backward_kernel<T, taps.value, channels.value, gated.value>, grid, p, g, tiling,
-                 columns, lane_bits, masks, sums);
+                 channel_last_backward_kernel<T, taps.value, channels.value, gated.value>, grid, p,
+                 g, tiling, columns, lane_bits, masks, sums);
         });
       });
     });

@@ -1,7 +1,14 @@
-// One token a sequence, in the layouts that models and servers use. A small batch runs one warp to
-// a scheduler, so every instruction and every round trip to memory shows in its time: so the shape
-// of the state is a template parameter here, and the launcher does what arithmetic it can. step.cu
-// takes every other update.
+// An update of one token a sequence, in the layouts that models and servers use:
+//
+//   y[c] = epilogue(bias[c] + sum_k tap[c, k] * (state[c, :], u[c])[k]), and the state moves on by
+//   u
+//
+// Grid:    one thread for each sequence and pack of 4 channels.
+// Thread:  loads its slot's index, then everything else at once, and stores the token and the
+// state. Memory:  no shared memory. Why:     a small batch runs one warp on each scheduler, so
+// every instruction and every round trip
+//          to memory shows in its time. So the state's shape is a template parameter here, and the
+//          launcher does what arithmetic it can.
 #include "core/sequence.h"
 #include "gpu/short/filter.cuh"
 
@@ -37,42 +44,41 @@ struct DecodeParams {
   View slot_indices;
 };
 
-// One thread a sequence and four channels. A state keeps either each channel's columns together,
-// or, `kByColumn`, each column's channels.
+// A state keeps each channel's columns together, or with `kByColumn` each column's channels.
 template <class T, int kWidth, int kColumns, bool kByColumn>
 __global__ void CC_BOUNDS(kThreads, 1) decode_kernel(CC_PARAM DecodeParams p) {
-  using Row = Pack<T, kChannels>;
+  using Channels = Pack<T, kChannels>;
   using Whole = Pack<T, kChannels * kColumns>;
   const auto [row, pack] = p.packs.divide(blockIdx.x * kThreads + threadIdx.x);
   if (row >= p.batch) return;
-  const uint32_t bytes = pack * Row::kBytes;
+  const uint32_t bytes = pack * Channels::kBytes;
 
   await_prior_kernels();
   // Branches come first: the loads after them are then all in flight before the first is used.
   const int64_t slot = p.slot_indices ? p.slot_indices.integer(row) : row;
   Input<T, kChannels, true> input{};
-  Row side{};
+  Channels side{};
   if (p.side.data) {
-    side = Row::load_if(true, p.side.at(row, bytes));
-    input.gate = Row::load_if(p.in_gate.data, p.in_gate.at(row, bytes));
+    side = Channels::load_if(true, p.side.at(row, bytes));
+    input.gate = Channels::load_if(p.in_gate.data, p.in_gate.at(row, bytes));
   }
   const bool live = static_cast<uint64_t>(slot) < static_cast<uint64_t>(p.slots);
   char* state = p.pool.at(static_cast<int>(slot), kByColumn ? bytes : bytes * kColumns);
   const auto column = [&](int i) { return i ? offset_by(state, i, p.column_stride) : state; };
-  Row columns[kColumns];
+  Channels columns[kColumns];
   Whole whole;
   if constexpr (kByColumn) {
     // The oldest of `kWidth` columns is only dropped.
 #pragma unroll
     for (int i = 0; i < kColumns; ++i)
-      columns[i] = Row::load_if(live && i > kColumns - kWidth, column(i));
+      columns[i] = Channels::load_if(live && i > kColumns - kWidth, column(i));
   } else {
     whole = Whole::load_if(live, state);
   }
-  input.x = Row::load_if(true, p.x.at(row, bytes));
+  input.x = Channels::load_if(true, p.x.at(row, bytes));
   const auto weights = Pack<T, kChannels * kWidth>::load_if(true, p.weight + bytes * kWidth);
-  const auto bias = Row::load_if(p.bias, p.bias + bytes);
-  if (p.in_gate.data) input.x = Row::narrow(input.widen());
+  const auto bias = Channels::load_if(p.bias, p.bias + bytes);
+  if (p.in_gate.data) input.x = Channels::narrow(input.widen());
 
   // Column `kColumns` is the new token.
   const auto past = [&](int c, int i) {
@@ -89,7 +95,7 @@ __global__ void CC_BOUNDS(kThreads, 1) decode_kernel(CC_PARAM DecodeParams p) {
   }
   y = epilogue<Math>(p.fusion, p.activation, y, side.widen());
   if (!live) y = splat<kChannels>(slot < 0 ? 0 : __builtin_nanf(""));
-  Row::narrow(y).store_if(true, p.y.at(row, bytes));
+  Channels::narrow(y).store_if(true, p.y.at(row, bytes));
 
   if constexpr (kByColumn) {
 #pragma unroll
@@ -123,11 +129,11 @@ Refusal Decode::refuse(const DepthwiseParams& p, const DepthwiseGrads&) {
     return !view ||
            (view.dtype == p.x.dtype && greater(view.batch_stride, view.time_stride) <= kMaxStride);
   };
-  for (const View* view : {&p.x, &p.y, &p.in_gate, &p.out_gate, &p.residual, &p.bias}) {
-    if (!fits(*view) || !packs_channels(*view, kChannels)) return "this layout or mix of dtypes";
-  }
-  const bool dense = p.dim % kChannels == 0 && fits(p.weight) && is_dense(p.weight, p.width) &&
-                     fits(pool) &&
+  const auto packs = [&](const View& view) {
+    return fits(view) && packs_channels(view, kChannels);
+  };
+  const bool dense = p.dim % kChannels == 0 && all_token_views(p, {}, packs) && packs(p.bias) &&
+                     fits(p.weight) && is_dense(p.weight, p.width) && fits(pool) &&
                      (is_dense(pool, states.initial_len) || packs_channels(pool, kChannels));
   return dense ? nullptr : "this layout or mix of dtypes";
 }

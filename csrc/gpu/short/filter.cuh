@@ -13,10 +13,23 @@ void dispatch_taps(int width, F&& f) {
   dispatch_value<4, kMaxShortWidth>(width <= 4 ? 4 : kMaxShortWidth, f);
 }
 
-// Spelled out so that the compiler tests only the lags that some width of the class lacks.
+// Whether a filter of `width` has a tap at `lag`. A kernel for 8 taps runs only widths over 4, and
+// saying so here spares it the tests of its first five lags.
 template <int kTaps>
 CC_DEVICE bool has_tap(int width, int lag) {
   return lag <= (kTaps == 4 ? 0 : 4) || lag < width;
+}
+
+inline bool is_backward(const DepthwiseGrads& g) { return static_cast<bool>(g.dy); }
+
+// Whether `holds` is true of every tensor of the call that has a value for each token.
+template <class F>
+bool all_token_views(const DepthwiseParams& p, const DepthwiseGrads& g, F holds) {
+  for (const View* view : {&p.x, &p.in_gate, &p.out_gate, &p.residual, &p.y, &g.dy, &g.dx,
+                           &g.din_gate, &g.dout_gate}) {
+    if (*view && !holds(*view)) return false;
+  }
+  return true;
 }
 
 // The limits that all of this family's kernels share.
@@ -32,7 +45,7 @@ inline Refusal refuse_filter(const DepthwiseParams& p) {
 }
 
 // The filters of `kChannels` neighbouring channels, read through their run-time dtypes.
-// Constructing one waits for its loads, so issue the others first.
+// The constructor waits for its loads, so a kernel issues its other loads before it makes one.
 template <int kTaps, int kChannels>
 struct Filter {
   // By lag: 0 is the newest tap. Unused ones are -0, which times a masked +0 changes no sum.
@@ -97,7 +110,7 @@ struct Filter {
   template <class W>
   CC_DEVICE void load_taps(const DepthwiseParams& p, uint32_t channel) {
     const View& weight = p.weight;
-    const bool shared = p.channels_per_filter != 1;  // then by all of these channels
+    const bool shared = p.channels_per_filter != 1;  // if so, these channels have one filter
     const int filter_stride = static_cast<int>(weight.channel_stride * sizeof(W));
     const int tap_stride = static_cast<int>(weight.time_stride * sizeof(W));
     if (shared) channel /= p.channels_per_filter;
@@ -127,7 +140,8 @@ void dispatch_fusion(const DepthwiseParams& p, F&& f) {
 template <bool kGated>
 inline constexpr Fusion kBackwardFusion = kGated ? Fusion::kGate : Fusion::kNone;
 
-// What the filter reads, as it was loaded. Without `kGated` the gate costs nothing.
+// The filter's input, still in its storage type: `widen` applies the prologue. Without `kGated`
+// the gate takes no registers.
 template <class T, int N, bool kGated>
 struct Input {
   Pack<T, N> x, gate;

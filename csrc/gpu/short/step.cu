@@ -1,5 +1,10 @@
-// Short updates, and the prefixes and final states of longer calls. A thread holds the whole state
-// of its channels in registers: it has read its slot before it writes one, so nothing can race.
+// Short updates, and the prefixes and final states of longer calls. The formula is decode.cu's, for
+// each token in turn.
+//
+// Grid:    one thread for each sequence and pack of 4 channels.
+// Thread:  holds the whole state of its channels in registers, and slides it over the tokens.
+// Memory:  no shared memory.
+// Why:     a thread has read its slot before it writes one, so nothing can race.
 #include "core/sequence.h"
 #include "gpu/device/async_copy.cuh"
 #include "gpu/short/filter.cuh"
@@ -101,7 +106,7 @@ class Window {
 template <class T, int kColumns, int kChannels, StateAccess kAccess>
 __global__ void CC_BOUNDS(kThreads, kColumns == 4 && sizeof(T) == 2 ? 8 : 1)
     step_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Divisor packs, int tokens) {
-  using Row = Pack<T, kChannels>;
+  using Channels = Pack<T, kChannels>;
   const auto [index, pack] = packs.divide(blockIdx.x * kThreads + threadIdx.x);
   if (index >= p.sequences) return;
   const int channel = pack * kChannels;
@@ -115,13 +120,13 @@ __global__ void CC_BOUNDS(kThreads, kColumns == 4 && sizeof(T) == 2 ? 8 : 1)
   const View& side = side_input(p, fusion_of(p));
   struct Token {
     Input<T, kChannels, true> input;
-    Row side;
+    Channels side;
   };
   const auto load_token = [&](int t) {
-    Token token{{Row::load_if(t < s.end, address(p.x, t)), {}}, {}};
+    Token token{{Channels::load_if(t < s.end, address(p.x, t)), {}}, {}};
     if (side) {
-      token.input.gate = Row::load_if(p.gated() && t < s.end, address(p.in_gate, t));
-      token.side = Row::load_if(t < s.end, address(side, t));
+      token.input.gate = Channels::load_if(p.gated() && t < s.end, address(p.in_gate, t));
+      token.side = Channels::load_if(t < s.end, address(side, t));
     }
     return token;
   };
@@ -153,7 +158,7 @@ __global__ void CC_BOUNDS(kThreads, kColumns == 4 && sizeof(T) == 2 ? 8 : 1)
     if (s.kind != Sequence::kLive)
       y = splat<kChannels>(s.kind == Sequence::kPadding ? 0 : __builtin_nanf(""));
     if (t + 1 < prefix_end) token = load_token(t + 1);
-    Row::narrow(y).store_if(true, address(p.y, t));
+    Channels::narrow(y).store_if(true, address(p.y, t));
   }
 
   if (s.write_slot < 0) return;
@@ -164,10 +169,8 @@ __global__ void CC_BOUNDS(kThreads, kColumns == 4 && sizeof(T) == 2 ? 8 : 1)
 }
 
 bool packs_tokens(const DepthwiseParams& p, int channels) {
-  for (const View* view : {&p.x, &p.in_gate, &p.out_gate, &p.residual, &p.y}) {
-    if (!packs_channels(*view, channels)) return false;
-  }
-  return p.dim % channels == 0;
+  return p.dim % channels == 0 &&
+         all_token_views(p, {}, [&](const View& view) { return packs_channels(view, channels); });
 }
 
 StateAccess choose_access(const DepthwiseParams& p, int columns, int channels) {

@@ -1,3 +1,8 @@
+// Writes the tap masks that tap_masks.cuh describes.
+//
+// Grid:    a thread for each mask, the padding at the end of each phase included.
+// Thread:  finds its token's sequence, and tests whether each earlier tap stays inside it.
+// Why:     this keeps boundaries, ids and slots out of the convolution's loops.
 #include "core/sequence.h"
 #include "gpu/device/grid_stride.cuh"
 #include "gpu/short/tap_masks.cuh"
@@ -18,7 +23,6 @@ CC_DEVICE uint32_t tap_mask(const DepthwiseParams& p, int row, int t) {
   return mask;
 }
 
-// One thread a byte, the slack at the end of each strand included.
 __global__ void tap_masks_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Box box, uint8_t* masks) {
   admit_next_kernel();
   box.for_each([&](int row, int phase, int64_t step) {

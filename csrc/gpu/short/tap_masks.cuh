@@ -5,7 +5,7 @@
 #pragma once
 
 #include "core/sequence.h"
-#include "gpu/device/pack.cuh"
+#include "gpu/short/filter.cuh"
 
 namespace causal_conv::gpu::short_filter {
 
@@ -22,8 +22,8 @@ CC_DEVICE bool counts(const Pack<uint8_t, N>& masks, int i, int lag) {
   return counts(masks.words[i / 4], i % 4 * 8 + lag);
 }
 
-// Turns the masks of heads and invalid tokens into those of padding, so that no tap of theirs
-// counts.
+// Turns the masks of prefix tokens and invalid tokens into those of padding, so that no tap of
+// theirs counts.
 template <int N>
 CC_DEVICE Pack<uint8_t, N> only_live(Pack<uint8_t, N> masks) {
 #pragma unroll
@@ -51,7 +51,7 @@ CC_DEVICE Pack<T, N> masked_output(uint32_t mask, const Floats<N>& y) {
   return pack;
 }
 
-// The same for a pack of tokens, which is stored whole. A head keeps `side`, which may be a
+// The same for a pack of tokens, which is stored whole. A prefix token keeps `side`, which may be a
 // residual in the output's memory.
 template <int N>
 CC_DEVICE Floats<N> masked_outputs(const Pack<uint8_t, N>& masks, Floats<N> y,
@@ -68,21 +68,21 @@ CC_DEVICE Floats<N> masked_outputs(const Pack<uint8_t, N>& masks, Floats<N> y,
   return y;
 }
 
-// Masks are stored by strand: every `phases`-th token of a row, in the order a thread meets them.
+// Each phase of each row has its masks together, in the order in which a thread meets them.
 struct TapMasks {
   static constexpr int kAlignment = 16;
 
   const uint8_t* data = nullptr;  // null: every tap of every token counts
   int pitch = 0;
 
-  CC_DEVICE const uint8_t* strand(int index) const { return data + int64_t{index} * pitch; }
+  CC_DEVICE const uint8_t* of(int index) const { return data + int64_t{index} * pitch; }
 };
 
-// Backward must leave heads out of its sums. Forward may write anything there, for a later kernel
-// to overwrite, unless that one still needs a residual in the same memory.
+// Backward must leave prefixes out of its sums. Forward may write anything there, for a later
+// kernel to overwrite, unless that one still needs a residual in the same memory.
 inline bool needs_tap_masks(const DepthwiseParams& p, const DepthwiseGrads& g) {
   return p.seq_idx || p.cu_seqlens || has_slot_indices(p.states) ||
-         (p.states.initial && (g.dy || p.residual));
+         (p.states.initial && (is_backward(g) || p.residual));
 }
 
 // Launches nothing where the call needs no masks.
