@@ -32,12 +32,14 @@ struct DepthwiseParams {
   Activation activation = Activation::kNone;
 
   View x, y;
-  View weight;             // (-, filter, tap)
-  View bias;               // (-, channel, -)
-  View in_gate, out_gate;  // both or neither; never with an activation or a residual
+  View weight;  // (-, filter, tap)
+  View bias;    // (-, channel, -)
   View residual;
 
-  // Packing and states come only with a causal filter and out_len == seqlen.
+  // Gates, packing and states come only with a causal filter and out_len == seqlen, where a token
+  // is both an input and an output. `features_of` enforces that, and the rule for the gates.
+  View in_gate,
+      out_gate;       // both or neither, of any strides; never with an activation or a residual
   int sequences = 0;  // `batch`, or the count that `cu_seqlens` bounds
   View seq_idx;       // (row, -, token)
   View cu_seqlens;    // (boundary, -, -)

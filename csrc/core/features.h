@@ -64,11 +64,11 @@ inline constexpr Features kPacking = kSeqIdx | kCuSeqlens;
 inline constexpr Features kSlotIndices =
     kReadSlots | kWriteSlots | kFreshSequences | kRollback | kRing;
 
-// These functions name every field of their struct, so a new field does not compile until someone
-// has decided here whether it is a feature.
+// These functions bind every field of their struct, in its order. So a new field does not compile
+// until someone has decided here whether it is a feature.
 inline Features features_of(const DepthwiseParams& p) {
   const auto& [batch, dim, seqlen, out_len, width, dilation, pad_left, channels_per_filter,
-               activation, x, y, weight, bias, in_gate, out_gate, residual, sequences, seq_idx,
+               activation, x, y, weight, bias, residual, in_gate, out_gate, sequences, seq_idx,
                cu_seqlens, states] = p;
   const auto& [initial, final, initial_len, final_len, slots, read_slots, write_slots, has_initial,
                rollback, ring_counts] = states;
@@ -81,6 +81,12 @@ inline Features features_of(const DepthwiseParams& p) {
       when(initial || final_len > 0, kStates) | when(read_slots, kReadSlots) |
       when(write_slots, kWriteSlots) | when(has_initial, kFreshSequences) |
       when(rollback, kRollback) | when(ring_counts, kRing);
+  // No kernel knows these mixes: see DepthwiseParams.
+  const bool needs_causal = features & (kGates | kPacking | kStates);
+  if ((needs_causal && features & kLookahead) ||
+      (features & kGates && features & (kActivation | kResidual)) || !in_gate != !out_gate) {
+    throw UnbuiltVariant();
+  }
   return features;
 }
 

@@ -78,6 +78,17 @@ class Case final : public Context {
       }
       return sum;
     });
+
+    if (!gated) return;
+    // The kernels index the output gate's gradient as an input, so they must refuse to look ahead.
+    p.states = {}, p.pad_left = 0;
+    try {
+      cpu::depthwise_backward(p, g, *this);
+    } catch (const UnbuiltVariant&) {
+      return;
+    }
+    std::fputs("gates were taken with a filter that is not causal\n", stderr);
+    std::exit(1);
   }
 
   // With one head, whose filters are a tensor (row, tap, token).

@@ -198,9 +198,8 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<kTaps>)
 
 Refusal ChannelFirstAny::refuse(const DepthwiseParams& p, const DepthwiseGrads& g) {
   if (const Refusal refusal = refuse_filter(p)) return refusal;
-  for (const View* view : {&p.x, &p.residual, &p.y, &g.dy, &g.dx}) {
-    if (*view && view->time_stride != 1) return "this layout";
-  }
+  if (!all_token_views(p, g, [](const View& view) { return view.time_stride == 1; }))
+    return "this layout";
   if (p.history() > kMaxHistory) return "this dilation";
   const int64_t tiles = int64_t{p.batch} * BackwardTiling(p).tiles_per_row.value();
   return tiles <= kMaxGridThreads / kWarp / p.dim ? nullptr : "a tensor this large";

@@ -141,9 +141,7 @@ Refusal ChannelLast::refuse(const DepthwiseParams& p, const DepthwiseGrads& g) {
   const auto step_fits = [&](const View& view) {
     return view.time_stride * size_of(view.dtype) <= INT32_MAX / p.dilation;
   };
-  for (const View* view : {&p.x, &p.residual, &p.y, &g.dy, &g.dx}) {
-    if (!step_fits(*view)) return "a stride this large";
-  }
+  if (!all_token_views(p, g, step_fits)) return "a stride this large";
   // The shortest tiles give the most threads that either direction could need.
   const PhaseTiling shortest(p, greater(p.seqlen, p.out_len) + p.history() + p.pad_left, 8);
   const bool fits =
