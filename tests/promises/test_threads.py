@@ -57,3 +57,34 @@ def test_several_threads_and_streams_at_once(device):
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(work, range(threads)))
+
+
+def calls_of_one_kernel(gpu):
+    """These widths run one kernel, each with its own size of shared memory, all over 48 KB."""
+    x = randn(2, 64, 600, dtype=torch.bfloat16, device=gpu, layout="channel_last")
+    weights = [randn(64, width, dtype=x.dtype, device=gpu) for width in (127, 63)]
+    return [partial(causal_conv.causal_conv1d_fn, x, weight) for weight in weights]
+
+
+def test_threads_share_a_kernel_at_different_sizes(gpu):
+    calls = calls_of_one_kernel(gpu)
+    alone, start = [call() for call in calls], Barrier(4)
+
+    def work(thread):
+        start.wait()
+        for _ in range(5000):
+            y = calls[thread % 2]()
+        assert_same_bits(y, alone[thread % 2])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+def test_a_graph_holds_a_kernel_at_different_sizes(gpu):
+    calls, graph = calls_of_one_kernel(gpu), torch.cuda.CUDAGraph()
+    alone = [call() for call in calls]
+    with torch.cuda.graph(graph):
+        replayed = [call() for call in calls]
+    graph.replay()
+    for got, expected in zip(replayed, alone, strict=True):
+        assert_same_bits(got, expected)

@@ -34,6 +34,13 @@ void check_launch(cudaError_t status, const char* kernel) {
   throw std::runtime_error(message);
 }
 
+template <class Attribute>
+int attribute_of(const Context& context, Attribute attribute) {
+  int value = 0;
+  check_launch(cudaDeviceGetAttribute(&value, attribute, context.device), "querying the device");
+  return value;
+}
+
 #ifdef CC_CUDA
 // The runtime does not tell sm_90a from sm_90, so this kernel's bound does.
 __global__ void __launch_bounds__(CC_WGMMA ? 2 * kWarp : kWarp) probe() {}
@@ -59,10 +66,7 @@ DeviceCode device_code([[maybe_unused]] const Context& context) {
 bool has_tensor_cores(const Context& context) { return device_code(context).sm >= 80; }
 
 int multiprocessors(const Context& context) {
-  int count = 0;
-  check_launch(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, context.device),
-               "counting multiprocessors");
-  return count;
+  return attribute_of(context, cudaDevAttrMultiProcessorCount);
 }
 
 void start_kernel(const Context& context, const char* name, const void* kernel, Grid grid,
@@ -74,8 +78,11 @@ void start_kernel(const Context& context, const char* name, const void* kernel, 
                name);
 #else
   if (grid.shared_bytes > kDefaultSharedBytes) {
-    const auto limit = cudaFuncAttributeMaxDynamicSharedMemorySize;
-    check_launch(cudaFuncSetAttribute(kernel, limit, grid.shared_bytes), name);
+    // The limit belongs to the kernel, which all threads and graphs share. If it followed this
+    // launch's size, it could drop below that of another launch.
+    const int most = attribute_of(context, cudaDevAttrMaxSharedMemoryPerBlockOptin);
+    check_launch(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+                 name);
   }
   cudaLaunchAttribute early_start;
   early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
