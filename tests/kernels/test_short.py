@@ -6,6 +6,7 @@ The CPU takes the same calls, with no claim about its kernels.
 import pytest
 import torch
 from support import (
+    LAYOUTS,
     TUNED_DTYPES,
     both_ways,
     kernels_run,
@@ -24,16 +25,7 @@ FUSIONS = {
     "residual": {"residual": True},
     "gated": {"gated": True},
 }
-FAMILY_OF_LAYOUT = {
-    "channel_last": "channel_last",
-    "megatron": "channel_last",
-    "projection_slice": "channel_last",
-    "even_pitch": "channel_last",
-    "odd_pitch": "channel_last",
-    "channel_first": "channel_first",
-    "mamba": "channel_first",
-    "time_slice": "channel_first[skewed]",
-}
+TUNED_LAYOUTS = [name for name in LAYOUTS if name != "batch_innermost"]
 each_fusion = pytest.mark.parametrize("fusion", FUSIONS.values(), ids=FUSIONS)
 each_family = pytest.mark.parametrize("layout", ["channel_last", "channel_first", "time_slice"])
 
@@ -45,25 +37,53 @@ def check(call, device, *expected):
         assert set(expected) <= set(kernels)
 
 
-def is_flat(call):
-    odd_rows = 16 <= call.seqlen < 4096 and call.seqlen * call.dtype.itemsize % 16
-    return odd_rows and 2 <= call.width <= 4 and not call.gated and not call.residual
-
-
 def check_layout(call, device):
-    forward, backward = both_ways(FAMILY_OF_LAYOUT[call.layout])
-    if call.layout == "time_slice" and call.gated:
-        forward, backward = both_ways("channel_first_any")
-    elif call.layout == "time_slice" and call.residual:
-        forward = "channel_first_any_forward"
-    elif call.layout == "channel_first" and is_flat(call):
-        forward = "channel_first_flat"
-    check(call, device, forward, backward)
+    """Some tuned kernel for the layout runs each way. `test_the_choice` says exactly which."""
+    kernels = call.check(device)
+    assert kernels
+    if runs_gpu_kernels(device):
+        forward, backward, reduction = kernels
+        family = "channel_first" if LAYOUTS[call.layout][0][-1] == 2 else "channel_last"
+        assert forward.startswith(family)
+        assert backward.startswith(family)
+        assert reduction == "reduce_partial_sums"
+
+
+CF, SLICE = {"layout": "channel_first"}, {"layout": "time_slice"}
+ALIGNED, ANY = both_ways("channel_first"), both_ways("channel_first_any")
+SKEWED, FLAT = both_ways("channel_first[skewed]"), ("channel_first_flat", ALIGNED[1])
+
+
+@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("options", "kernels"),
+    [
+        ({"layout": "channel_last"}, both_ways("channel_last")),
+        ({"layout": "mamba"}, ALIGNED),
+        ({**CF, "seqlen": 40}, ALIGNED),
+        ({**CF, "seqlen": 15}, ALIGNED),
+        ({**CF, "seqlen": 4097}, ALIGNED),
+        ({**CF, "width": 1}, ALIGNED),
+        ({**CF, "width": 5}, ALIGNED),
+        ({**CF, "gated": True}, ALIGNED),
+        ({**CF, "residual": True}, ALIGNED),
+        ({**CF, "width": 2}, FLAT),
+        ({**CF, "width": 3, "weight_dtype": torch.float32}, FLAT),
+        ({**CF, "width": 4, "seqlen": 4095}, FLAT),
+        ({**SLICE}, SKEWED),
+        ({**SLICE, "width": 8}, SKEWED),
+        ({**SLICE, "gated": True}, ANY),
+        ({**SLICE, "residual": True}, (ANY[0], SKEWED[1])),
+    ],
+    ids=str,
+)
+def test_the_choice(device, options, kernels, dtype):
+    check(Prefill(dtype=dtype, **options), device, *kernels)
 
 
 @each_fusion
 @pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
-@pytest.mark.parametrize("layout", FAMILY_OF_LAYOUT)
+@pytest.mark.parametrize("layout", TUNED_LAYOUTS)
 def test_every_width(device, layout, dtype, fusion):
     for width in range(1, 9):
         call = Prefill(width=width, layout=layout, dtype=dtype, **fusion)
