@@ -34,13 +34,14 @@ enum class Access { kRead, kWrite };
 
 class Argument {
  public:
-  const char* name;
+  const char* name = "";
   AtenTensorHandle handle = nullptr;  // null: the argument is absent
   Sizes sizes, strides;
   char* data = nullptr;  // null where there are no elements
   DType dtype = DType::kOther;
   int32_t torch_dtype = 0, device_type = 0, device_index = 0;
 
+  Argument() = default;  // absent
   Argument(const char* name, const Tensor& tensor, Access access = Access::kRead);
   Argument(const char* name, const OptionalTensor& tensor, Access access = Access::kRead);
 

@@ -8,10 +8,24 @@
 
 namespace causal_conv::ops {
 
-CausalCall::CausalCall(const Argument& x, const Argument& weight, const Argument& bias,
-                       int64_t dilation, int64_t activation, bool gated, bool is_update)
-    : x_(x), is_update_(is_update) {
+CausalCall::CausalCall(const CausalInputs& inputs) : in_(inputs) {
+  read_filter();
+  read_packing();
+  if (in_.residual && in_.gated) fail("a gated call takes no residual");
+  params.residual = read_like_output(in_.residual);
+  if (in_.conv_state) read_state_pool();
+  if (in_.initial_states) {
+    params.states.initial = read_like_states(in_.initial_states, params.history());
+    params.states.initial_len = in_.initial_states.size(2);
+  }
+}
+
+// The input, and the filter that is applied to it.
+void CausalCall::read_filter() {
   DepthwiseParams& p = params;
+  const Argument &x = in_.x, &weight = in_.weight, &bias = in_.bias;
+  const int64_t dilation = in_.dilation, activation = in_.activation;
+  const bool gated = in_.gated, is_update = static_cast<bool>(in_.conv_state);
   if (x.rank() != 3 && !(is_update && x.rank() == 2)) {
     const char* dim = gated ? "3 * dim" : "dim";
     fail(x.name, " must have shape (batch, ", dim, ", seqlen)", is_update ? ", or lack seqlen" : "",
@@ -67,20 +81,21 @@ std::array<View, 3> CausalCall::thirds(const Argument& bcx) const {
   return views;
 }
 
-void CausalCall::set_packing(const Argument* seq_idx, const Argument& cu_seqlens) {
+void CausalCall::read_packing() {
+  const Argument &seq_idx = in_.seq_idx, &cu_seqlens = in_.cu_seqlens;
   DepthwiseParams& p = params;
   p.sequences = p.batch;
-  if (seq_idx && *seq_idx) {
+  if (seq_idx) {
     if (cu_seqlens) fail("give seq_idx or cu_seqlens, got both");
-    seq_idx->expect_shape({p.batch, p.seqlen}, "one id a token");
-    seq_idx->expect_integer();
-    note(*seq_idx);
-    p.seq_idx = seq_idx->view(0, -1, 1);
+    seq_idx.expect_shape({p.batch, p.seqlen}, "one id a token");
+    seq_idx.expect_integer();
+    note(seq_idx);
+    p.seq_idx = seq_idx.view(0, -1, 1);
   }
   if (cu_seqlens) {
-    if (x_.rank() != 3 || p.batch != 1) {
-      fail("with cu_seqlens, ", x_.name, " must have a batch of 1 and a token axis, got batch ",
-           p.batch, " in shape ", x_.shape());
+    if (in_.x.rank() != 3 || p.batch != 1) {
+      fail("with cu_seqlens, ", in_.x.name, " must have a batch of 1 and a token axis, got batch ",
+           p.batch, " in shape ", in_.x.shape());
     }
     if (cu_seqlens.rank() != 1 || cu_seqlens.size(0) < 1) {
       fail("cu_seqlens must have shape (sequences + 1,), got ", cu_seqlens.shape());
@@ -89,70 +104,58 @@ void CausalCall::set_packing(const Argument* seq_idx, const Argument& cu_seqlens
     note(cu_seqlens);
     p.sequences = cu_seqlens.size(0) - 1;
     p.cu_seqlens = cu_seqlens.view(0, -1, -1);
-    if (!runs_gpu_kernels(x_)) check_boundaries(p);
+    if (!runs_gpu_kernels(in_.x)) check_boundaries(p);
   }
   p.states.slots = p.sequences;
-}
-
-void CausalCall::set_residual(const Argument& residual) {
-  if (residual && params.gated()) fail("a gated call takes no residual");
-  params.residual = read_like_output(residual);
-  residual_ = &residual;
-}
-
-void CausalCall::set_initial_states(const Argument& initial_states) {
-  if (!initial_states) return;
-  params.states.initial = read_like_states(initial_states, params.history());
-  params.states.initial_len = initial_states.size(2);
-  initial_states_ = &initial_states;
 }
 
 void CausalCall::set_final_states(const Argument& final_states) {
   if (!final_states) return;
   expect_like_states(final_states, params.history());
-  write(final_states, {initial_states_});
+  write(final_states, {&in_.initial_states});
   params.states.final = final_states.view(0, 1, 2);
   params.states.final_len = final_states.size(2);
 }
 
-void CausalCall::set_state_pool(const Argument& conv_state, const SlotArguments& slots) {
+void CausalCall::read_state_pool() {
+  const Argument &conv_state = in_.conv_state, &flags = in_.has_initial_state;
   DepthwiseParams& p = params;
-  const int least_slots = slots.read_slots ? 0 : p.sequences;
+  const int least_slots = in_.conv_state_indices ? 0 : p.sequences;
   if (conv_state.rank() != 3 || conv_state.size(0) < least_slots || conv_state.size(1) != p.dim ||
       conv_state.size(2) < p.history()) {
     fail("conv_state must have shape (slots, dim, state_len) with slots >= ", least_slots,
          ", dim = ", p.dim, " and state_len >= ", p.history(), ", got ", conv_state.shape());
   }
   conv_state.expect_floating();
-  if (slots.rollback && slots.ring_counts) {
+  if (in_.rollback && in_.cache_seqlens) {
     fail("give rollback or cache_seqlens, got both: lower cache_seqlens to roll a ring back");
   }
   for (const Argument* values :
-       {&slots.read_slots, &slots.write_slots, &slots.rollback, &slots.ring_counts}) {
+       {&in_.conv_state_indices, &in_.write_indices, &in_.rollback, &in_.cache_seqlens}) {
     values->expect_integer();
   }
-  const DType flag = slots.has_initial.dtype;
-  if (slots.has_initial && flag != DType::kBool && flag != DType::kInt32 && flag != DType::kInt64) {
-    fail("has_initial_state must be bool, int32 or int64, got ", slots.has_initial.dtype_name());
+  if (flags && flags.dtype != DType::kBool && flags.dtype != DType::kInt32 &&
+      flags.dtype != DType::kInt64) {
+    fail("has_initial_state must be bool, int32 or int64, got ", flags.dtype_name());
   }
 
   States& states = p.states;
-  states.read_slots = per_sequence(slots.read_slots);
-  states.write_slots = per_sequence(slots.write_slots);
-  states.has_initial = per_sequence(slots.has_initial);
-  states.rollback = per_sequence(slots.rollback);
-  states.ring_counts = per_sequence(slots.ring_counts);
+  states.read_slots = per_sequence(in_.conv_state_indices);
+  states.write_slots = per_sequence(in_.write_indices);
+  states.has_initial = per_sequence(flags);
+  states.rollback = per_sequence(in_.rollback);
+  states.ring_counts = per_sequence(in_.cache_seqlens);
   write(conv_state);
   states.initial = states.final = conv_state.view(0, 1, 2);
   states.initial_len = states.final_len = conv_state.size(2);
   states.slots = conv_state.size(0);
-  if (!runs_gpu_kernels(x_)) check_slots(p);
+  if (!runs_gpu_kernels(in_.x)) check_slots(p);
 }
 
 void CausalCall::set_output(const Argument& out) {
   expect_like_output(out);
-  const bool one_token_each = is_update_ && params.seqlen == 1 && !params.cu_seqlens;
-  write(out, {residual_, one_token_each ? &x_ : nullptr});
+  const bool one_token_each = in_.conv_state && params.seqlen == 1 && !params.cu_seqlens;
+  write(out, {&in_.residual, one_token_each ? &in_.x : nullptr});
   params.y = out.view(0, 1, 2);
 }
 
@@ -169,7 +172,7 @@ View CausalCall::read_like_states(const Argument& states, int least_columns) {
 }
 
 void CausalCall::write(const Argument& output, std::initializer_list<const Argument*> aliases) {
-  output.expect_device_of(x_);
+  output.expect_device_of(in_.x);
   expect_no_self_overlap(output);
   for (const Argument* other : std::span(tensors_).first(tensor_count_)) {
     if (std::ranges::count(aliases, other) && same_elements(output, *other)) continue;
@@ -180,13 +183,13 @@ void CausalCall::write(const Argument& output, std::initializer_list<const Argum
 
 void CausalCall::note(const Argument& tensor) {
   if (!tensor) return;
-  tensor.expect_device_of(x_);
+  tensor.expect_device_of(in_.x);
   tensors_.at(tensor_count_++) = &tensor;
 }
 
 void CausalCall::expect_like_output(const Argument& tensor) const {
   tensor.expect_shape(output_sizes(), "that of the result");
-  tensor.expect_dtype_of(x_);
+  tensor.expect_dtype_of(in_.x);
 }
 
 void CausalCall::expect_like_states(const Argument& states, int least_columns) const {

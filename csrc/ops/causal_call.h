@@ -8,29 +8,32 @@
 
 namespace causal_conv::ops {
 
-// The per-sequence arguments of an update.
-struct SlotArguments {
-  Argument read_slots, write_slots, has_initial, rollback, ring_counts;
+// What a causal op is given, but for its destinations. An op names only the fields that it has.
+struct CausalInputs {
+  Argument x, weight, bias;
+  int64_t activation;
+  bool gated;
+  int64_t dilation = 1;
+  Argument residual{}, cu_seqlens{};
+  // Only in forward and backward.
+  Argument seq_idx{}, initial_states{};
+  // Only in an update, which is a call with a `conv_state`. There `x` may lack its time axis.
+  Argument conv_state{}, conv_state_indices{}, write_indices{}, has_initial_state{};
+  Argument rollback{}, cache_seqlens{};
 };
 
-// It keeps pointers to the arguments that it is given.
+// It keeps pointers to the arguments that it is given, so they must outlive it.
 class CausalCall {
  public:
   DepthwiseParams params;
 
-  // `x` may lack its time axis only in an update.
-  CausalCall(const Argument& x, const Argument& weight, const Argument& bias, int64_t dilation,
-             int64_t activation, bool gated, bool is_update = false);
+  explicit CausalCall(const CausalInputs& inputs);
+  explicit CausalCall(CausalInputs&&) = delete;
 
-  // In this order; the packing is always set.
-  void set_packing(const Argument* seq_idx, const Argument& cu_seqlens);
-  void set_residual(const Argument& residual);
-  void set_initial_states(const Argument& initial_states);
   void set_final_states(const Argument& final_states);
-  void set_state_pool(const Argument& conv_state, const SlotArguments& slots);
   void set_output(const Argument& out);
 
-  Sizes output_sizes() const { return {output_sizes_.data(), x_.sizes.size()}; }
+  Sizes output_sizes() const { return {output_sizes_.data(), in_.x.sizes.size()}; }
 
   // Checks an argument that has the output's shape and dtype, and notes it as an input.
   View read_like_output(const Argument& tensor);
@@ -43,15 +46,16 @@ class CausalCall {
   std::array<View, 3> thirds(const Argument& bcx) const;
 
  private:
+  void read_filter();
+  void read_packing();
+  void read_state_pool();
   void note(const Argument& tensor);
   void expect_like_output(const Argument& tensor) const;
   void expect_like_states(const Argument& states, int least_columns) const;
   View per_sequence(const Argument& values);
 
-  const Argument& x_;
-  bool is_update_;
+  const CausalInputs& in_;
   std::array<int64_t, 3> output_sizes_{};
-  const Argument *residual_ = nullptr, *initial_states_ = nullptr;
   std::array<const Argument*, 16> tensors_{};
   int tensor_count_ = 0;
 };

@@ -19,28 +19,22 @@ void run_forward(const Argument& x, const CausalCall& call) {
   CC_RUN(x, depthwise_forward, call.params, context);
 }
 
-// The inputs that forward and backward share, checked.
-struct SequenceInputs {
-  Argument x, weight, bias, initial_states, residual, seq_idx, cu_seqlens;
-  CausalCall call;
-
-  SequenceInputs(const Tensor& x_, const Tensor& weight_, const OptionalTensor& bias_,
-                 const OptionalTensor& initial_states_, const OptionalTensor& residual_,
-                 const OptionalTensor& seq_idx_, const OptionalTensor& cu_seqlens_,
-                 int64_t dilation, int64_t activation, bool gated)
-      : x(input_name(gated), x_),
-        weight("weight", weight_),
-        bias("bias", bias_),
-        initial_states("initial_states", initial_states_),
-        residual("residual", residual_),
-        seq_idx("seq_idx", seq_idx_),
-        cu_seqlens("cu_seqlens", cu_seqlens_),
-        call(x, weight, bias, dilation, activation, gated) {
-    call.set_packing(&seq_idx, cu_seqlens);
-    call.set_residual(residual);
-    call.set_initial_states(initial_states);
-  }
-};
+// The inputs that forward and backward share, in the order of their schemas.
+CausalInputs sequence_inputs(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                             const OptionalTensor& initial_states, const OptionalTensor& residual,
+                             const OptionalTensor& seq_idx, const OptionalTensor& cu_seqlens,
+                             int64_t dilation, int64_t activation, bool gated) {
+  return {.x = {input_name(gated), x},
+          .weight = {"weight", weight},
+          .bias = {"bias", bias},
+          .activation = activation,
+          .gated = gated,
+          .dilation = dilation,
+          .residual = {"residual", residual},
+          .cu_seqlens = {"cu_seqlens", cu_seqlens},
+          .seq_idx = {"seq_idx", seq_idx},
+          .initial_states = {"initial_states", initial_states}};
+}
 
 // The final states have `final_len` columns: `history` or more, or 0 where none are wanted.
 std::tuple<Tensor, Tensor> forward(Tensor x, Tensor weight, OptionalTensor bias,
@@ -48,9 +42,10 @@ std::tuple<Tensor, Tensor> forward(Tensor x, Tensor weight, OptionalTensor bias,
                                    OptionalTensor seq_idx, OptionalTensor cu_seqlens,
                                    int64_t dilation, int64_t activation, bool gated,
                                    int64_t final_len, std::optional<ScalarType> final_dtype) {
-  SequenceInputs in(x, weight, bias, initial_states, residual, seq_idx, cu_seqlens, dilation,
-                    activation, gated);
-  const DepthwiseParams& p = in.call.params;
+  const auto in = sequence_inputs(x, weight, bias, initial_states, residual, seq_idx, cu_seqlens,
+                                  dilation, activation, gated);
+  CausalCall call(in);
+  const DepthwiseParams& p = call.params;
   if (final_len < 0) fail("final_len must not be negative, got ", final_len);
   const int64_t dim = greater(p.dim, 1), columns = greater<int64_t>(final_len, 1);
   const int64_t sizes[] = {p.sequences, p.dim, final_len}, channel_last[] = {columns * dim, 1, dim};
@@ -58,12 +53,12 @@ std::tuple<Tensor, Tensor> forward(Tensor x, Tensor weight, OptionalTensor bias,
       final_dtype ? torch::stable::detail::to<int32_t>(torch::stable::detail::from(*final_dtype))
                   : in.x.torch_dtype;
   const Tensor final_states = empty_strided(in.x, sizes, channel_last, dtype);
-  const Tensor y = empty_like(in.x, in.call.output_sizes());
+  const Tensor y = empty_like(in.x, call.output_sizes());
 
   const Argument final_argument("final_states_out", final_states, Access::kWrite);
-  if (final_len > 0) in.call.set_final_states(final_argument);
-  in.call.params.y = Argument("out", y, Access::kWrite).view(0, 1, 2);
-  run_forward(in.x, in.call);
+  if (final_len > 0) call.set_final_states(final_argument);
+  call.params.y = Argument("out", y, Access::kWrite).view(0, 1, 2);
+  run_forward(in.x, call);
   return {y, final_states};
 }
 
@@ -71,13 +66,14 @@ void forward_into(Tensor x, Tensor weight, OptionalTensor bias, OptionalTensor i
                   OptionalTensor residual, OptionalTensor seq_idx, OptionalTensor cu_seqlens,
                   int64_t dilation, int64_t activation, bool gated, Tensor out,
                   OptionalTensor final_states_out) {
-  SequenceInputs in(x, weight, bias, initial_states, residual, seq_idx, cu_seqlens, dilation,
-                    activation, gated);
+  const auto in = sequence_inputs(x, weight, bias, initial_states, residual, seq_idx, cu_seqlens,
+                                  dilation, activation, gated);
+  CausalCall call(in);
   const Argument y("out", out, Access::kWrite);
   const Argument final_states("final_states_out", final_states_out, Access::kWrite);
-  in.call.set_final_states(final_states);
-  in.call.set_output(y);
-  run_forward(in.x, in.call);
+  call.set_final_states(final_states);
+  call.set_output(y);
+  run_forward(in.x, call);
 }
 
 // Returns dweight, dbias and dinitial_states.
@@ -87,21 +83,22 @@ std::tuple<Tensor, Tensor, Tensor> backward_into(Tensor dy, OptionalTensor dfina
                                                  OptionalTensor seq_idx, OptionalTensor cu_seqlens,
                                                  int64_t dilation, int64_t activation, bool gated,
                                                  Tensor dx) {
-  SequenceInputs in(x, weight, bias, initial_states, {}, seq_idx, cu_seqlens, dilation, activation,
-                    gated);
+  const auto in = sequence_inputs(x, weight, bias, initial_states, {}, seq_idx, cu_seqlens,
+                                  dilation, activation, gated);
+  CausalCall call(in);
   const Argument incoming("dout", dy), dfinal("dfinal_states", dfinal_states);
   const Argument outgoing("dx", dx, Access::kWrite);
-  DepthwiseParams& p = in.call.params;
+  DepthwiseParams& p = call.params;
   DepthwiseGrads g;
-  in.call.read_like_output(incoming);
-  g.dfinal = in.call.read_like_states(dfinal, 0);
+  call.read_like_output(incoming);
+  g.dfinal = call.read_like_states(dfinal, 0);
   p.states.final_len = dfinal ? dfinal.size(2) : 0;
   outgoing.expect_shape(in.x.sizes, "that of the input");
   outgoing.expect_dtype_of(in.x);
-  in.call.write(outgoing);
+  call.write(outgoing);
   g.dx = outgoing.view(0, 1, 2);
   if (gated) {
-    const auto [din_gate, dout_gate, dvalues] = in.call.thirds(outgoing);
+    const auto [din_gate, dout_gate, dvalues] = call.thirds(outgoing);
     g.din_gate = din_gate, g.dout_gate = dout_gate, g.dx = dvalues;
   }
 
@@ -133,56 +130,49 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(Tensor dy, OptionalTensor df
                                       cu_seqlens, dilation, activation, gated, dx));
 }
 
-Tensor run_update(const Tensor& x_, const Tensor& conv_state_, const Tensor& weight_,
-                  const OptionalTensor& bias_, int64_t activation,
-                  const OptionalTensor& cache_seqlens, const OptionalTensor& conv_state_indices,
-                  bool gated, const OptionalTensor& cu_seqlens_,
-                  const OptionalTensor& has_initial_state, const OptionalTensor& write_indices,
-                  const OptionalTensor& rollback, int64_t dilation, const OptionalTensor& residual_,
-                  const OptionalTensor& out) {
-  const Argument x(input_name(gated), x_), weight("weight", weight_), bias("bias", bias_);
-  const Argument conv_state("conv_state", conv_state_, Access::kWrite);
-  const Argument cu_seqlens("cu_seqlens", cu_seqlens_), residual("residual", residual_);
-  const SlotArguments slots{{"conv_state_indices", conv_state_indices},
-                            {"write_indices", write_indices},
-                            {"has_initial_state", has_initial_state},
-                            {"rollback", rollback},
-                            {"cache_seqlens", cache_seqlens}};
-  CausalCall call(x, weight, bias, dilation, activation, gated, /*is_update=*/true);
-  call.set_packing(nullptr, cu_seqlens);
-  call.set_residual(residual);
-  call.set_state_pool(conv_state, slots);
-  const Tensor y = out ? *out : empty_like(x, call.output_sizes());
-  const Argument y_argument("out", y, Access::kWrite);
-  call.set_output(y_argument);
-  run_forward(x, call);
+Tensor run_update(const CausalInputs& in, const OptionalTensor& out = {}) {
+  CausalCall call(in);
+  const Tensor y = out ? *out : empty_like(in.x, call.output_sizes());
+  const Argument destination("out", y, Access::kWrite);
+  if (out) call.set_output(destination);  // a new tensor needs no checks
+  call.params.y = destination.view(0, 1, 2);
+  run_forward(in.x, call);
   return y;
 }
 
 // A plain decode step. Each argument that it lacks saves host time, which is what decoding costs.
 Tensor decode(Tensor x, Tensor conv_state, Tensor weight, OptionalTensor bias, int64_t activation,
               bool gated) {
-  return run_update(x, conv_state, weight, bias, activation, {}, {}, gated, {}, {}, {}, {}, 1, {},
-                    {});
+  return run_update({.x = {input_name(gated), x},
+                     .weight = {"weight", weight},
+                     .bias = {"bias", bias},
+                     .activation = activation,
+                     .gated = gated,
+                     .conv_state = {"conv_state", conv_state, Access::kWrite}});
 }
 
-Tensor update(Tensor x, Tensor conv_state, Tensor weight, OptionalTensor bias, int64_t activation,
+// Without `out` it returns a new tensor, and with it nothing.
+template <class Result, class... Out>
+Result update(Tensor x, Tensor conv_state, Tensor weight, OptionalTensor bias, int64_t activation,
               OptionalTensor cache_seqlens, OptionalTensor conv_state_indices, bool gated,
               OptionalTensor cu_seqlens, OptionalTensor has_initial_state,
               OptionalTensor write_indices, OptionalTensor rollback, int64_t dilation,
-              OptionalTensor residual) {
-  return run_update(x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices,
-                    gated, cu_seqlens, has_initial_state, write_indices, rollback, dilation,
-                    residual, {});
-}
-
-void update_into(Tensor x, Tensor conv_state, Tensor weight, OptionalTensor bias,
-                 int64_t activation, OptionalTensor cache_seqlens,
-                 OptionalTensor conv_state_indices, bool gated, OptionalTensor cu_seqlens,
-                 OptionalTensor has_initial_state, OptionalTensor write_indices,
-                 OptionalTensor rollback, int64_t dilation, OptionalTensor residual, Tensor out) {
-  run_update(x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices, gated,
-             cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual, out);
+              OptionalTensor residual, Out... out) {
+  const CausalInputs in{.x = {input_name(gated), x},
+                        .weight = {"weight", weight},
+                        .bias = {"bias", bias},
+                        .activation = activation,
+                        .gated = gated,
+                        .dilation = dilation,
+                        .residual = {"residual", residual},
+                        .cu_seqlens = {"cu_seqlens", cu_seqlens},
+                        .conv_state = {"conv_state", conv_state, Access::kWrite},
+                        .conv_state_indices = {"conv_state_indices", conv_state_indices},
+                        .write_indices = {"write_indices", write_indices},
+                        .has_initial_state = {"has_initial_state", has_initial_state},
+                        .rollback = {"rollback", rollback},
+                        .cache_seqlens = {"cache_seqlens", cache_seqlens}};
+  return static_cast<Result>(run_update(in, out...));
 }
 
 void implement_causal(torch::stable::detail::StableLibrary& m) {
@@ -191,8 +181,8 @@ void implement_causal(torch::stable::detail::StableLibrary& m) {
   m.impl("causal_backward", TORCH_BOX(&backward));
   m.impl("causal_backward_into", TORCH_BOX(&backward_into));
   m.impl("causal_decode", TORCH_BOX(&decode));
-  m.impl("causal_update", TORCH_BOX(&update));
-  m.impl("causal_update_into", TORCH_BOX(&update_into));
+  m.impl("causal_update", TORCH_BOX(&update<Tensor>));
+  m.impl("causal_update_into", TORCH_BOX((&update<void, Tensor>)));
 }
 
 }  // namespace
