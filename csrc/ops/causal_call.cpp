@@ -9,6 +9,7 @@
 namespace causal_conv::ops {
 
 CausalCall::CausalCall(const CausalInputs& inputs) : in_(inputs) {
+  tensors_.reserve(sizeof(inputs) / sizeof(Argument));  // so that most calls allocate once
   read_filter();
   read_packing();
   if (in_.residual && in_.gated) fail("a gated call takes no residual");
@@ -174,7 +175,7 @@ View CausalCall::read_like_states(const Argument& states, int least_columns) {
 void CausalCall::write(const Argument& output, std::initializer_list<const Argument*> aliases) {
   output.expect_device_of(in_.x);
   expect_no_self_overlap(output);
-  for (const Argument* other : std::span(tensors_).first(tensor_count_)) {
+  for (const Argument* other : tensors_) {
     if (std::ranges::count(aliases, other) && same_elements(output, *other)) continue;
     expect_no_overlap(output, *other);
   }
@@ -184,7 +185,7 @@ void CausalCall::write(const Argument& output, std::initializer_list<const Argum
 void CausalCall::note(const Argument& tensor) {
   if (!tensor) return;
   tensor.expect_device_of(in_.x);
-  tensors_.at(tensor_count_++) = &tensor;
+  tensors_.push_back(&tensor);
 }
 
 void CausalCall::expect_like_output(const Argument& tensor) const {

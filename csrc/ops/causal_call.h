@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
 #include "core/depthwise_params.h"
 #include "ops/argument.h"
@@ -56,8 +57,7 @@ class CausalCall {
 
   const CausalInputs& in_;
   std::array<int64_t, 3> output_sizes_{};
-  std::array<const Argument*, 16> tensors_{};
-  int tensor_count_ = 0;
+  std::vector<const Argument*> tensors_;  // all that a written one must not overlap
 };
 
 }  // namespace causal_conv::ops

@@ -184,3 +184,21 @@ def test_overlap(device):
         with pytest.raises(RuntimeError, match=message):
             call()
     assert_same_bits(memory, before)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["x", "weight", "bias", "conv_state", "cu_seqlens", "conv_state_indices", "write_indices",
+     "has_initial_state", "rollback"],
+)  # fmt: skip
+def test_out_is_held_apart_from_each_tensor_of_the_fullest_call(name):
+    arguments = {"x": zeros(1, 8, 5), "weight": zeros(8, 4), "bias": zeros(8)}
+    arguments |= {"conv_state": zeros(1, 8, 4), "residual": zeros(1, 8, 5)}
+    for index in ("conv_state_indices", "write_indices", "has_initial_state", "rollback"):
+        arguments[index] = ints(0).int()
+    arguments["cu_seqlens"], out = ints(0, 5).int(), zeros(1, 8, 5)
+    causal_conv1d_update(**arguments, out=out)
+    given = arguments[name]
+    inside = out.view(given.dtype).flatten()[: given.numel()].view(given.shape).copy_(given)
+    with pytest.raises(RuntimeError, match=f"out .* must not share memory with {name},"):
+        causal_conv1d_update(**arguments | {name: inside}, out=out)
