@@ -7,7 +7,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._runtime.autograd import has_tangent, needs_gradient, needs_reference
 from .._runtime.checks import activation_code, expect, refuse
-from .._runtime.extension import has_kernels, trace_kernels
+from .._runtime.extension import has_kernels
 from .._runtime.torch_private import (
     in_functorch_transform,
     is_transformed,
@@ -222,21 +222,14 @@ def _convolve(
 
 def _apart_from(final_states_out: Tensor, a: ForwardArguments) -> ForwardArguments:
     """`a`, such that backward finds it unchanged after `final_states_out` is written."""
-    with trace_kernels(dry_run=True):  # for its checks of shared memory alone
-        ops.forward_into(a, ops.empty_output(a.x, a.gated), final_states_out)
-    past = a.initial_states
-    if (
-        past is not None
-        and past.numel() > 0
-        and shares_storage(past, final_states_out)
-        and past.storage_offset() == final_states_out.storage_offset()
-    ):
-        expected = "not be initial_states where a gradient is needed"
-        raise refuse("final_states_out", expected, "the same tensor")
-    # Disjoint slices of a buffer share its version counter, so autograd would think them changed.
-    tensors = {name: value for name, value in a._asdict().items() if isinstance(value, Tensor)}
-    shared = {name: t for name, t in tensors.items() if shares_storage(t, final_states_out)}
-    return a._replace(**{name: t.clone() for name, t in shared.items()})  # type: ignore[arg-type]
+    ops.expect_apart(final_states_out, "final_states_out", None, "")
+    for name, value in zip(a._fields, a, strict=True):
+        if isinstance(value, Tensor) and shares_storage(value, final_states_out):
+            other = f"{'bcx' if a.gated and name == 'x' else name} where a gradient is needed"
+            ops.expect_apart(final_states_out, "final_states_out", value, other)
+            # Disjoint slices share a version counter, so autograd would think this one changed.
+            a = a._replace(**{name: value.clone()})  # type: ignore[arg-type]
+    return a
 
 
 def _update(a: UpdateArguments, out: Tensor | None) -> Tensor:

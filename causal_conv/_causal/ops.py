@@ -77,3 +77,6 @@ backward_into = register("causal_backward_into", ForwardArguments, fake=_fake_ba
 update = register("causal_update", UpdateArguments, fake=_fake_update, constant=True)
 register("causal_update_into", UpdateArguments, fake=_fake_update_into, constant=True)
 register("causal_decode", UpdateArguments, fake=_fake_update, constant=True)
+
+expect_apart = torch.ops.causal_conv.expect_apart.default
+torch.library.register_fake(expect_apart, lambda *_: None)  # such tensors have no memory

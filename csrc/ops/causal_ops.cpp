@@ -5,6 +5,7 @@
 #include "core/backends.h"
 #include "ops/allocate.h"
 #include "ops/causal_call.h"
+#include "ops/overlap.h"
 #include "ops/torch_context.h"
 
 namespace causal_conv::ops {
@@ -175,7 +176,15 @@ Result update(Tensor x, Tensor conv_state, Tensor weight, OptionalTensor bias, i
   return static_cast<Result>(run_update(in, out...));
 }
 
+// The checks of overlap alone, for a destination that Python fills by a copy.
+void expect_apart(Tensor written, std::string name, OptionalTensor other, std::string other_name) {
+  const Argument destination(name.c_str(), written);
+  expect_no_self_overlap(destination);
+  expect_no_overlap(destination, {other_name.c_str(), other});
+}
+
 void implement_causal(torch::stable::detail::StableLibrary& m) {
+  m.impl("expect_apart", TORCH_BOX(&expect_apart));
   m.impl("causal_forward", TORCH_BOX(&forward));
   m.impl("causal_forward_into", TORCH_BOX(&forward_into));
   m.impl("causal_backward", TORCH_BOX(&backward));
@@ -213,6 +222,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
   define("causal_decode", step + ", bool gated", "Tensor");
   define("causal_update", update, "Tensor");
   define("causal_update_into", update + ", Tensor(b!) out", "()");
+  define("expect_apart", "Tensor written, str name, Tensor? other, str other_name", "()");
 }
 
 CC_IMPLEMENT_OPS(implement_causal)

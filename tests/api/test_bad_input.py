@@ -176,6 +176,14 @@ def test_overlap(device):
         "conv_state .* must not overlap": lambda: causal_conv1d_update(
             x, state[:1].expand(2, 8, 3), weight
         ),
+        "final_states_out .* with x where a gradient": lambda: causal_conv1d_fn(
+            x, weight.clone().requires_grad_(), final_states_out=memory[..., 6:9]
+        ),
+        "final_states_out .* must not overlap": lambda: causal_conv1d_fn(
+            x.clone(),
+            weight.clone().requires_grad_(),
+            final_states_out=memory.as_strided((2, 8, 3), (96, 1, 1)),
+        ),
         "final_states_out .*initial_states": lambda: causal_conv1d_fn(
             x, weight.clone().requires_grad_(), initial_states=state, final_states_out=state
         ),
