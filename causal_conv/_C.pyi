@@ -1,6 +1,7 @@
 backend: str
 architectures: str
 compiler: str
+activations: list[str]  # by code, "none" first
 
 def cpu_instruction_sets() -> list[str]: ...
 def cpu_instruction_set() -> str: ...

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "core/activation.h"
 #include "cpu/instruction_set.h"
 #include "ops/trace.h"
 
@@ -11,6 +12,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("backend") = CC_BACKEND;
   module.attr("architectures") = CC_ARCHITECTURES;
   module.attr("compiler") = CC_COMPILER;
+  module.attr("activations") = std::to_array(causal_conv::kActivationNames);
 
   module.def("cpu_instruction_sets", causal_conv::cpu::instruction_sets);
   module.def("cpu_instruction_set", causal_conv::cpu::instruction_set);

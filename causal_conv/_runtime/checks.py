@@ -3,8 +3,13 @@
 import torch
 from torch import Tensor
 
-# The values are those of `Activation` in csrc/core/activation.h.
-ACTIVATIONS: dict[str | None, int] = {None: 0, "silu": 1, "swish": 1}
+from .extension import _C
+
+# The name of each activation, by its code in csrc/core/activation.h.
+ACTIVATIONS: tuple[str | None, ...] = (None, *_C.activations[1:])
+_CODES = {name: code for code, name in enumerate(ACTIVATIONS)} | {
+    "swish": ACTIVATIONS.index("silu")
+}
 MAX_WIDTH = 4096
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
@@ -12,11 +17,10 @@ INTEGERS = (torch.int32, torch.int64)
 
 def activation_code(activation: str | None) -> int:
     try:
-        return ACTIVATIONS[activation]
+        return _CODES[activation]
     except (KeyError, TypeError):
-        raise NotImplementedError(
-            f'causal_conv: activation must be None, "silu" or "swish", got {activation!r}'
-        ) from None
+        message = f"causal_conv: activation must be one of {list(_CODES)}, got {activation!r}"
+        raise NotImplementedError(message) from None
 
 
 def refuse(name: str, expected: str, got: object) -> RuntimeError:

@@ -165,7 +165,7 @@ def causal_forward(
     for k in range(taps.shape[1]):
         distance = (taps.shape[1] - 1 - k) * a.dilation
         y = y + taps[:, k, None] * timeline.tap(distance, live).to(real)
-    if a.activation == ACTIVATIONS["silu"]:
+    if ACTIVATIONS[a.activation] == "silu":
         y = F.silu(y)
     if a.gated:
         y = y * out_gate
