@@ -20,6 +20,9 @@ from .._runtime.checks import ACTIVATIONS, activation_code, refuse
 from ._slots import Slots, can_read_values
 from ._timeline import Timeline, live_tokens
 
+# An activation that is missing here raises, and so cannot pass for another.
+_FORMULAS: dict[str | None, Callable[[Tensor], Tensor]] = {None: lambda z: z, "silu": F.silu}
+
 
 def causal_conv1d_fn(
     x: Tensor,
@@ -165,8 +168,7 @@ def causal_forward(
     for k in range(taps.shape[1]):
         distance = (taps.shape[1] - 1 - k) * a.dilation
         y = y + taps[:, k, None] * timeline.tap(distance, live).to(real)
-    if ACTIVATIONS[a.activation] == "silu":
-        y = F.silu(y)
+    y = _FORMULAS[ACTIVATIONS[a.activation]](y)
     if a.gated:
         y = y * out_gate
     if a.residual is not None:

@@ -26,6 +26,14 @@ def sigmoid(z):
     return np.exp(-np.logaddexp(0, -z))
 
 
+# name: (the function, its slope). A name that is missing here raises.
+ACTIVATIONS = {
+    None: (lambda z: z, np.ones_like),
+    "silu": (lambda z: z * sigmoid(z), lambda z: sigmoid(z) * (1 + z * sigmoid(-z))),
+}
+ACTIVATIONS["swish"] = ACTIVATIONS["silu"]
+
+
 def spans(batch, seqlen, cu_seqlens):
     """(row, tokens) of each sequence."""
     if cu_seqlens is None:
@@ -54,6 +62,7 @@ def convolve(
 
     With `round_product`, a function that rounds to x's dtype, x is LFM's (B, C, x).
     """
+    activate, slope = ACTIVATIONS[activation]
     dim, width = weight.shape
     batch, _, seqlen = x.shape
     history = (width - 1) * dilation
@@ -89,14 +98,14 @@ def convolve(
         gate, added, incoming = (np.where(live, a[here], 0) for a in (out_gate, residual, dy))
         y.add(
             here,
-            np.where(live, z * sigmoid(z) if activation else z, 0) * gate + added,
+            np.where(live, activate(z), 0) * gate + added,
             size * abs(gate),
         )
         last = np.arange(stream.shape[1] - final_len, stream.shape[1])
         kept = (ids[last] == ids[-1:]) & (ids[last] >= 0) if final_len else np.zeros(0, bool)
         final[i] = np.where(kept, stream[:, last], 0)
 
-        dz = incoming * gate * (sigmoid(z) * (1 + z * sigmoid(-z)) if activation else 1)
+        dz = incoming * gate * slope(z)
         dz_size = abs(incoming * gate) * (1 + size if activation else 1)
         dstream = Sum.zeros(stream.shape)
         dstream.add(np.s_[:, last], np.where(kept, dfinal[i], 0), abs(dfinal[i]))

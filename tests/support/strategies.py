@@ -3,6 +3,7 @@
 import torch
 from hypothesis import strategies as st
 
+from causal_conv._runtime.checks import ACTIVATIONS
 from support import DTYPES, LAYOUTS
 from support.calls import Prefill, Update
 from support.conv_calls import LAYOUTS as CONV_LAYOUTS
@@ -36,7 +37,7 @@ def shared_fields(draw, seqlens):
         "state_layout": draw(layouts),
         "index_dtype": draw(st.sampled_from([torch.int32, torch.int64])),
         "bias": draw(st.booleans()),
-        "activation": draw(st.sampled_from(["silu", None])),
+        "activation": draw(st.sampled_from(ACTIVATIONS[::-1])),
         "residual": draw(st.booleans()),
         "gated": draw(st.sampled_from([False, False, True])),
         "out_layout": draw(st.sampled_from([None, None, None, "channel_last", "time_slice"])),
