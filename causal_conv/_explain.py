@@ -16,7 +16,7 @@ from ._causal.functions import (
 )
 from ._general.functions import autocast, conv1d, conv2d, conv3d, runs_our_kernels
 from ._light.functions import dynamicconv1d, lightconv1d
-from ._runtime.extension import has_kernels, trace_kernels
+from ._runtime.extension import Trace, has_kernels, trace_kernels
 
 Arguments = Mapping[str, Any]
 
@@ -29,6 +29,7 @@ class Explanation:
     backward_kernel: str | None  # None for a function that has no gradient
     flops: int  # forward: a multiply and an add for each tap of each output
     bytes: int  # forward: each input read once, and each output written once
+    reason: str | None = None  # why a generic kernel, the reference or torch runs, if one does
 
 
 def _size(tensor: Tensor) -> int:
@@ -89,17 +90,24 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     moved = {id(tensor): _size(tensor) for tensor in (*aliases.values(), *results)}
     backward = None if "conv_state" in arguments else _backward_kernels(fn, arguments)
 
-    def join(names: list[str]) -> str:
-        if first is not None and on_reference and not first.is_meta:
-            return "torch" if on_torch else "reference"
-        return " + ".join(names) or "none"
+    names = [None if t is None else " + ".join(t) or "none" for t in (kernels, backward)]
+    reason = _why_generic(kernels, backward or Trace())
+    if first is not None and on_reference and not first.is_meta:
+        names = [name and ("torch" if on_torch else "reference") for name in names]
+        reason = f"this build has no kernel for {fn.__name__} on {first.device.type}"
+    return Explanation(str(names[0]), names[1], flops, sum(moved.values()) + extra_bytes, reason)
 
-    return Explanation(
-        join(kernels),
-        None if backward is None else join(backward),
-        flops,
-        sum(moved.values()) + extra_bytes,
-    )
+
+def _why_generic(*traces: Trace) -> str | None:
+    """One sentence that groups the tuned families by what they do not take."""
+    generic = [trace for trace in traces if any(name.startswith("generic") for name in trace)]
+    declined = dict.fromkeys(pair for trace in generic for pair in trace.declined)
+    clauses = []
+    for cause in dict.fromkeys(cause for _, cause in declined):
+        *others, last = (family for family, its_cause in declined if its_cause == cause)
+        subject = f"{', '.join(others)} and {last} do" if others else f"{last} does"
+        clauses.append(f"{subject} not take {cause}")
+    return ("; ".join(clauses) or "no tuned kernel does all of this call") if generic else None
 
 
 def _alias(tensor: Tensor) -> Tensor:
@@ -114,7 +122,7 @@ def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _backward_kernels(fn: Callable[..., Any], arguments: Arguments) -> list[str]:
+def _backward_kernels(fn: Callable[..., Any], arguments: Arguments) -> Trace:
     # A trace belongs to a thread, so autograd must stay on this one.
     with (
         torch.inference_mode(False),

@@ -18,11 +18,11 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_instruction_set", causal_conv::cpu::instruction_set);
   module.def("use_cpu_instruction_set", causal_conv::cpu::use_instruction_set);
 
-  module.def("open_trace", [](bool dry_run) { open_traces().push_back({dry_run, {}}); });
+  module.def("open_trace", [](bool dry_run) { open_traces().push_back({dry_run}); });
   module.def("close_trace", [] {
     if (open_traces().empty()) throw std::logic_error("no trace is open");
-    const std::vector<std::string> kernels = std::move(open_traces().back().kernels);
+    const auto trace = std::move(open_traces().back());
     open_traces().pop_back();
-    return kernels;
+    return std::pair(trace.kernels, trace.declined);
   });
 }

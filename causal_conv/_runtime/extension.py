@@ -58,15 +58,21 @@ def _warn_of_cpu_build() -> None:
     )
 
 
+class Trace(list[str]):
+    """The names of the kernels that were chosen."""
+
+    declined: list[tuple[str, str]]  # each family that passed on a call, and what it does not take
+
+
 @contextmanager
-def trace_kernels(*, dry_run: bool = False) -> Iterator[list[str]]:
+def trace_kernels(*, dry_run: bool = False) -> Iterator[Trace]:
     """Gives a list that, on exit, names the kernels that this thread's calls chose.
 
     In a dry run the calls check their arguments and allocate their results, but start no kernel.
     """
-    kernels: list[str] = []
+    kernels = Trace()
     _C.open_trace(dry_run)
     try:
         yield kernels
     finally:
-        kernels.extend(_C.close_trace())
+        kernels[:], kernels.declined = _C.close_trace()

@@ -49,6 +49,11 @@ bool TorchContext::announce(const char* kernel) {
   return !traces.back().dry_run;
 }
 
+void TorchContext::decline(const char* family, const char* what) {
+  if (auto& traces = open_traces(); !traces.empty())
+    traces.back().declined.emplace_back(family, what);
+}
+
 View TorchContext::in_layout_of(const Argument& x, const Tensor& gradient) {
   const Argument given("dout", gradient);
   const View theirs = given.view(0, 1, 2), ours = x.view(0, 1, 2);

@@ -41,6 +41,7 @@ class TorchContext final : public Context {
   explicit TorchContext(const Argument& on);
 
   bool announce(const char* kernel) override;
+  void decline(const char* family, const char* what) override;
 
   // An incoming (batch, dim, seqlen) gradient, copied where its adjacent elements lie along another
   // axis than `x`'s. Autograd picks that layout, not the caller, and no kernel is fast on both.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 
 import pytest
 import torch
@@ -203,6 +204,7 @@ def test_explain_names_the_kernels_that_run(device, mode):
         " + ".join(backward),
         2 * 800 * 3,
         4 * (4 * 800 + 24),
+        None,
     )
     assert plan.kernel == "channel_last_forward" or not runs_gpu_kernels(device)
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -222,3 +224,27 @@ def test_explain_writes_nothing(device):
         explain(causal_conv1d_update, x, pool, weight[:3])
     with pytest.raises(TypeError, match="causal_conv1d_fn"):
         explain(F.conv1d, x, weight)
+
+
+def test_explain_says_why_a_generic_kernel_runs(gpu_kernels):
+    def reason(dtype, width=4, function=causal_conv1d_fn):
+        x = randn(2, 8, 50, dtype=dtype, device=gpu_kernels, layout="channel_last")
+        return explain(function, x, randn(8, width, dtype=dtype, device=gpu_kernels)).reason
+
+    assert reason(torch.float32) is None
+    (clause,) = (part for part in reason(torch.float64).split("; ") if "fp64" in part)
+    assert re.fullmatch(r"(\w+, )+\w+ and \w+ do not take fp64", clause)
+    assert clause.count("channel_last") == 1  # though it passes in both directions
+    assert "not take fp64" in reason(torch.float64, function=causal_conv.lightconv1d)
+    assert re.search(r"(^|; )wide does not take \w", reason(torch.float32, width=300))
+
+
+@pytest.mark.not_emulated
+def test_explain_says_why_no_kernel_of_ours_runs(monkeypatch):
+    x, weight = randn(2, 8, 9), randn(8, 1, 4)
+    plan = explain(causal_conv.conv1d, x, weight, groups=8)
+    assert (plan.kernel, plan.reason) == ("torch", "this build has no kernel for conv1d on cpu")
+    monkeypatch.setattr("causal_conv._explain.has_kernels", lambda x: False)
+    plan = explain(causal_conv1d_fn, x, weight)
+    assert (plan.kernel, plan.backward_kernel) == ("reference", "reference")
+    assert "no kernel for causal_conv1d_fn" in plan.reason
