@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .autograd import Gradients, Incoming, Record, differentiate, has_tangent, needs_gradient
+from .checks import refuse
 from .torch_private import any_requires_grad, arguments_of, below_autograd, is_transformed
 
 Rest = ParamSpec("Rest")
@@ -80,6 +81,16 @@ def register(
     # `register_autograd` would drop their tangents. Eager calls save that trip.
     library.impl(op, traced, "Autograd")
     torch.library.register_fake(op, lambda *values: fake(*by_name(values)))  # type: ignore[call-arg]
+
+    # Torch would run the op on a copy of a negative view, and aborts where it has to copy back.
+    def resolve_negation(*values: Any) -> Any:
+        for argument, value in zip(arguments_of(op), values, strict=True):
+            if argument.is_write and value is not None and value.is_neg():
+                raise refuse(argument.name, "not be a negative view, since it is written", "one")
+        return op(*[v.resolve_neg() if isinstance(v, Tensor) else v for v in values])
+
+    library.impl(op, resolve_negation, "Negative")
+    library.impl(op, torch.library.fallthrough_kernel, "Conjugate")  # the op refuses complex dtypes
 
     def call(a: Record, /, *rest: Rest.args, **_: Rest.kwargs) -> Any:
         values = (*a, *rest)
