@@ -7,7 +7,7 @@ from torch.compiler import is_compiling
 
 from ._causal import ops
 from ._causal.arguments import ForwardArguments, check_forward
-from ._runtime.autograd import differentiate, needs_reference
+from ._runtime.autograd import differentiate, forget_history, needs_reference
 from ._runtime.checks import activation_code, expect
 from ._runtime.torch_private import mark_written
 from .reference._causal import causal_forward
@@ -41,6 +41,7 @@ def causal_conv1d_backward(
     else:
         found, *others = dx, *ops.backward_into(a, dout, dfinal_states, dx)
         mark_written((dx,))
+        forget_history(dx)
     if dx is not None and found is not dx:
         expect("dx", dx, x, tuple(x.shape), (x.dtype,))
         found = dx.copy_(found)  # type: ignore[arg-type]

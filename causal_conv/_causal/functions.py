@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._runtime.autograd import has_tangent, needs_gradient, needs_reference
+from .._runtime.autograd import forget_history, has_tangent, needs_gradient, needs_reference
 from .._runtime.checks import activation_code, expect, refuse
 from .._runtime.extension import has_kernels
 from .._runtime.torch_private import (
@@ -135,7 +135,7 @@ def causal_conv1d_update(
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is residual is out is None
         and dilation == 1
-        and _is_ordinary(x)
+        and _is_ordinary(x, conv_state)
     ):
         y: Tensor = _decode(x, conv_state, weight, bias, code, False)
         mark_written((conv_state,))
@@ -167,7 +167,7 @@ def gated_conv1d_update(
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is out is None
         and dilation == 1
-        and _is_ordinary(bcx)
+        and _is_ordinary(bcx, conv_state)
     ):
         y: Tensor = _decode(bcx, conv_state, weight, bias, 0, True)
         mark_written((conv_state,))
@@ -179,11 +179,10 @@ def gated_conv1d_update(
     return _update(a, out)
 
 
-def _is_ordinary(x: Tensor) -> bool:
-    """Whether nothing stands between this call and a kernel."""
-    return (
-        type(x) is Tensor and not is_dynamo_compiling() and not is_transformed() and has_kernels(x)
-    )
+def _is_ordinary(x: Tensor, conv_state: Tensor) -> bool:
+    """Whether nothing stands between an update and a kernel."""
+    is_plain = type(x) is Tensor and not getattr(conv_state, "requires_grad", False)
+    return is_plain and not is_dynamo_compiling() and not is_transformed() and has_kernels(x)
 
 
 def _is_sharded(x: Tensor) -> bool:
@@ -210,6 +209,7 @@ def _convolve(
             states = ops.empty_states(a.x, *sizes, None)
         ops.forward_into(a, y, states)
         mark_written((y,) if states is None else (y, states))
+        forget_history(out, final_states_out)
         return (y, states) if wants_states else y
 
     # Autograd and the compiler follow a functional op, and copies of its results.
@@ -235,7 +235,7 @@ def _apart_from(final_states_out: Tensor, a: ForwardArguments) -> ForwardArgumen
 def _update(a: UpdateArguments, out: Tensor | None) -> Tensor:
     if out is not None and needs_gradient(out):
         raise refuse("out", "not require a gradient", "a tensor that does")
-    if not _is_ordinary(a.x):
+    if not _is_ordinary(a.x, a.conv_state):
         return _update_otherwise(a, out)
     if out is None:
         y: Tensor = _update_new(*a)
@@ -243,6 +243,8 @@ def _update(a: UpdateArguments, out: Tensor | None) -> Tensor:
         return y
     _update_into(*a, out)
     mark_written((a.conv_state, out))
+    if out.requires_grad:
+        forget_history(out)
     return out
 
 
@@ -263,4 +265,6 @@ def _update_otherwise(a: UpdateArguments, out: Tensor | None) -> Tensor:
     y = ops.update(a)
     if not is_compiling():
         mark_written((a.conv_state,))
-    return y if out is None else out.copy_(y)
+    y = y if out is None else out.copy_(y)
+    forget_history(a.conv_state, out)
+    return y

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._runtime.autograd import Record
+from .._runtime.autograd import Record, forget_history
 from .._runtime.checks import refuse
 from .arguments import ForwardArguments, UpdateArguments, check_forward, check_update, is_tracked
 from .ops import empty_output, empty_states
@@ -114,6 +114,8 @@ def convolve(
         states = final_states_out.copy_(split.join(results[1], outline(final_states_out)))
     elif return_final_states:
         states = split.join(results[1], empty_states(outline(a.x), *sizes, None))
+    if not torch.is_grad_enabled():
+        forget_history(out, final_states_out)
     return (y, states) if return_final_states else y
 
 
@@ -134,4 +136,6 @@ def update(on_shards: Callable[..., Tensor], a: UpdateArguments, out: Tensor | N
     with torch.no_grad():
         split.local("out", out)  # for its checks
         y = split.join(on_shards(split.shards(a), None), empty_output(outline(a.x), a.gated))
-        return y if out is None else out.copy_(y)
+        y = y if out is None else out.copy_(y)
+    forget_history(pool, out)
+    return y

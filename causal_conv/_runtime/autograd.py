@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from .extension import has_kernels
-from .torch_private import in_forward_mode, in_functorch_transform, is_transformed
+from .torch_private import base_of, in_forward_mode, in_functorch_transform, is_transformed
 
 Record = TypeVar("Record", bound=NamedTuple)  # the arguments of an op, by name
 Incoming = Sequence[Tensor | None]  # the gradients of its results
@@ -32,6 +33,24 @@ def has_tangent(*tensors: Tensor | None) -> bool:
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
         for tensor in tensors
     )
+
+
+def forget_history(*written: Tensor | None) -> None:
+    """Makes constants of tensors that were overwritten out of autograd's sight.
+
+    A gradient would otherwise reach the inputs of their former values. A leaf has no such inputs.
+    """
+    for tensor in written:
+        if tensor is None or not tensor.requires_grad or (base := base_of(tensor)).is_leaf:
+            continue
+        if is_compiling():
+            tensor.copy_(tensor.detach())
+            continue
+        with torch.inference_mode(False), torch.enable_grad():
+            # Autograd refuses to follow a write to some views, such as those of `unbind`.
+            if base is not tensor and base.dtype == tensor.dtype:
+                tensor = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            tensor.copy_(tensor.detach())  # onto itself, so no memory moves
 
 
 def differentiate(

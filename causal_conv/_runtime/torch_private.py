@@ -26,6 +26,10 @@ def is_transformed() -> bool:
     return in_functorch_transform() or forward_ad._current_level >= 0
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def without_wrapper(name: str) -> Callable[..., Any]:
     """Calls one of our ops in eager mode, without Python's search for `__torch_function__`."""
     op = getattr(torch.ops.causal_conv, name).default

@@ -16,6 +16,7 @@ from .._causal.arguments import (
     is_tracked,
     split_legacy_activation,
 )
+from .._runtime.autograd import forget_history
 from .._runtime.checks import ACTIVATIONS, activation_code, refuse
 from ._slots import Slots, can_read_values
 from ._timeline import Timeline, live_tokens
@@ -214,6 +215,8 @@ def copy_results(
         y, states = forward(a, final_states_out.shape[2], final_states_out.dtype)
         states = final_states_out.copy_(states)
     y = y if out is None else out.copy_(y)
+    if not torch.is_grad_enabled():
+        forget_history(out, final_states_out)
     return (y, states) if wants_states else y
 
 
@@ -233,7 +236,9 @@ def update(a: UpdateArguments, out: Tensor | None) -> Tensor:
         y = slots.overwrite_unserved(y, cu_seqlens)
         slots.write(final_states, tokens.shape[2] if cu_seqlens is None else cu_seqlens.diff())
         y = laid_out_like(y[..., 0] if x.dim() == 2 else y, x).detach()
-        return y if out is None else out.copy_(y)
+        y = y if out is None else out.copy_(y)
+    forget_history(pool, out)
+    return y
 
 
 def _check_boundaries(x: Tensor, cu_seqlens: Tensor | None) -> None:

@@ -90,3 +90,66 @@ def test_training_writes_final_states_to_a_negative_view(device):
     weight = randn(4, 3, device=device).requires_grad_()
     causal_conv.causal_conv1d_fn(x, weight, final_states_out=final)
     assert_close(final, x[..., 3:])
+
+
+def gradient_of(tensor, source):
+    return torch.autograd.grad(tensor.sum(), source, materialize_grads=True)[0]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(("call", "name"), [pair for pair in EACH_ARGUMENT if pair[1] in WRITTEN])
+def test_no_gradient_reaches_what_was_overwritten(device, call, name, mode):
+    function, shapes = CALLS[call]
+    plain = {key: randn(*shape, device=device) for key, shape in shapes.items()}
+    given = {key: tensor.clone() for key, tensor in plain.items()}
+    source = torch.stack([plain[name]] * 2).requires_grad_()
+    layers = source.clone()
+    given[name] = layers.unbind()[1] if mode is torch.no_grad else layers[1]
+    is_refused = name in ("out", "final_states_out") and call != "reference_update"
+    if mode is torch.enable_grad and is_refused:
+        with pytest.raises(RuntimeError, match="out must"):
+            function(**given)
+        return
+    with mode():
+        function(**given), function(**plain)
+    assert_close(layers[1], plain[name])
+    expected = torch.stack([torch.ones_like(plain[name]), torch.zeros_like(plain[name])])
+    assert torch.equal(gradient_of(layers, source), expected)
+
+
+@pytest.mark.parametrize("route", ["eager", "reference", "compiled", "step compiled", "module"])
+def test_prefill_then_update_then_prefill(device, route):
+    functions = reference if route == "reference" else causal_conv
+    conv = causal_conv.nn.CausalConv1d(4, 3, bias=False, device=device)
+    first, token, last = (randn(2, 4, n, device=device).requires_grad_() for n in (5, 2, 5))
+
+    def step(token, state):
+        return functions.causal_conv1d_update(token, state, conv.weight)
+
+    def run(first, token, last):
+        _, state = functions.causal_conv1d_fn(first, conv.weight, return_final_states=True)
+        step(token, state)
+        return functions.causal_conv1d_fn(last, conv.weight, initial_states=state)
+
+    torch.compiler.reset()
+    options = {"fullgraph": True, "backend": "aot_eager"}
+    step = {"module": conv.step, "step compiled": torch.compile(step, **options)}.get(route, step)
+    y = (torch.compile(run, **options) if route == "compiled" else run)(first, token, last)
+    expected = reference.causal_conv1d_fn(last, conv.weight, initial_states=token.detach())
+    assert_close(y, expected)
+    got = torch.autograd.grad(y.sum(), (first, last), materialize_grads=True)
+    assert_close(got, (torch.zeros_like(first), gradient_of(expected, last)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_state_that_is_a_parameter_stays_one(device, compiled):
+    pool = torch.nn.Parameter(randn(2, 2, 4, 2, device=device))
+    x, weight = randn(2, 4, 2, device=device), randn(4, 3, device=device)
+
+    def step():
+        return causal_conv.causal_conv1d_update(x, pool[1], weight)
+
+    with torch.set_grad_enabled(not compiled):
+        (torch.compile(step, fullgraph=True, backend="aot_eager") if compiled else step)()
+    assert pool.is_leaf
+    assert torch.equal(pool[1], x)
