@@ -1,7 +1,10 @@
 """fairseq's lightweight and dynamic convolution layers."""
 
+import uuid
+import warnings
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +15,9 @@ from .._light.ops import dynamic, light
 from .._runtime.checks import MAX_WIDTH, refuse
 
 IncrementalState = dict[str, Any]
+
+# The layer of this process that each key of an incremental state belongs to.
+_owners: WeakValueDictionary[str, nn.Module] = WeakValueDictionary()
 
 
 class _HeadConv(nn.Module):
@@ -40,22 +46,29 @@ class _HeadConv(nn.Module):
         self.input_size, self.kernel_size, self.num_heads = input_size, kernel_size, num_heads
         self.padding_l = kernel_size - 1 if padding_l is None else padding_l
         self.weight_dropout, self.weight_softmax = weight_dropout, weight_softmax
+        self._claim_key(None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._claim_key(state.get("_key"))
 
     def reorder_incremental_state(
         self, incremental_state: IncrementalState | None, new_order: Tensor
     ) -> None:
         """Makes batch row `i` of this layer's buffer the old row `new_order[i]`."""
-        if incremental_state is not None and self._key() in incremental_state:
-            buffer = incremental_state[self._key()]
-            incremental_state[self._key()] = buffer.index_select(1, new_order)
+        if incremental_state is not None and self._key in incremental_state:
+            buffer = incremental_state[self._key]
+            incremental_state[self._key] = buffer.index_select(1, new_order)
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "padding_l", "num_heads", "weight_dropout", "weight_softmax")
         return ", ".join([str(self.input_size), *(f"{n}={getattr(self, n)}" for n in names)])
 
-    def _key(self) -> str:
-        # Not an attribute, which layers made by copy.deepcopy would share.
-        return f"causal_conv.{id(self)}.input_buffer"
+    def _claim_key(self, former: str | None) -> None:
+        """A reloaded layer keeps its key. A copy of a living one cannot: both may be in use."""
+        is_free = former is not None and former not in _owners
+        self._key = str(former) if is_free else f"causal_conv.{uuid.uuid4().hex}.input_buffer"
+        _owners[self._key] = self
 
     def _buffer(self, x: Tensor, incremental_state: IncrementalState | None) -> Tensor | None:
         """Checks a call, and returns the inputs that came before `x`: kernel_size - 1 at most."""
@@ -66,7 +79,9 @@ class _HeadConv(nn.Module):
         if self.padding_l != self.kernel_size - 1:
             causal = f"be kernel_size - 1 = {self.kernel_size - 1} to decode incrementally"
             raise refuse("padding_l", causal, self.padding_l)
-        buffer: Tensor | None = incremental_state.get(self._key())
+        buffer: Tensor | None = incremental_state.get(self._key)
+        if buffer is None and not torch.compiler.is_compiling():
+            _warn_if_under_way(incremental_state, x.shape[0])
         if buffer is not None and buffer.shape[1] != x.shape[1]:
             expected = f"have the batch of incremental_state, {buffer.shape[1]}"
             raise refuse("x", expected, tuple(x.shape))
@@ -93,8 +108,19 @@ class _HeadConv(nn.Module):
             kept = inputs[max(inputs.shape[0] - self.padding_l, 0) :]
             # A view would follow the caller's later writes to x, or keep a long chunk alive.
             is_small_copy = buffer is not None and x.shape[0] == 1
-            incremental_state[self._key()] = kept if is_small_copy else kept.clone()
+            incremental_state[self._key] = kept if is_small_copy else kept.clone()
         return y.permute(2, 0, 1)
+
+
+def _warn_if_under_way(incremental_state: IncrementalState, tokens: int) -> None:
+    """At a first step, the only buffers are those that earlier layers have just made."""
+    for key, buffer in incremental_state.items():
+        if str(key).startswith("causal_conv.") and (key not in _owners or len(buffer) > tokens):
+            message = (
+                "causal_conv: incremental_state has earlier tokens of other layers, but none of "
+                "this one, which starts from zeros. A copied or rebuilt layer needs a new state."
+            )
+            return warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 class LightweightConv(_HeadConv):

@@ -126,7 +126,7 @@ def test_index_values_on_the_cpu(functions, fault, message):
 @each_implementation
 def test_other_faults(functions):
     x, weight = randn(2, 8, 5), randn(8, 4)
-    with pytest.raises(NotImplementedError, match="None, 'silu', .*'swish'.* got 'softsign'"):
+    with pytest.raises(NotImplementedError, match=r"None, 'silu', .*'swish'.* got 'softsign'"):
         functions.causal_conv1d_fn(x, weight, activation="softsign")
     with pytest.raises(NotImplementedError, match="True"):
         functions.causal_conv1d_update(x, randn(2, 8, 3), weight, None, True)

@@ -1,6 +1,8 @@
 """nn.LightweightConv and nn.DynamicConv."""
 
 import copy
+import gc
+import pickle
 
 import pytest
 import torch
@@ -103,10 +105,37 @@ def test_beam_reordering(device, kind):
     assert_close(layer(x[5:, order], state), layer(x[:, order])[5:])
 
 
+@each_kind
 @torch.no_grad()
-def test_a_buffer_belongs_to_one_layer_and_not_to_the_caller(device):
+def test_a_reloaded_layer_continues_its_state(device, kind):
+    layer, state, x = build(kind, device, 5), {}, torch.randn(6, 2, C, device=device)
+    expected, _ = layer(x)[3:], layer(x[:3], state)
+    stored, rebuilt = pickle.dumps((layer, state)), build(kind, device, 5)
+    del layer
+    gc.collect()
+    layer, state = pickle.loads(stored)
+    assert_close(layer(x[3:], state), expected)
+    del layer
+    gc.collect()
+    with pytest.warns(RuntimeWarning, match="starts from zeros"):
+        rebuilt(x, state)
+
+
+@each_kind
+@torch.no_grad()
+def test_a_copy_says_that_it_cannot_continue_a_state(device, kind):
+    layer, state, x = build(kind, device, 5), {}, torch.randn(4, 2, C, device=device)
+    layer(x[:3], state)
+    with pytest.warns(RuntimeWarning, match="starts from zeros"):
+        copy.deepcopy(layer)(x[3:], state)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@torch.no_grad()
+def test_a_buffer_belongs_to_one_layer_and_not_to_the_caller(device, duplicate):
     first, state = build("light", device, 5), {}
-    second, x = copy.deepcopy(first), torch.randn(6, 2, C, device=device)
+    second, x = duplicate(first), torch.randn(6, 2, C, device=device)
     reused, outputs = torch.empty_like(x[:1]), []
     for token in x:
         outputs.append(second(first(reused.copy_(token), state), state))
