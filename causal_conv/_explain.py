@@ -88,14 +88,16 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         results = _as_tuple(fn(**arguments))
     flops, extra_bytes = _COSTS[fn](arguments, results[0])
     moved = {id(tensor): _size(tensor) for tensor in (*aliases.values(), *results)}
-    backward = None if "conv_state" in arguments else _backward_kernels(fn, arguments)
+    is_update = "conv_state" in arguments
+    backward = Trace() if is_update else _backward_kernels(fn, arguments)
 
-    names = [None if t is None else " + ".join(t) or "none" for t in (kernels, backward)]
-    reason = _why_generic(kernels, backward or Trace())
+    kernel, reason = " + ".join(kernels) or "none", _why_generic(kernels, backward)
+    backward_kernel = " + ".join(backward) or "none"
     if first is not None and on_reference and not first.is_meta:
-        names = [name and ("torch" if on_torch else "reference") for name in names]
+        kernel = backward_kernel = "torch" if on_torch else "reference"
         reason = f"this build has no kernel for {fn.__name__} on {first.device.type}"
-    return Explanation(str(names[0]), names[1], flops, sum(moved.values()) + extra_bytes, reason)
+    traffic = sum(moved.values()) + extra_bytes
+    return Explanation(kernel, None if is_update else backward_kernel, flops, traffic, reason)
 
 
 def _why_generic(*traces: Trace) -> str | None:

@@ -135,16 +135,18 @@ def causal_conv1d_update(
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is residual is out is None
         and dilation == 1
-        and _is_ordinary(x, conv_state)
+        and _is_ordinary(x, conv_state, None)
     ):
         y: Tensor = _decode(x, conv_state, weight, bias, code, False)
         mark_written((conv_state,))
         return y
-    a = UpdateArguments(
+    fields = (
         x, conv_state, weight, bias, code, cache_seqlens, conv_state_indices, False,
         cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual,
     )  # fmt: skip
-    return _update(a, out)
+    if _is_ordinary(x, conv_state, out):
+        return _update_directly(fields, conv_state, out)
+    return _update(UpdateArguments(*fields), out)
 
 
 def gated_conv1d_update(
@@ -167,22 +169,27 @@ def gated_conv1d_update(
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is out is None
         and dilation == 1
-        and _is_ordinary(bcx, conv_state)
+        and _is_ordinary(bcx, conv_state, None)
     ):
         y: Tensor = _decode(bcx, conv_state, weight, bias, 0, True)
         mark_written((conv_state,))
         return y
-    a = UpdateArguments(
+    fields = (
         bcx, conv_state, weight, bias, 0, cache_seqlens, conv_state_indices, True,
         cu_seqlens, has_initial_state, write_indices, rollback, dilation, None,
     )  # fmt: skip
-    return _update(a, out)
+    if _is_ordinary(bcx, conv_state, out):
+        return _update_directly(fields, conv_state, out)
+    return _update(UpdateArguments(*fields), out)
 
 
-def _is_ordinary(x: Tensor, conv_state: Tensor) -> bool:
+def _is_ordinary(x: Tensor, conv_state: Tensor, out: Tensor | None) -> bool:
     """Whether nothing stands between an update and a kernel."""
-    is_plain = type(x) is Tensor and not getattr(conv_state, "requires_grad", False)
-    return is_plain and not is_dynamo_compiling() and not is_transformed() and has_kernels(x)
+    if type(x) is not Tensor or is_dynamo_compiling() or is_transformed() or not has_kernels(x):
+        return False
+    # What is no tensor at all is left for the op to refuse by name.
+    has_history = getattr(conv_state, "requires_grad", False)
+    return not has_history and (out is None or not getattr(out, "requires_grad", False))
 
 
 def _is_sharded(x: Tensor) -> bool:
@@ -232,23 +239,20 @@ def _apart_from(final_states_out: Tensor, a: ForwardArguments) -> ForwardArgumen
     return a
 
 
-def _update(a: UpdateArguments, out: Tensor | None) -> Tensor:
-    if out is not None and needs_gradient(out):
-        raise refuse("out", "not require a gradient", "a tensor that does")
-    if not _is_ordinary(a.x, a.conv_state):
-        return _update_otherwise(a, out)
+def _update_directly(fields: tuple[Any, ...], conv_state: Tensor, out: Tensor | None) -> Tensor:
+    """Takes the fields of `UpdateArguments`, since making the record would cost a tenth more."""
     if out is None:
-        y: Tensor = _update_new(*a)
-        mark_written((a.conv_state,))
+        y: Tensor = _update_new(*fields)
+        mark_written((conv_state,))
         return y
-    _update_into(*a, out)
-    mark_written((a.conv_state, out))
-    if out.requires_grad:
-        forget_history(out)
+    _update_into(*fields, out)
+    mark_written((conv_state, out))
     return out
 
 
-def _update_otherwise(a: UpdateArguments, out: Tensor | None) -> Tensor:
+def _update(a: UpdateArguments, out: Tensor | None) -> Tensor:
+    if needs_gradient(out):
+        raise refuse("out", "not require a gradient", "a tensor that does")
     if _is_sharded(a.x):
         from .sharded import update
 

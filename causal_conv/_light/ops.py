@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._runtime.autograd import Gradients, Incoming, needs_reference
+from .._runtime.autograd import Gradients, Incoming
+from .._runtime.extension import has_kernels
 from .._runtime.register import register
 from ..reference._light import convolve_heads
 from .arguments import HeadArguments, check_heads
@@ -30,7 +31,7 @@ def _register(kind: str) -> Callable[[HeadArguments], Tensor]:
     twin = partial(convolve_heads, dynamic=kind == "dynamic")
     backward = register(f"{kind}_backward", HeadArguments, fake=_fake_backward)
     op = register(f"{kind}_forward", HeadArguments, fake=fake, gradient=gradients, reference=twin)
-    return lambda a: twin(a) if needs_reference(a.x) else op(a)
+    return lambda a: op(a) if has_kernels(a.x) else twin(a)
 
 
 light, dynamic = _register("light"), _register("dynamic")

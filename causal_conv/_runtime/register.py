@@ -12,10 +12,17 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
 
 from .autograd import Gradients, Incoming, Record, differentiate, has_tangent, needs_gradient
 from .checks import refuse
-from .torch_private import any_requires_grad, arguments_of, below_autograd, is_transformed
+from .torch_private import (
+    any_requires_grad,
+    arguments_of,
+    below_autograd,
+    is_transformed,
+    without_wrapper,
+)
 
 Rest = ParamSpec("Rest")
 Result = TypeVar("Result")
@@ -53,16 +60,17 @@ def register(
     names = [argument.name for argument in arguments_of(op)]
     others = [name for name in names if name not in record._fields]
     positions = [[*record._fields, *others].index(name) for name in names]
-    in_schema_order = itemgetter(*positions)
+    defaults = record._field_defaults
+    in_record_order = itemgetter(*map([*names, *defaults].index, [*record._fields, *others]))
+    in_schema_order, bare = itemgetter(*positions), without_wrapper(name)
 
     def by_name(values: Collection[Any]) -> tuple[Any, ...]:
-        named = dict(zip(names, values, strict=True))
-        rest = [named.pop(name) for name in others]
-        return record(**named), *rest  # type: ignore[call-overload]
+        everything = in_record_order((*values, *defaults.values()))
+        return record._make(everything[: len(record._fields)]), *everything[len(record._fields) :]
 
     def run(*values: Any) -> Any:
         with below_autograd():
-            return op(*values)
+            return op(*values) if has_torch_function(values) else bare(*values)
 
     def run_or_refuse(*values: Any) -> Any:
         tensors = [value for value in values if isinstance(value, Tensor)]
@@ -76,7 +84,7 @@ def register(
     eager, traced = (op, torch.library.fallthrough_kernel) if constant else (run, run_or_refuse)
     if gradient is not None:
         assert reference is not None, f"{name} has a gradient, so it needs a reference"
-        eager = traced = _with_autograd(op, by_name, gradient, reference, unsaved)
+        eager = traced = _with_autograd(op, run, by_name, gradient, reference, unsaved)
     # Traced and exported graphs hold the bare op, and reach autograd through the dispatcher.
     # `register_autograd` would drop their tangents. Eager calls save that trip.
     library.impl(op, traced, "Autograd")
@@ -94,15 +102,18 @@ def register(
 
     def call(a: Record, /, *rest: Rest.args, **_: Rest.kwargs) -> Any:
         values = (*a, *rest)
-        if is_compiling():
-            return op(*[values[position] for position in positions])
-        return eager(*in_schema_order(values))
+        if not is_compiling():
+            return eager(*in_schema_order(values))
+        if reference is not None and is_transformed():
+            return reference(a, *rest)
+        return op(*[values[position] for position in positions])
 
     return call
 
 
 def _with_autograd(
     op: Any,
+    run: Callable[..., Any],
     by_name: Callable[[Collection[Any]], tuple[Any, ...]],
     gradient: Callable[[Record, Incoming, Collection[str]], Gradients],
     reference: Callable[..., Any],
@@ -119,8 +130,7 @@ def _with_autograd(
             ctx.set_materialize_grads(False)
             ctx.save_for_backward(*[values[i] for i in saved])
             ctx.options = [None if i in tensors else value for i, value in enumerate(values)]
-            with below_autograd():
-                return op(*values)
+            return run(*values)
 
         @staticmethod
         def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -140,9 +150,7 @@ def _with_autograd(
     def route(*values: Any) -> Any:
         if is_transformed():
             return reference(*by_name(values))
-        if torch.is_grad_enabled() and any_requires_grad(*values):
-            return named.apply(*values)
-        with below_autograd():
-            return op(*values)
+        is_tracked = torch.is_grad_enabled() and any_requires_grad(*values)
+        return named.apply(*values) if is_tracked else run(*values)
 
     return route

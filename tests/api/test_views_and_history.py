@@ -105,7 +105,11 @@ def test_no_gradient_reaches_what_was_overwritten(device, call, name, mode):
     source = torch.stack([plain[name]] * 2).requires_grad_()
     layers = source.clone()
     given[name] = layers.unbind()[1] if mode is torch.no_grad else layers[1]
-    is_refused = name in ("out", "final_states_out") and call != "reference_update"
+    is_refused = name in ("out", "final_states_out")
+    is_refused &= (call, name) not in [
+        ("reference_update", "out"),
+        ("reference_fn", "final_states_out"),
+    ]
     if mode is torch.enable_grad and is_refused:
         with pytest.raises(RuntimeError, match="out must"):
             function(**given)
