@@ -5,11 +5,19 @@ The CPU takes the same calls, with no claim about its kernels.
 
 import pytest
 import torch
-from support import assert_same_bits, has_tensor_cores, randn, runs_gpu_kernels
+from support import (
+    assert_same_bits,
+    has_tensor_cores,
+    kernels_run,
+    lay_out,
+    randn,
+    runs_gpu_kernels,
+    with_gradients,
+)
 from support.calls import Prefill, Update
 from support.head_calls import HeadCall
 
-from causal_conv import causal_conv1d_fn, lightconv1d
+from causal_conv import causal_conv1d_fn, conv1d, lightconv1d
 
 FUSIONS = {
     "linear": {"activation": None},
@@ -241,6 +249,78 @@ def test_gradients_repeat_bit_for_bit(device, layout):
     first, second = (torch.autograd.grad(y, inputs, dy, retain_graph=True) for _ in range(2))
     for a, b in zip(first, second, strict=True):
         assert_same_bits(a, b)
+
+
+def with_spikes(*shape, dtype, device):
+    """Noise, and huge values in pairs that cancel: the order of a sum shows in its leading bits."""
+    values = torch.randn(shape, device=device).to(dtype) / 64
+    values[..., 0::7], values[..., 3::7] = 2**15, -(2**15)
+    return values
+
+
+def assert_same_bits_alone(x, width, samples, **options):
+    """For outputs and input gradients, and for a sample as a slice and as a clone."""
+    dim, like_x = x.shape[1], {"dtype": x.dtype, "device": x.device}
+    weight = (0.5 + torch.rand(dim, 1, 1)).repeat(1, 1, width).to(**like_x)
+
+    def convolve(x):
+        return conv1d(x, weight, groups=dim, **options)
+
+    dy = with_spikes(*convolve(x).shape, **like_x)
+    with kernels_run() as kernels:
+        together = with_gradients(convolve, [x], dy)
+    core = "tensor" if x.element_size() == 2 and has_tensor_cores() else "register"
+    assert {f"wide_{core}_forward", f"wide_{core}_backward"} <= set(kernels)
+    for i in samples:
+        for sample in (x[i : i + 1], x[i : i + 1].clone()):
+            alone = with_gradients(convolve, [sample], dy[i : i + 1])
+            for in_batch, single in zip(together, alone, strict=True):
+                assert_same_bits(in_batch[i : i + 1], single)
+
+
+@pytest.mark.parametrize(
+    "layout", ["channel_first", "channel_last", "mamba", "time_slice", "batch_innermost"]
+)
+@pytest.mark.parametrize(
+    ("dim", "seqlen", "width", "options", "dtype"),
+    [
+        (2, 296, 31, {"padding": 15}, torch.float16),
+        (3, 101, 9, {"padding": 8}, torch.bfloat16),
+        (9, 67, 40, {"padding": 3}, torch.float16),
+        (2, 75, 13, {"padding": 12, "dilation": 2}, torch.bfloat16),
+        (3, 101, 31, {"padding": 15}, torch.float32),
+    ],
+)
+def test_a_sample_has_the_same_bits_in_any_batch(
+    gpu_kernels, dim, seqlen, width, options, dtype, layout
+):
+    x = lay_out(with_spikes(3, dim, seqlen, dtype=dtype, device=gpu_kernels), layout)
+    assert_same_bits_alone(x, width, [1], **options)
+
+
+@pytest.mark.not_emulated
+@each_layout
+@pytest.mark.parametrize("width", [31, 255])
+@pytest.mark.parametrize("shape", [(2, 2048, 1000), (4, 2047, 1001), (3, 512, 4099)])
+def test_a_large_sample_has_the_same_bits_in_any_batch(gpu, shape, width, layout):
+    x = randn(*shape, dtype=torch.float16, device=gpu, layout=layout)
+    assert_same_bits_alone(x, width, range(shape[0]), padding=width // 2)
+
+
+@pytest.mark.not_emulated
+def test_a_batch_of_more_positions_than_one_launch_takes(gpu):
+    """With its gap, each of these rows has 144 positions, and a launch has at most 2^30."""
+    batch = 2**23
+    x = with_spikes(batch, 1, 16, dtype=torch.float16, device=gpu)
+    assert_same_bits_alone(x, 255, [0, batch // 2 + 1, batch - 1], padding=127)
+
+    x, dy = torch.ones_like(x), torch.zeros_like(x)
+    dy[0], dy[-1] = 1, 2
+    tensors = x, x.new_ones(1, 1, 255), x.new_ones(1)
+    *_, dweight, dbias = with_gradients(conv1d, tensors, dy, padding=127)
+    overlap = (16 - (torch.arange(255) - 127).abs()).clamp(min=0)
+    assert dweight.flatten().tolist() == (3 * overlap).tolist()
+    assert dbias.item() == 3 * 16
 
 
 def test_beyond_256_takes_the_generic_kernels(device):

@@ -188,12 +188,23 @@ PartialSums<float> launch_backward(const DepthwiseParams& p, Operands operands, 
                     : sizeof(typename Team::E) == 4 ? 768
                                                     : 256;
   const WidePlan plan = plan_wide<Team>(p, Direction::kBackward, teams, context);
-  operands.dz.values.fit(p.out_len, p, plan.timeline, Team::kAlongTime);
-  for (TiledView* view : {&operands.inputs.values, &operands.sinks[0].out, &operands.sinks[1].out})
-    view->fit(p.seqlen, p, plan.timeline, Team::kAlongTime);
-  const auto sums = PartialSums<float>::allocate(plan.parts.value(), p.width, p.dim, context);
-  launch(context, sizeof(typename Team::E) == 4 ? "wide_register_backward" : "wide_tensor_backward",
-         backward_kernel<Team, kMaxTaps>, plan.grid, p, plan, operands, sums);
+  const int64_t parts = plan.parts.value() * ceil_div(int64_t{p.batch}, plan.rows);
+  const auto sums = PartialSums<float>::allocate(parts, p.width, p.dim, context);
+  auto& [dz, inputs, sinks, dfinal, dinitial] = operands;
+  const auto views =
+      std::initializer_list<View*>{&dz.values,    &dz.factor,     &inputs.values, &inputs.factor,
+                                   &sinks[0].out, &sinks[0].side, &sinks[1].out,  &sinks[1].side};
+  PartialSums<float> own = sums;
+  for_each_launch(p, plan, views, [&](const WidePlan& rows) {
+    operands.dz.values.fit(p.out_len, p, plan.timeline, Team::kAlongTime);
+    for (TiledView* view :
+         {&operands.inputs.values, &operands.sinks[0].out, &operands.sinks[1].out})
+      view->fit(p.seqlen, p, plan.timeline, Team::kAlongTime);
+    launch(context,
+           sizeof(typename Team::E) == 4 ? "wide_register_backward" : "wide_tensor_backward",
+           backward_kernel<Team, kMaxTaps>, plan.grid, p, rows, operands, own);
+    own.data += int64_t{plan.parts.value()} * sums.taps * sums.dim;
+  });
   return sums;
 }
 

@@ -38,10 +38,14 @@ void launch_forward(const DepthwiseParams& p, Sink sink, Context& context) {
   const int teams = Team::kAlongTime ? 1 << 15 : 1 << 12;
   const WidePlan plan = plan_wide<Team>(p, Direction::kForward, teams, context);
   Source source = inputs_of(p);
-  source.values.fit(p.seqlen, p, plan.timeline, Team::kAlongTime);
-  sink.out.fit(p.out_len, p, plan.timeline, Team::kAlongTime);
-  launch(context, sizeof(typename Team::E) == 4 ? "wide_register_forward" : "wide_tensor_forward",
-         forward_kernel<Team>, plan.grid, p, plan, source, sink);
+  const auto views =
+      std::initializer_list<View*>{&source.values, &source.factor, &sink.out, &sink.side};
+  for_each_launch(p, plan, views, [&](const WidePlan& rows) {
+    source.values.fit(p.seqlen, p, plan.timeline, Team::kAlongTime);
+    sink.out.fit(p.out_len, p, plan.timeline, Team::kAlongTime);
+    launch(context, sizeof(typename Team::E) == 4 ? "wide_register_forward" : "wide_tensor_forward",
+           forward_kernel<Team>, plan.grid, p, rows, source, sink);
+  });
 }
 
 template <class T>
@@ -61,8 +65,10 @@ Refusal Tiles::refuse(const DepthwiseParams& p, const DepthwiseGrads&) {
   // Tables of spans know one length, and a dilated filter must start on its own phase.
   const bool regular = p.dilation == 1 || (p.out_len == p.seqlen && p.pad_left % p.dilation == 0);
   if (p.pad_left < 0 || p.lead() < 0 || !regular) return "this padding";
+  // States and indices are found by a row's number, so with those the batch takes one launch.
+  const int rows = features_of(p) & (kPacking | kStates | kSlotIndices) ? p.batch : 1;
   const bool fits = greater(p.history(), p.states.initial_len) <= kMaxReach &&
-                    most_positions(p) <= kMaxLength && p.dim <= kMaxGridThreads / 64;
+                    rows <= max_rows(p) && p.dim <= kMaxGridThreads / 64;
   return fits ? nullptr : "a tensor this large";
 }
 

@@ -13,19 +13,26 @@ struct Extents {
   int64_t gap, period;
 };
 
-// `slack` positions more in each gap let a packed sequence start anywhere within a span.
-Extents extents(const DepthwiseParams& p, Direction direction, int slack) {
+// An MMA adds up the inputs of 16 aligned positions at once, so a token's position modulo 16
+// decides how its sum is rounded. On tensor cores, that may depend on neither its row nor its
+// address, or a sample would not have the same bits in every batch.
+constexpr int kMmaDepth = 16;
+
+Extents extents(const DepthwiseParams& p, Direction direction, bool tensor_cores) {
   const int length = greater(p.seqlen, p.out_len);
   // Backward, each column of an initial state has a gradient, and so needs a position.
   const int columns = direction == Direction::kBackward ? p.states.initial_len : 0;
   const int64_t reach = greater(greater(p.pad_left, p.lead()), columns);
   // Tiles keep to sectors. Long rows can afford gaps that keep them to cache lines.
   const int multiple = length >= 2048 && !p.cu_seqlens && p.dilation == 1 ? 64 : 16;
+  // A packed sequence may start anywhere within a span, which takes one more in each gap.
+  const int slack = p.cu_seqlens ? kSpan : 0;
+  const int row_multiple = tensor_cores && !p.cu_seqlens ? kMmaDepth : kSpan;
   const int64_t gap = round_up(ceil_div(reach, p.dilation), multiple) + slack;
   // The padding before and after packed sequences makes two more.
   const int64_t gaps = p.cu_seqlens ? int64_t{p.sequences} + 2 : 1;
   return {p.states.initial ? p.dilation : lesser(p.dilation, length), gap,
-          round_up(ceil_div(length, p.dilation), kSpan) + gaps * gap};
+          round_up(ceil_div(int64_t{length}, p.dilation), row_multiple) + gaps * gap};
 }
 
 struct Place {
@@ -115,27 +122,29 @@ __global__ void spans_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Timeline timel
 
 }  // namespace
 
-int64_t most_positions(const DepthwiseParams& p) {
-  const Extents most = extents(p, Direction::kBackward, kSpan);
-  const int64_t lines = int64_t{p.batch} * most.phases;
-  return greater(lines, most.period) > INT32_MAX ? INT64_MAX : lines * most.period;
+int max_rows(const DepthwiseParams& p) {
+  const Extents most = extents(p, Direction::kBackward, true);
+  return static_cast<int>(kMaxLength / (most.period + kSpan) / most.phases);
 }
 
-Timeline build_timeline(const DepthwiseParams& p, Direction direction, bool along_time,
+Timeline build_timeline(const DepthwiseParams& p, int rows, Direction direction, bool tensor_cores,
                         Context& context) {
   const bool backward = direction == Direction::kBackward;
   const bool tabled = features_of(p) & (kPacking | kSlotIndices | kDilation) || p.states.initial ||
                       (backward && p.states.final_len > 0);
   Timeline timeline;
-  auto [phases, gap, period] = extents(p, direction, p.cu_seqlens ? kSpan : 0);
-  if (along_time && !tabled) {
+  auto [phases, gap, period] = extents(p, direction, tensor_cores);
+  const bool skewed = is_channel_first(p) && !tabled;
+  if (skewed && tensor_cores) {
+    timeline.channel_skew = p.dim > 1 ? p.seqlen % kSpan : 0;  // that of a contiguous tensor
+  } else if (skewed) {
     timeline.skew = reinterpret_cast<uintptr_t>(p.x.data) / size_of(p.x.dtype) % kSpan;
     timeline.channel_skew = p.x.channel_stride % kSpan;
     period += p.x.batch_stride % kSpan;
   }
   timeline.period = Divisor(period);
   timeline.gap = static_cast<int>(gap);
-  timeline.positions = static_cast<int>(period * phases * p.batch);
+  timeline.positions = static_cast<int>(period * phases * rows);
   if (!tabled) return timeline;
 
   if (p.seq_idx) {

@@ -29,8 +29,8 @@ struct Span {
 struct Timeline {
   Divisor period;  // positions from one row, or one phase of it, to the next
   int gap = 0, positions = 0;
-  // Channel-first rows of any length are shifted to where their spans are aligned packs: each
-  // channel by its own misalignment, and each row by a period that is as odd as its stride.
+  // Channel-first rows of any length are shifted to where their spans are aligned packs. The first
+  // channel is shifted by `skew`, and each further one by `channel_skew` more.
   uint32_t skew = 0, channel_skew = 0;
   // Only with packing, states or dilation. Otherwise a span is a matter of arithmetic.
   const Span* spans = nullptr;
@@ -82,11 +82,17 @@ struct Timeline {
 // Forward a position looks back at inputs; backward it looks ahead at their outputs' gradients.
 enum class Direction { kForward, kBackward };
 
-// An upper bound in either direction, to tell whether positions fit an int.
-int64_t most_positions(const DepthwiseParams& p);
+// Whether time is the inner of x's two axes. A slice of a batch and its clone agree on this.
+inline bool is_channel_first(const DepthwiseParams& p) {
+  const int64_t time = p.x.time_stride, channel = p.x.channel_stride;
+  return channel != 1 && (time == 1 || (time > 0 && time < channel));
+}
 
-// Launches nothing where arithmetic will do.
-Timeline build_timeline(const DepthwiseParams& p, Direction direction, bool along_time,
+// How many rows of the batch one timeline can hold in either direction, since positions are ints.
+int max_rows(const DepthwiseParams& p);
+
+// The timeline of the first `rows` of the batch. It launches nothing where arithmetic will do.
+Timeline build_timeline(const DepthwiseParams& p, int rows, Direction direction, bool tensor_cores,
                         Context& context);
 
 }  // namespace causal_conv::gpu::wide

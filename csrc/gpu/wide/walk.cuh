@@ -19,7 +19,7 @@ inline constexpr bool kIsBuilt = sizeof(typename Team::E) == 4 || CC_MMA;
 
 // Whether a warp should read along time, rather than a block across channels.
 inline bool is_along_time(const DepthwiseParams& p) {
-  return p.x.channel_stride != 1 && (p.x.time_stride == 1 || p.dim < 8);
+  return is_channel_first(p) || (p.x.channel_stride != 1 && p.dim < 8);
 }
 
 // An fp32 tap is the exact sum of three bf16 *pieces*, so its filter is the sum of three filters.
@@ -59,6 +59,7 @@ struct WidePlan {
   // In bytes. A row is the window, then backward the inputs, then the bias and a table for each
   // piece of the filter. Results overwrite its start.
   int inputs_offset, table_offset, pitch;
+  int rows;  // of the batch, in one launch
   Grid grid;
 };
 
@@ -67,7 +68,8 @@ template <class Team>
 WidePlan plan_wide(const DepthwiseParams& p, Direction direction, int teams, Context& context) {
   using E = typename Team::E;
   WidePlan plan;
-  plan.timeline = build_timeline(p, direction, Team::kAlongTime, context);
+  plan.rows = lesser(p.batch, max_rows(p));
+  plan.timeline = build_timeline(p, plan.rows, direction, sizeof(E) == 2, context);
   plan.back = round_up(look_back(p, direction), 8);
   plan.taps = padded_taps(p, direction), plan.shift = plan.taps - p.width;
   plan.pieces = splits_taps(p) ? kMostPieces<E> : 1;
@@ -95,6 +97,21 @@ WidePlan plan_wide(const DepthwiseParams& p, Direction direction, int teams, Con
   plan.grid = {int64_t{plan.parts.value()} * plan.groups.value(), Team::kThreads,
                Team::row_offset(Team::kChannels, plan.pitch)};
   return plan;
+}
+
+// Calls `launch_rows` with the plan of each launch that the batch takes, and moves `views` on to
+// the next rows in between. All but huge batches take one.
+template <class F>
+void for_each_launch(const DepthwiseParams& p, WidePlan plan, std::initializer_list<View*> views,
+                     F launch_rows) {
+  const int row_positions = plan.timeline.positions / plan.rows;
+  for (int left = p.batch; left > 0; left -= plan.rows) {
+    plan.timeline.positions = lesser(left, plan.rows) * row_positions;
+    launch_rows(plan);
+    for (View* view : views) {
+      if (*view) view->data = view->at<char>(int64_t{plan.rows} * size_of(view->dtype), 0, 0);
+    }
+  }
 }
 
 CC_DEVICE bool is_finite(float value) { return __builtin_fabsf(value) < __builtin_inff(); }
