@@ -3,19 +3,22 @@
 The CPU takes the same calls, with no claim about its kernels.
 """
 
+import numpy as np
 import pytest
 import torch
 from support import (
     assert_same_bits,
+    assert_within_bound,
     has_tensor_cores,
     kernels_run,
     lay_out,
     randn,
     runs_gpu_kernels,
+    to_numpy,
     with_gradients,
 )
 from support.calls import Prefill, Update
-from support.head_calls import HeadCall
+from support.head_calls import HeadCall, oracle
 
 from causal_conv import causal_conv1d_fn, conv1d, lightconv1d
 
@@ -179,6 +182,53 @@ def test_every_bit_of_an_fp32_tap_counts(device, by_document, layout):
     (dx,) = torch.autograd.grad(y, x, torch.ones_like(y))
     for got in (y[0, :, 2:], dx[0, :, 1:-1]):
         assert torch.equal(got.float(), weight.sum(1, keepdim=True).expand_as(got))
+
+
+def exact_sums(x, weight, dy):
+    """y, dx and dweight of a causal filter, with the sizes of their terms."""
+    x, weight, dy = map(to_numpy, (x, weight[None, :, :, None], dy))
+    return oracle(x, weight, None, dy, weight.shape[2] - 1)[:3]
+
+
+@each_layout
+@pytest.mark.parametrize("exponent", [-108, -120, -127, -140])
+def test_tiny_fp32_taps_lose_only_their_bits_below_bf16s_range(gpu_kernels, exponent, layout):
+    x, dy = (randn(1, 8, 40, dtype=torch.bfloat16, device=gpu_kernels, layout=layout) for _ in "xy")
+    x, dy = x * 2.0**100, dy * 2.0**100
+    weight = ((1 + torch.rand(8, 9).double()) * 2.0**exponent).float()
+    with kernels_run() as kernels:
+        results = with_gradients(lambda x: causal_conv1d_fn(x, weight.to(x.device)), [x], dy)
+    assert ("wide_tensor_backward" in kernels) == has_tensor_cores()
+    if has_tensor_cores():
+        weight = (weight.double() * 2.0**133).trunc() * 2.0**-133
+    for got, exact in zip(results, exact_sums(x, weight, dy), strict=False):
+        assert_within_bound(got, exact, 9)
+
+
+@each_layout
+@pytest.mark.parametrize("dy_value", [3 * 2.0**-24, 2.0**-15, 59488.0, 65504.0])
+def test_fp16_gradients_are_sums_of_a_rounded_dz(gpu_kernels, dy_value, layout):
+    """Every z is the bias, at which SiLU is steepest, since the taps that meet inputs cancel."""
+    like_x = {"dtype": torch.float16, "device": gpu_kernels}
+    x = lay_out(torch.full((1, 8, 40), 0.25, **like_x), layout)
+    weight = torch.tensor([64, -64, 0.5, -0.5, 0, 0, 0, 0, 0], **like_x).repeat(8, 1)
+    bias, dy = torch.full((8,), 2.375, **like_x), torch.zeros_like(x)
+    if dy_value > 1:
+        weight /= 128
+    dy[..., 20] = dy_value
+    with kernels_run() as kernels:
+        _, dx, dweight, _ = with_gradients(
+            causal_conv1d_fn, (x, weight, bias), dy, activation="silu"
+        )
+    assert ("wide_tensor_backward" in kernels) == has_tensor_cores()
+
+    sigmoid = 1 / (1 + np.exp(-2.375))
+    dz = dy.double() * sigmoid * (1 + 2.375 * (1 - sigmoid))
+    dz = dz.half() if has_tensor_cores() else dz
+    assert dz.isfinite().all() or dy_value > 59500
+    _, exact_dx, exact_dweight = exact_sums(x, weight, dz)
+    assert_within_bound(dx, exact_dx, 9)
+    assert_within_bound(dweight[None, :, :, None], exact_dweight, 9)
 
 
 @each_fusion
