@@ -38,7 +38,7 @@ def test_filters_of_any_strides_and_dtype(device, dtype, order, layout):
 
 @each_layout
 @pytest.mark.parametrize(("dim", "heads"), [(4, 1), (64, 2), (72, 2), (192, 3)])
-def test_heads_around_a_crew(device, dim, heads, layout):
+def test_heads_around_a_subwarp(device, dim, heads, layout):
     check(HeadCall(dim=dim, heads=heads, seqlen=40, layout=layout, filter_order="fairseq"), device)
 
 

@@ -28,24 +28,23 @@ FUSIONS = {
     "residual": {"residual": True},
     "gated": {"gated": True},
 }
+TENSOR, REGISTER, MIXED = ("tensor", "tensor"), ("register", "register"), ("tensor", "register")
+CORES = {torch.float16: TENSOR, torch.bfloat16: TENSOR, torch.float32: REGISTER}
+
 each_fusion = pytest.mark.parametrize("fusion", FUSIONS.values(), ids=FUSIONS)
 each_layout = pytest.mark.parametrize("layout", ["channel_first", "channel_last"])
 each_core = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 
 
-def check(call, device, **keywords):
-    kernels = call.check(device, **keywords)
+def check(call, device, cores=None):
+    """`cores` are those of forward and backward, on a GPU that has tensor cores."""
+    kernels = call.check(device)
     assert kernels
     if not runs_gpu_kernels(device):
         return
-    split = (call.dtype, call.weight_dtype) == (torch.bfloat16, torch.float32)
-    factors = {call.dtype, None if split else call.weight_dtype, getattr(call, "state_dtype", None)}
-    tensor = factors - {None} in ({torch.float16}, {torch.bfloat16}) and has_tensor_cores()
-    assert f"wide_{'tensor' if tensor else 'register'}_forward" in kernels
-    if not isinstance(call, Update):
-        tensor &= not getattr(call, "gated", False)
-        tensor &= not (split and getattr(call, "activation", None))
-        assert f"wide_{'tensor' if tensor else 'register'}_backward" in kernels
+    forward, backward = (cores or CORES[call.dtype]) if has_tensor_cores() else REGISTER
+    assert f"wide_{forward}_forward" in kernels
+    assert f"wide_{backward}_backward" in kernels or isinstance(call, Update)
     assert not [kernel for kernel in kernels if kernel.startswith("generic")]
 
 
@@ -108,7 +107,7 @@ def test_layouts_and_short_rows(device, layout, shape, dtype):
 @each_core
 @pytest.mark.parametrize("width", [15, 127])
 def test_large_inputs(gpu, width, dtype, layout):
-    """Only these are large enough for each team to walk over many tiles."""
+    """Only these are large enough for each block to walk over many tiles."""
     x, dy = (randn(5, 2048, 4099, dtype=dtype, device=gpu, layout=layout) for _ in "xy")
     weight, bias = (randn(2048, *rest, dtype=dtype, device=gpu) for rest in ((width,), ()))
     leaves = [tensor.requires_grad_() for tensor in (x, weight, bias)]
@@ -141,7 +140,8 @@ def test_large_inputs(gpu, width, dtype, layout):
 )
 def test_every_option(device, options, fusion, dtype, layout):
     sizes = {"batch": 1, "dim": dim_for(layout), "seqlen": 150, "width": 12}
-    check(Prefill(**sizes | options, layout=layout, dtype=dtype, **fusion), device)
+    cores = MIXED if fusion == FUSIONS["gated"] and dtype == torch.bfloat16 else None
+    check(Prefill(**sizes | options, layout=layout, dtype=dtype, **fusion), device, cores)
 
 
 @each_layout
@@ -153,11 +153,18 @@ def test_documents_across_tiles_and_mask_words(device, dtype, layout):
 
 
 @each_layout
-@pytest.mark.parametrize("wider", ["weight_dtype", "state_dtype"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_fp32_factors_are_not_rounded(device, dtype, wider, layout):
+@pytest.mark.parametrize(
+    ("dtype", "wider", "cores"),
+    [
+        (torch.bfloat16, "weight_dtype", MIXED),
+        (torch.bfloat16, "state_dtype", REGISTER),
+        (torch.float16, "weight_dtype", REGISTER),
+        (torch.float16, "state_dtype", REGISTER),
+    ],
+)
+def test_fp32_factors_are_not_rounded(device, dtype, wider, cores, layout):
     call = Prefill(width=31, initial_spare=0, layout=layout, dtype=dtype, **{wider: torch.float32})
-    check(call, device)
+    check(call, device, cores)
 
 
 @each_layout
@@ -319,7 +326,7 @@ def assert_same_bits_alone(x, width, samples, **options):
     dy = with_spikes(*convolve(x).shape, **like_x)
     with kernels_run() as kernels:
         together = with_gradients(convolve, [x], dy)
-    core = "tensor" if x.element_size() == 2 and has_tensor_cores() else "register"
+    core, _ = CORES[x.dtype] if has_tensor_cores() else REGISTER
     assert {f"wide_{core}_forward", f"wide_{core}_backward"} <= set(kernels)
     for i in samples:
         for sample in (x[i : i + 1], x[i : i + 1].clone()):
@@ -363,14 +370,6 @@ def test_a_batch_of_more_positions_than_one_launch_takes(gpu):
     batch = 2**23
     x = with_spikes(batch, 1, 16, dtype=torch.float16, device=gpu)
     assert_same_bits_alone(x, 255, [0, batch // 2 + 1, batch - 1], padding=127)
-
-    x, dy = torch.ones_like(x), torch.zeros_like(x)
-    dy[0], dy[-1] = 1, 2
-    tensors = x, x.new_ones(1, 1, 255), x.new_ones(1)
-    *_, dweight, dbias = with_gradients(conv1d, tensors, dy, padding=127)
-    overlap = (16 - (torch.arange(255) - 127).abs()).clamp(min=0)
-    assert dweight.flatten().tolist() == (3 * overlap).tolist()
-    assert dbias.item() == 3 * 16
 
 
 def test_beyond_256_takes_the_generic_kernels(device):

@@ -1,4 +1,5 @@
 // The dynamic family: a filter for each token, with the inputs in registers.
+// docs/internals/dynamic.md explains the design.
 #pragma once
 
 #include "core/features.h"

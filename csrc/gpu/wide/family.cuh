@@ -1,4 +1,5 @@
 // The wide family: filters of 9 to 256 taps, which are convolved in shared memory.
+// docs/internals/wide.md explains the design.
 #pragma once
 
 #include "core/features.h"

@@ -1,91 +1,104 @@
+// Depthwise convolution, forward, for widths from 9 to 256.
+//
+//   y[c, t] = epilogue(bias[c] + sum_k weight[c, k] * prologue(x)[c, t + k * dilation - pad_left])
+//
+// Grid:    one block for each group of channels and part of the timeline, which it walks tile by
+// tile. Warp:    convolves a whole tile of one channel at a time, on tensor cores or by FMA.
+// Memory:  a buffer for each channel, with its filter and the tile's window. The window comes
+//          through registers, a tile ahead, and is then overwritten by the results.
+// Why:     such filters and their halos do not fit a thread's registers, and from about 30 taps on
+//          FMAs cannot keep up with memory.
 #include "gpu/wide/family.cuh"
 #include "gpu/wide/walk.cuh"
 
 namespace causal_conv::gpu::wide {
 namespace {
 
-// A team a walk. The window of a tile goes through registers to shared memory, and is replaced
-// there by its results.
-template <class Team>
-__global__ void CC_BOUNDS(Team::kThreads, Team::kBlocks)
-    forward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM WidePlan plan, CC_PARAM Source source,
-                   CC_PARAM Sink sink) {
-  if constexpr (kIsBuilt<Team>) {
-    const Walk<Team> walk(p, plan);
+// ---- Tuning: change one number, and time the suites `wide` and `wide_options` ----
+
+constexpr Tuning kTensorAlong{.channels = 1, .warps = 1, .resident = 28, .blocks = 1 << 15};
+constexpr Tuning kTensorAcross{.channels = 32, .warps = 8, .resident = 3, .blocks = 1 << 12};
+constexpr Tuning kTensorAcrossWide{.channels = 16, .warps = 8, .resident = 3, .blocks = 1 << 12};
+constexpr Tuning kRegisterAlong{.channels = 1, .warps = 1, .resident = 20, .blocks = 1 << 15};
+constexpr Tuning kRegisterAcross{.channels = 16, .warps = 4, .resident = 4, .blocks = 1 << 12};
+// Beyond these taps, whole or in pieces, shared memory has no room for kTensorAcross's channels.
+constexpr int kMaxAcrossTaps = 145, kMaxAcrossSplitTaps = 33;
+// The positions of a halo that are prefetched. More would take more registers.
+constexpr int kPrefetchedHalo = 128;
+
+template <class Config>
+__global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
+    convolve_tiles_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Plan plan, CC_PARAM Operand x,
+                          CC_PARAM Operand sink) {
+  // Where tensor cores are never chosen, their kernels are left empty: they would double the build.
+  if constexpr (!Config::kTensorCores || CC_MMA) {
+    const Walk<Config> walk{p, plan};
     await_prior_kernels();
-    typename Tile<Team>::template Prefetch<Team::kTokens + 128> ahead{};
+    typename Tile<Config>::template Prefetch<Config::kTokens + kPrefetchedHalo> ahead{};
     walk.run(
         Direction::kForward,
-        [&](int first) { walk.tile.prefetch(ahead, source, first - plan.back, plan.window); },
+        [&](int first) { walk.tile.prefetch(ahead, x, first - plan.back, plan.window); },
         [&](int first) {
-          const uint32_t left = walk.tile.stage(ahead, source, plan.window, 0);
-          walk.tile.stage_rest(left, source, first - plan.back, plan.window, 0);
+          const uint32_t left = walk.tile.stage(ahead, x, plan.window, 0);
+          walk.tile.stage_rest(left, x, first - plan.back, plan.window, 0);
           if (p.states.initial)
-            Tile<Team>::stage_states(walk.tile, first - plan.back, plan.window, 0);
+            Tile<Config>::stage_states(walk.tile, first - plan.back, plan.window, 0);
         },
         [&](int first) {
           const bool masked = walk.is_masked(first);
 #pragma unroll 1
-          for (int i = 0; i < Team::kWarpChannels; ++i) walk.convolve(walk.own(i), first, masked);
-          Team::sync();
-          walk.tile.template store<true>(sink, first);
+          for (int i = 0; i < Config::kWarpChannels; ++i) walk.convolve(walk.own(i), first, masked);
+          Config::sync();
+          walk.tile.template store<Direction::kForward>(sink, first);
         });
   }
 }
 
-template <class Team>
-void launch_forward(const DepthwiseParams& p, Sink sink, Context& context) {
-  const int teams = Team::kAlongTime ? 1 << 15 : 1 << 12;
-  const WidePlan plan = plan_wide<Team>(p, Direction::kForward, teams, context);
-  Source source = inputs_of(p);
-  const auto views =
-      std::initializer_list<View*>{&source.values, &source.factor, &sink.out, &sink.side};
-  for_each_launch(p, plan, views, [&](const WidePlan& rows) {
-    source.values.fit(p.seqlen, p, plan.timeline, Team::kAlongTime);
-    sink.out.fit(p.out_len, p, plan.timeline, Team::kAlongTime);
-    launch(context, sizeof(typename Team::E) == 4 ? "wide_register_forward" : "wide_tensor_forward",
-           forward_kernel<Team>, plan.grid, p, rows, source, sink);
-  });
+template <class E, const Tuning& kTuning>
+void launch_forward(const DepthwiseParams& p, Operand sink, Context& context) {
+  using Config = ConfigOf<E, kTuning>;
+  const Plan plan = make_plan<Config>(p, Direction::kForward, kTuning.blocks, context);
+  Operand x{p.x, Operand::kInput, p.in_gate, p.seqlen};
+  for (Operand* operand : {&x, &sink}) operand->fit(p, plan.timeline);
+  launch(context, Config::kTensorCores ? "wide_tensor_forward" : "wide_register_forward",
+         convolve_tiles_kernel<Config>, plan.grid, p, plan, x, sink);
 }
 
-template <class T>
-void launch_on_tensor_cores(const DepthwiseParams& p, const Sink& sink, Context& context) {
-  if (is_along_time(p)) return launch_forward<Team<T, 1, 1, 28>>(p, sink, context);
-  // The rows of wider filters leave room for fewer channels.
-  if (padded_taps(p, Direction::kForward) > (splits_taps(p) ? 33 : 145))
-    return launch_forward<Team<T, 16, 8, 3>>(p, sink, context);
-  launch_forward<Team<T, 32, 8, 3>>(p, sink, context);
+template <class E>
+void launch_on_tensor_cores(const DepthwiseParams& p, const Operand& sink, Context& context) {
+  if (is_along_time(p)) return launch_forward<E, kTensorAlong>(p, sink, context);
+  if (padded_taps(p, Direction::kForward) > (splits_taps(p) ? kMaxAcrossSplitTaps : kMaxAcrossTaps))
+    return launch_forward<E, kTensorAcrossWide>(p, sink, context);
+  launch_forward<E, kTensorAcross>(p, sink, context);
 }
 
 }  // namespace
 
 Refusal Tiles::refuse(const DepthwiseParams& p, const DepthwiseGrads&) {
-  if (p.width <= kMaxShortWidth || p.width > kMaxWideWidth) return "a width outside 9 to 256";
+  if (p.width <= kMaxShortWidth || p.width > kMaxTiledWidth) return "a width outside 9 to 256";
   if (!p.x || p.out_len == 0) return "an empty tensor";
-  // Tables of spans know one length, and a dilated filter must start on its own phase.
-  const bool regular = p.dilation == 1 || (p.out_len == p.seqlen && p.pad_left % p.dilation == 0);
-  if (p.pad_left < 0 || p.lead() < 0 || !regular) return "this padding";
-  // States and indices are found by a row's number, so with those the batch takes one launch.
-  const int rows = features_of(p) & (kPacking | kStates | kSlotIndices) ? p.batch : 1;
-  const bool fits = greater(p.history(), p.states.initial_len) <= kMaxReach &&
-                    rows <= max_rows(p) && p.dim <= kMaxGridThreads / 64;
-  return fits ? nullptr : "a tensor this large";
+  if (p.pad_left < 0 || p.lead() < 0) return "padding that is negative, or wider than the filter";
+  // The table of octets knows one length, and a dilated filter must start on its own phase.
+  if (p.dilation > 1 && (p.out_len != p.seqlen || p.pad_left % p.dilation))
+    return "a dilation with padding that changes the length, or that it does not divide";
+  if (greater(p.history(), p.states.initial_len) > kMaxReach)
+    return "a history of over 2^20 tokens";
+  if (p.batch > max_rows(p)) return "more than 2^30 tokens with their gaps";
+  // The most threads that a channel has are those of one AMD wavefront.
+  return p.dim <= kMaxGridThreads / 64 ? nullptr : "more channels than one grid covers";
 }
 
-void wide_convolve(const DepthwiseParams& p, const View& out, Sink::Finish finish, const View& side,
-                   Context& context) {
-  const Sink sink{{out}, side, finish, p.activation};
-  if (suits_tensor_cores(p, context) && sink.out.dtype == p.x.dtype) {
+void convolve(const DepthwiseParams& p, const Operand& sink, Context& context) {
+  if (suits_tensor_cores(p, context) && sink.dtype == p.x.dtype) {
     if (p.x.dtype == DType::kHalf) return launch_on_tensor_cores<Half>(p, sink, context);
     return launch_on_tensor_cores<BFloat16>(p, sink, context);
   }
-  if (is_along_time(p)) return launch_forward<Team<float, 1, 1, 20>>(p, sink, context);
-  launch_forward<Team<float, 16, 4, 4>>(p, sink, context);
+  if (is_along_time(p)) return launch_forward<float, kRegisterAlong>(p, sink, context);
+  launch_forward<float, kRegisterAcross>(p, sink, context);
 }
 
 void Tiles::forward(const DepthwiseParams& p, Context& context) {
-  if (p.gated()) return wide_convolve(p, p.y, Sink::kMultiply, p.out_gate, context);
-  wide_convolve(p, p.y, Sink::kActivate, p.residual, context);
+  convolve(p, {p.y, Operand::kOutput, side_input(p, fusion_of(p)), p.out_len}, context);
 }
 
 }  // namespace causal_conv::gpu::wide

@@ -1,19 +1,20 @@
-// One warp's arithmetic on one row of a tile, by fp32 FMA. It has the members of TensorCore.
+// One warp's arithmetic on one channel of a tile, by fp32 FMA. Each lane has adjacent outputs, and
+// slides the inputs past them in registers. The members are those of TensorCore.
 #pragma once
 
-#include "gpu/device/pack.cuh"
+#include "gpu/wide/config.cuh"
 
 namespace causal_conv::gpu::wide {
 
-template <class Team>
+template <class Config>
 struct RegisterCore {
-  static constexpr int kOutputs = Team::kTokens / kWarp;  // a lane's, side by side
+  static constexpr int kOutputs = Config::kTokens / kWarp;  // a lane's, side by side
   using Results = Floats<kOutputs>;
 
   // ---- The filter, as a table of floats ----
 
   static CC_INLINE int table_words(int taps) { return round_up(taps, 4); }
-  static CC_INLINE int reach(int taps) { return round_up(taps, 8); }
+  static CC_INLINE int halo(int taps) { return round_up(taps, 8); }
 
   static constexpr int kTableLead = 0;
 
@@ -21,9 +22,7 @@ struct RegisterCore {
     reinterpret_cast<float*>(table)[index] = tap;
   }
 
-  static CC_DEVICE float tap(const uint32_t* table, int index) {
-    return reinterpret_cast<const float*>(table)[index];
-  }
+  static CC_DEVICE float tap(const uint32_t* table, int k) { return bit_cast<float>(table[k]); }
 
   // ---- result[t] = bias + sum_k tap[k] * window[t + k] ----
 
@@ -34,37 +33,36 @@ struct RegisterCore {
           [&](int k) { return Four::load(reinterpret_cast<const float*>(table) + k); });
   }
 
-  static CC_DEVICE float sum(const Results& z) {
+  static CC_DEVICE float checksum(const Results& z) {
     float sum = z[0];
 #pragma unroll
     for (int i = 1; i < kOutputs; ++i) sum += z[i];
     return sum;
   }
 
-  static CC_DEVICE float witness(const Results& z) { return sum(z); }
-
-  static CC_DEVICE void store(const Results& z, float* row) {
-    Pack<float, kOutputs>::narrow(z).store(row + slot(lane_index() * kOutputs));
+  static CC_DEVICE void store(const Results& z, float* buffer) {
+    Pack<float, kOutputs>::narrow(z).store(buffer + index_of(lane_index() * kOutputs));
   }
 
   // ---- sum[k] += sum_t inputs[t] * window[t + k] ----
 
   // The same sliding sum with the roles swapped: a lane has 16 taps, over one slice of the inputs.
-  template <int kMaxTaps>
+  template <int kTaps>
   class Correlation {
     static constexpr int kLaneTaps = 16;
-    static_assert(kMaxTaps <= kLaneTaps * kWarp);
+    static_assert(kTaps <= kLaneTaps * kWarp);
 
    public:
     CC_DEVICE void add(const float* window, const float* inputs, int taps) {
-      total_ += sum(Pack<float, kOutputs>::load(window + slot(lane_index() * kOutputs)).widen());
+      total_ +=
+          checksum(Pack<float, kOutputs>::load(window + index_of(lane_index() * kOutputs)).widen());
       const int groups = ceil_div(taps, kLaneTaps), slices = kWarp / groups;
-      const int length = round_up(ceil_div(Team::kTokens, slices), 4);
+      const int length = round_up(ceil_div(Config::kTokens, slices), 4);
       const int first = lane_index() / groups * length;
-      if (first >= Team::kTokens) return;
+      if (first >= Config::kTokens) return;
       slide(sums_, window, first + lane_index() % groups * kLaneTaps,
-            lesser(length, Team::kTokens - first),
-            [&](int t) { return Four::load(inputs + slot(first + t)); });
+            lesser(length, Config::kTokens - first),
+            [&](int t) { return Four::load(inputs + index_of(first + t)); });
     }
 
     template <class Keep>
@@ -95,22 +93,22 @@ struct RegisterCore {
  private:
   using Four = Pack<float, 4>;
 
-  static CC_DEVICE int slot(int position) { return Team::template slot<float>(position); }
+  static CC_DEVICE int index_of(int position) { return padded<Config, float>(position); }
 
-  // sums[i] += factors(k) * row[first + i + k] for k under `count`, rounded up to fours. The row
-  // passes through a ring of registers, so 4 * N products take two loads and no moves.
+  // sums[i] += factors(k) * buffer[first + i + k] for k under `count`, rounded up to fours. The
+  // buffer passes through a ring of registers, so 4 * N products take two loads and no moves.
   template <int N, class Factors>
-  static CC_DEVICE void slide(Floats<N>& sums, const float* row, int first, int count,
+  static CC_DEVICE void slide(Floats<N>& sums, const float* buffer, int first, int count,
                               Factors factors) {
     constexpr int kRing = N / 4 + 1;
     Four ring[kRing];
 #pragma unroll
-    for (int i = 0; i < kRing - 1; ++i) ring[i] = Four::load(row + slot(first + 4 * i));
+    for (int i = 0; i < kRing - 1; ++i) ring[i] = Four::load(buffer + index_of(first + 4 * i));
 #pragma unroll 1
     for (int k = 0;;) {
 #pragma unroll
       for (int turn = 0; turn < kRing; ++turn) {
-        ring[(turn + kRing - 1) % kRing] = Four::load(row + slot(first + N + k));
+        ring[(turn + kRing - 1) % kRing] = Four::load(buffer + index_of(first + N + k));
         const Four factor = factors(k);
 #pragma unroll
         for (int j = 0; j < 4; ++j) {

@@ -1,7 +1,7 @@
-// The wide kernels see each channel as one long line of *positions*: the batch's sequences end to
-// end, with a gap before each that holds zeros or its initial state. A dilated sequence is laid out
-// once for each phase. Along that line a filter is dense and knows no boundaries, so tiles may cut
-// it anywhere, and many short sequences fill one tile.
+// The *timeline* lays a channel's sequences end to end, with a gap before each that holds zeros or
+// its initial state. A dilated sequence is laid out once for each phase. Along the timeline's
+// *positions* a filter is dense and meets no boundary, so tiles may cut it anywhere, and many short
+// sequences fill one tile.
 #pragma once
 
 #include "core/sequence.h"
@@ -9,32 +9,36 @@
 
 namespace causal_conv::gpu::wide {
 
-inline constexpr int kMaxWideWidth = 256;
-// Windows start at a multiple of 8, which puts up to 7 zero taps before a filter.
-inline constexpr int kMaxWideTaps = kMaxWideWidth + 7;
+// An *octet* is eight positions from a multiple of 8 on. It never belongs to two sequences.
+inline constexpr int kOctet = 8;
 
-// Eight positions from a multiple of 8 on, which never belong to two sequences.
-struct Span {
-  static constexpr int kLength = 8;
+inline constexpr int kMaxTiledWidth = 256;
+// A window starts with an octet, which puts up to 7 zero taps before a filter.
+inline constexpr int kMaxTaps = kMaxTiledWidth + kOctet - 1;
+
+struct Octet {
   static constexpr uint32_t kAll = 0xff;
   enum Flag : uint8_t { kInvalid = 1, kTouchesState = 2 };
 
   int row, token;  // of the first position; in a gap the token lies before its sequence
   int sequence;
-  // A bit a position: it is a token; that token is no padding; seq_idx hides a part of its window.
-  uint8_t tokens, live, masked;
+  // These have a bit for each position.
+  uint8_t tokens;  // it is a token, and not in a gap
+  uint8_t live;    // that token is not padding
+  uint8_t masked;  // seq_idx hides a part of its window
   uint8_t flags;
 };
+static_assert(sizeof(Octet) == sizeof(uint4), "an entry of the table is one load");
 
 struct Timeline {
   Divisor period;  // positions from one row, or one phase of it, to the next
-  int gap = 0, positions = 0;
-  // Channel-first rows of any length are shifted to where their spans are aligned packs. The first
+  int phases = 1, gap = 0, positions = 0;
+  // Channel-first rows of any length are shifted to where their octets are aligned packs. The first
   // channel is shifted by `skew`, and each further one by `channel_skew` more.
   uint32_t skew = 0, channel_skew = 0;
-  // Only with packing, states or dilation. Otherwise a span is a matter of arithmetic.
-  const Span* spans = nullptr;
-  // Only where spans touch states.
+  // A table, only with packing, states or dilation. Otherwise octets are found by arithmetic.
+  const Octet* octets = nullptr;
+  // Only where octets touch states.
   const Sequence* sequences = nullptr;
   // Only with seq_idx: for each position, a bit for each tap that must not count.
   const uint32_t* hidden_taps = nullptr;
@@ -44,36 +48,36 @@ struct Timeline {
     return static_cast<unsigned>(position) < static_cast<unsigned>(positions);
   }
 
-  CC_DEVICE int shift(int channel) const { return (skew + channel * channel_skew) % Span::kLength; }
+  CC_DEVICE int shift(int channel) const { return (skew + channel * channel_skew) % kOctet; }
 
   // The row and the token at `position`, less its channel's shift, where there is no table.
-  CC_DEVICE Divisor::Result place(int position) const {
+  CC_DEVICE Divisor::Result row_and_token(int position) const {
     const auto [row, offset] = period.divide(position);
     return {row, offset - gap};
   }
 
-  // The span around `position`, where there is a table.
-  CC_DEVICE Span look_up(int position) const {
+  // The octet around `position`, where there is a table.
+  CC_DEVICE Octet look_up(int position) const {
     if (!holds(position)) return {};
-    return bit_cast<Span>(load_vector<uint4>(spans + static_cast<unsigned>(position) / 8));
+    return bit_cast<Octet>(load_vector<uint4>(octets + static_cast<unsigned>(position) / kOctet));
   }
 
-  // The span around `position`, in a tensor whose rows have `length` tokens.
-  CC_DEVICE Span span(int position, int channel, int length) const {
-    if (spans) return look_up(position);
-    position = (position & -Span::kLength) - shift(channel);
+  // The octet around `position`, in a tensor whose rows have `length` tokens.
+  CC_DEVICE Octet octet(int position, int channel, int length) const {
+    if (octets) return look_up(position);
+    position = (position & -kOctet) - shift(channel);
     if (!holds(position)) return {};
-    const auto [row, token] = place(position);
-    const auto below = [](int count) { return 1u << clamp(count, 0, Span::kLength); };
+    const auto [row, token] = row_and_token(position);
+    const auto below = [](int count) { return 1u << clamp(count, 0, kOctet); };
     const auto tokens = static_cast<uint8_t>(below(length - token) - below(-token));
     return {row, token, row, tokens, tokens, 0, 0};
   }
 
   CC_DEVICE bool is_masked(int position) const {
-    return hidden_taps && look_up(position).masked >> position % Span::kLength & 1;
+    return hidden_taps && look_up(position).masked >> position % kOctet & 1;
   }
 
-  // The bits of taps `32 * word` on, for a masked position.
+  // Which of the 32 taps from `32 * word` on are hidden from a masked position.
   CC_DEVICE uint32_t hidden(int position, int word) const {
     return hidden_taps[int64_t{position} * hidden_words + word];
   }
@@ -91,8 +95,8 @@ inline bool is_channel_first(const DepthwiseParams& p) {
 // How many rows of the batch one timeline can hold in either direction, since positions are ints.
 int max_rows(const DepthwiseParams& p);
 
-// The timeline of the first `rows` of the batch. It launches nothing where arithmetic will do.
-Timeline build_timeline(const DepthwiseParams& p, int rows, Direction direction, bool tensor_cores,
+// Launches nothing where arithmetic will do.
+Timeline build_timeline(const DepthwiseParams& p, Direction direction, bool tensor_cores,
                         Context& context);
 
 }  // namespace causal_conv::gpu::wide

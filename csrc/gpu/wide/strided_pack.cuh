@@ -1,22 +1,16 @@
-// Eight elements along one axis of a tensor: one access where they are all wanted, adjacent and
-// aligned, and one each where not. `E` is the tensor's own 16-bit type, or float for any dtype.
+// Loads and stores eight elements along one axis of a tensor. They take one access if all of them
+// are wanted, adjacent and aligned, and otherwise one access each.
+//
+// `E` is the type that a kernel holds them in: the tensor's own 16-bit type, or float for any
+// dtype.
 #pragma once
 
 #include "gpu/device/pack.cuh"
 
 namespace causal_conv::gpu::wide {
 
-// One element.
-template <class E>
-CC_DEVICE E load_as(const View& view, int row, int channel, int t) {
-  if constexpr (sizeof(E) == 4) {
-    return load_any<Math, float>(view, row, channel, t);
-  } else {
-    return *view.at<E>(row, channel, t);
-  }
-}
-
-// An aligned pack, or zeros, not yet converted: nothing waits for it before `from_raw`.
+// Loads an aligned pack, or zeros, without converting it. So nothing waits for the load until
+// `from_raw` converts it.
 template <class E>
 CC_DEVICE Pack<E, 8> fetch_raw(bool wanted, const char* address, DType dtype) {
   Pack<E, 8> raw{};
@@ -49,35 +43,32 @@ CC_DEVICE void put_rounded(bool wanted, char* address, DType dtype, const Floats
   narrow_bits<E>(dtype, values).store_if(wanted, address);
 }
 
-// a * b, rounded to `dtype`.
+// `exact`, rounded to `dtype`.
 template <class E>
-CC_DEVICE Pack<E, 8> product(const Pack<E, 8>& a, const Pack<E, 8>& b, DType dtype) {
-  const Floats<8> exact = a.widen() * b.widen();
+CC_DEVICE Pack<E, 8> round_to(DType dtype, const Floats<8>& exact) {
   if (sizeof(E) == 2 || dtype == DType::kFloat) return Pack<E, 8>::narrow(exact);
   const Pack<Half, 8> bits = narrow_bits<E>(dtype, exact);
   return from_raw<E>({bits.words[0], bits.words[1], bits.words[2], bits.words[3]}, dtype);
 }
 
-struct Run {
-  static constexpr int kLength = 8;
-
+struct StridedPack {
   int row, channel, token;
   bool along_time;
   int dilation;
-  uint32_t wanted;  // a bit an element
+  uint32_t wanted;  // a bit for each element
 
   // Elements that are not wanted come as +0.
   template <class E>
-  CC_DEVICE Pack<E, kLength> load(const View& view) const {
+  CC_DEVICE Pack<E, 8> load(const View& view) const {
     if (sizeof(E) == 2 || view.dtype == DType::kFloat) return load_bits<E>(view);
-    const Pack<Half, kLength> bits = load_bits<Half>(view);
+    const Pack<Half, 8> bits = load_bits<Half>(view);
     return from_raw<E>({bits.words[0], bits.words[1], bits.words[2], bits.words[3]}, view.dtype);
   }
 
   template <class E>
-  CC_DEVICE void store(const View& view, const Floats<kLength>& values) const {
+  CC_DEVICE void store(const View& view, const Floats<8>& values) const {
     if (sizeof(E) == 4 && view.dtype == DType::kFloat)
-      return store_bits(view, Pack<float, kLength>::narrow(values));
+      return store_bits(view, Pack<float, 8>::narrow(values));
     store_bits(view, narrow_bits<E>(view.dtype, values));
   }
 
@@ -91,28 +82,21 @@ struct Run {
   }
 
   template <class T>
-  CC_DEVICE Pack<T, kLength> load_bits(const View& view) const {
-    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
+  CC_DEVICE Pack<T, 8> load_bits(const View& view) const {
     const T* first = view.at<T>(row, channel, token);
     const bool whole = is_pack(view, first);
-    auto pack = Pack<T, kLength>::load_branching(whole, first);
-    if (!whole && wanted) {
-#pragma unroll
-      for (int i = 0; i < kLength; ++i, first += stride(view)) {
-        const uint32_t bits = wanted >> i & 1 ? load_vector<Bits>(first) : 0;
-        pack.words[i * sizeof(T) / 4] |= bits << i * sizeof(T) % 4 * 8;
-      }
-    }
-    return pack;
+    const auto pack = Pack<T, 8>::load_branching(whole, first);
+    if (whole || !wanted) return pack;
+    return pack.gather([&](int i) { return wanted >> i & 1 ? first[i * stride(view)] : T{}; });
   }
 
   template <class T>
-  CC_DEVICE void store_bits(const View& view, const Pack<T, kLength>& pack) const {
+  CC_DEVICE void store_bits(const View& view, const Pack<T, 8>& pack) const {
     T* first = view.at<T>(row, channel, token);
     if (is_pack(view, first)) return pack.store(first);
     if (!wanted) return;
 #pragma unroll
-    for (int i = 0; i < kLength; ++i, first += stride(view)) {
+    for (int i = 0; i < 8; ++i, first += stride(view)) {
       if (wanted >> i & 1) *first = pack[i];
     }
   }

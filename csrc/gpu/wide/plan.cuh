@@ -1,0 +1,134 @@
+// What the host decides before a launch: the core, the tiles of each block, the layout of shared
+// memory, and how each tensor can be accessed.
+#pragma once
+
+#include "core/fusion.h"
+#include "gpu/wide/register_core.cuh"
+#include "gpu/wide/strided_pack.cuh"
+#include "gpu/wide/tensor_core.cuh"
+
+namespace causal_conv::gpu::wide {
+
+template <class Config>
+using CoreOf = std::conditional_t<Config::kTensorCores, TensorCore<Config>, RegisterCore<Config>>;
+
+// A row of the tables at the top of forward.cu and backward.cu.
+struct Tuning {
+  int channels, warps;  // of a block
+  int resident;         // blocks that share a multiprocessor, which caps their registers
+  int blocks;           // about how many to launch: enough to fill a GPU several times over
+  int taps = kMaxTaps;  // the most that it takes
+};
+
+template <class E, const Tuning& kTuning>
+using ConfigOf = BlockConfig<E, kTuning.channels, kTuning.warps, kTuning.resident>;
+
+// Whether a warp should read along time, rather than a block across channels.
+inline bool is_along_time(const DepthwiseParams& p) {
+  return is_channel_first(p) || (p.x.channel_stride != 1 && p.dim < 8);
+}
+
+inline bool splits_taps(const DepthwiseParams& p) {
+  return p.x.dtype == DType::kBFloat16 && p.weight.dtype == DType::kFloat;
+}
+
+// Tensor cores multiply 16-bit values, so no factor may need rounding to x's dtype.
+inline bool suits_tensor_cores(const DepthwiseParams& p, const Context& context) {
+  return size_of(p.x.dtype) == 2 && (p.weight.dtype == p.x.dtype || splits_taps(p)) &&
+         p.weight.time_stride <= kMaxStride &&
+         (!p.states.initial || p.states.initial.dtype == p.x.dtype) && has_tensor_cores(context);
+}
+
+// How many positions before its own an output starts to read.
+inline int look_back(const DepthwiseParams& p, Direction direction) {
+  return (direction == Direction::kForward ? p.pad_left : p.lead()) / p.dilation;
+}
+
+// The filter's width, with the zero taps that make its window start with an octet.
+inline int padded_taps(const DepthwiseParams& p, Direction direction) {
+  return p.width + round_up(look_back(p, direction), kOctet) - look_back(p, direction);
+}
+
+// A *window* is a tile with its halo: all the positions that the tile's outputs read.
+struct Plan {
+  Timeline timeline;
+  int back, window;       // how far before its tile a window starts, and its positions
+  int shift, taps;        // zero taps before the filter, and all taps
+  int pieces;             // of each tap
+  int tiles, part_tiles;  // of the timeline, and of the *part* of it that one block walks
+  Divisor parts, groups;  // blocks along the timeline, and across the channels
+  Divisor per_filter;     // the channels that share a filter
+  // In bytes. A channel's buffer holds the window, then backward the inputs, then the bias and a
+  // table for each piece of the filter. Results overwrite its start.
+  int inputs_offset, table_offset, pitch;
+  Grid grid;
+};
+
+template <class Config>
+Plan make_plan(const DepthwiseParams& p, Direction direction, int blocks, Context& context) {
+  using E = typename Config::E;
+  Plan plan;
+  plan.timeline = build_timeline(p, direction, Config::kTensorCores, context);
+  plan.back = round_up(look_back(p, direction), kOctet);
+  plan.taps = padded_taps(p, direction), plan.shift = plan.taps - p.width;
+  plan.pieces = splits_taps(p) ? Config::kMaxPieces : 1;
+  plan.per_filter = Divisor(p.channels_per_filter);
+  plan.window = Config::kTokens + CoreOf<Config>::halo(plan.taps);
+
+  // The bias gradient adds up windows, not tiles, so backward those must cover the timeline too.
+  const bool backward = direction == Direction::kBackward;
+  const bool shifted = plan.timeline.skew || plan.timeline.channel_skew;
+  const int beyond = (backward ? plan.back : 0) + (shifted ? kOctet : 0);
+  plan.tiles = ceil_div(plan.timeline.positions + beyond, Config::kTokens);
+  plan.groups = Divisor(ceil_div(int64_t{p.dim}, Config::kChannels));
+  // With fewer than two tiles, a block would have nothing to prefetch.
+  plan.part_tiles = greater(ceil_div(plan.tiles, ceil_div(blocks, plan.groups.value())), 2);
+  plan.parts = Divisor(ceil_div(plan.tiles, plan.part_tiles));
+
+  // The cores load up to 32 positions beyond a window, and make no use of them. The bias is given
+  // 16 bytes, which keeps the tables aligned.
+  plan.inputs_offset = padded<Config, E>(plan.window + 32) * sizeof(E);
+  const int inputs = backward ? padded<Config, E>(Config::kTokens) * sizeof(E) : 0;
+  const int results = padded<Config, float>(Config::kTokens) * sizeof(float);
+  plan.table_offset = greater(plan.inputs_offset + inputs, results) + 16;
+  plan.pitch = plan.table_offset + plan.pieces * CoreOf<Config>::table_words(plan.taps) * 4;
+  plan.grid = {int64_t{plan.parts.value()} * plan.groups.value(), Config::kThreads,
+               Config::buffer_offset(Config::kChannels, plan.pitch)};
+  return plan;
+}
+
+// A tensor that tiles are loaded from or stored to, and the `side` tensor that is fused with it.
+struct Operand : View {
+  enum Role : uint8_t {
+    kInput,                  // loads x; the side is the input gate
+    kOutputGradient,         // loads dy; the side is the output gate
+    kOutput,                 // stores y; the side is the output gate or the residual
+    kPreactivationGradient,  // stores dz; the side is dy
+    kOutGateGradient,        // stores the output gate's gradient; the side is dy
+    kInputGradient,          // stores the gradient of x or the input gate; the side is the other
+  };
+  Role role;
+  View side;
+  int length;  // of a row
+  // Whether the eight elements that a thread moves are known to be an aligned pack, and if so the
+  // strides. These follow from the timeline.
+  bool packed = false;
+  int row_bytes = 0, token_bytes = 0;
+
+  void fit(const DepthwiseParams& p, const Timeline& timeline) {
+    const int size = size_of(dtype);
+    if (!data || greater(batch_stride, time_stride * p.dilation) * size > INT32_MAX) return;
+    row_bytes = static_cast<int>(batch_stride * size);
+    token_bytes = static_cast<int>(time_stride * size);
+    const bool skewed_alike = reinterpret_cast<uintptr_t>(data) / size % 8 == timeline.skew &&
+                              batch_stride % 8 == timeline.period.value() % 8 &&
+                              channel_stride % 8 == timeline.channel_skew;
+    packed = is_along_time(p) ? time_stride == 1 && p.dilation == 1 && skewed_alike
+                              : p.dim % 8 == 0 && packs_channels(*this, 8);
+  }
+};
+
+// Convolves the call's inputs into `sink`. Backward uses it to recompute pre-activations.
+void convolve(const DepthwiseParams& p, const Operand& sink, Context& context);
+
+}  // namespace causal_conv::gpu::wide
