@@ -19,7 +19,7 @@ namespace {
 
 constexpr int kThreads = 128;
 // Blocks that share a multiprocessor, which caps the registers. The filter gradient needs more.
-constexpr int kResidentBlocks = 4, kResidentGradientBlocks = 3;
+[[maybe_unused]] constexpr int kResidentBlocks = 4, kResidentGradientBlocks = 3;
 // The tiles of dy that a subwarp adds up. Fewer make more partial sums of the bias gradient.
 constexpr int kBiasTiles = 16;
 
