@@ -5,6 +5,7 @@ Every contender's output is checked before it is timed. Writes a table, JSON and
 
 import argparse
 import sys
+import traceback
 from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path
@@ -72,7 +73,11 @@ def main() -> int:
     results: dict[str, list[Result]] = {}
     for number, (name, suite, row) in enumerate(rows, 1):
         print(f"[{number}/{len(rows)}] {name}/{row.name}: ", end="", file=sys.stderr, flush=True)
-        result = measure(row, suite.device, wanted)
+        try:
+            result = measure(row, suite.device, wanted)
+        except Exception as error:  # it fails the run, but only after the other rows
+            traceback.print_exc()
+            result = Result(row.name, floor=0, failures={OURS: repr(error)[:100]})
         print(report.summary(result), file=sys.stderr)
         results.setdefault(name, []).append(result)
         run = report.describe_run(results)

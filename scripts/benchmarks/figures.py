@@ -72,7 +72,7 @@ def with_tables(page: str, runs: dict[str, Run]) -> str:
         if suite not in runs:
             return match[0]
         run = runs[suite]
-        return f"{opening}\n{report.table(run.suites[suite])}\n\n{caption(run)}\n\n{closing}"
+        return f"{opening}\n{report.table(suite, run.suites[suite])}\n\n{caption(run)}\n\n{closing}"
 
     return REGION.sub(fill, page)
 

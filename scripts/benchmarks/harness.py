@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .results import OURS as OURS
-from .results import Result
+from .results import Baseline, Result
 
 ROTATION_BYTES = 256 << 20  # five times an H100's L2
 SETTLING_RATE = 50e9  # bytes given back for each second of waiting
@@ -67,7 +67,7 @@ class Workload:
 class Row:
     name: str
     build: Callable[[], Workload]
-    baseline: str | None = None  # the contender that our speed-up is reported against
+    baseline: Baseline = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,7 @@ class Suite:
     rows: list[Row]
     device: str = "cuda"
     chart: Callable[[list[Result]], Any] | None = None  # draws a figure in place of the bars
+    mean_share: bool = False  # the table ends with the mean of our shares
 
 
 def forward(function: Callable[..., Tensor]) -> Contender:
@@ -82,7 +83,7 @@ def forward(function: Callable[..., Tensor]) -> Contender:
 
 
 def backward(function: Callable[..., Tensor], *, with_forward: bool = False) -> Contender:
-    """Its inputs are the function's, then the incoming gradient."""
+    """Its inputs are the function's, then the incoming gradient, or a list of them."""
 
     def prepare(*inputs: Any) -> Call:
         *arguments, dy = (
@@ -92,7 +93,7 @@ def backward(function: Callable[..., Tensor], *, with_forward: bool = False) -> 
             for value in inputs
         )
         leaves = [value for value in arguments if torch.is_tensor(value) and value.requires_grad]
-        dy = dy.detach()
+        dy = dy.detach() if torch.is_tensor(dy) else dy
         if with_forward:
             return lambda: torch.autograd.grad(function(*arguments), leaves, dy)
         return partial(torch.autograd.grad, function(*arguments), leaves, dy, retain_graph=True)

@@ -38,7 +38,7 @@ def summary(result: Result) -> str:
     return ", ".join([f"floor {result.floor:.1f} us", *times, *failures])
 
 
-def table(results: list[Result]) -> str:
+def table(suite: str, results: list[Result]) -> str:
     def time(microseconds: float) -> str:
         return f"{microseconds:.{0 if microseconds >= 100 else 1}f}"
 
@@ -64,12 +64,16 @@ def table(results: list[Result]) -> str:
     if speedups:
         mean = speedup(statistics.geometric_mean(speedups))
         lines.append(["geometric mean", *[""] * (len(columns) - 2), mean])
+    shares = [r.share() for r in results if OURS in r.microseconds]
+    if shares and SUITES[suite].mean_share:
+        cells = {"Row": "mean share", "Ours": f"{statistics.mean(shares):.0%}"}
+        lines.append([cells.get(column, "") for column in columns])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def tables(run: Run) -> str:
     parts = [f"{run.machine}. Microseconds, and the floor's share of them."]
-    parts += [f"## {name}\n\n{table(rows)}" for name, rows in run.suites.items()]
+    parts += [f"## {name}\n\n{table(name, rows)}" for name, rows in run.suites.items()]
     return "\n\n".join(parts) + "\n"
 
 

@@ -8,6 +8,9 @@ from typing import Any
 
 OURS = "causal_conv"
 
+# The peer that our speed-up is reported against. Of several, it is the fastest.
+Baseline = str | tuple[str, ...] | None
+
 
 class BadResults(Exception):
     """Results cannot be used as was asked. The message is for the user."""
@@ -26,9 +29,11 @@ class Result:
     def share(self, contender: str = OURS) -> float:
         return self.floor / self.microseconds[contender]
 
-    def compare_with(self, peer: str | None) -> None:
-        if peer in self.microseconds and OURS in self.microseconds:
-            self.speedup = self.microseconds[peer] / self.microseconds[OURS]
+    def compare_with(self, baseline: Baseline) -> None:
+        peers = baseline if isinstance(baseline, tuple) else (baseline,)
+        times = [time for name, time in self.microseconds.items() if name in peers]
+        if times and OURS in self.microseconds:
+            self.speedup = min(times) / self.microseconds[OURS]
 
 
 def contenders(results: list[Result]) -> list[str]:

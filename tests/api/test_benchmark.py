@@ -71,6 +71,22 @@ def test_we_are_held_to_a_tighter_bound_than_the_peers(monkeypatch, factor, fail
     assert bool(Run("", {"suite": [result]}).wrong_rows()) == bool(failing)
 
 
+def test_a_row_that_raises_fails_the_run_after_the_others(run_benchmark, monkeypatch, tmp_path):
+    rows = [Row("broken", lambda: 1 / 0), SUITES["cpu_decode"].rows[0]]
+    monkeypatch.setitem(SUITES, "mixed", harness.Suite(rows, "cpu", mean_share=True))
+    assert run_benchmark("mixed") == 1
+    broken, timed = Run.read(tmp_path / "results.json").suites["mixed"]
+    assert "ZeroDivisionError" in broken.failures[OURS]
+    assert timed.microseconds[OURS] == 100
+    assert "| mean share |  | 100% |" in (tmp_path / "results.md").read_text()
+
+
+def test_the_speedup_is_over_the_fastest_baseline():
+    result = Result("row", 1.0, {OURS: 2.0, "vllm": 8.0, "sglang": 6.0, "other": 1.0})
+    result.compare_with(("vllm", "sglang", "absent"))
+    assert result.speedup == 3
+
+
 def test_a_nan_is_a_mismatch():
     assert harness.mismatch(torch.tensor([1, torch.nan]), torch.ones(2), harness.PEER_BOUND)
 
