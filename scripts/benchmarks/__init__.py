@@ -1,6 +1,6 @@
 """The benchmark's suites, a file each."""
 
-from . import cpu, decode, gated, general, neighbours, short, wide
+from . import cpu, decode, delta, gated, general, neighbours, serving, short, updates, wide
 from .harness import Suite
 
 SUITES: dict[str, Suite] = {
@@ -8,6 +8,9 @@ SUITES: dict[str, Suite] = {
     "neighbours": neighbours.VARIATIONS,
     "sweep": neighbours.SWEEP,
     "decode": decode.SUITE,
+    "serving": serving.SUITE,
+    "updates": updates.SUITE,
+    "delta": delta.SUITE,
     "gated": gated.SUITE,
     "cpu": cpu.PREFILL,
     "cpu_decode": cpu.DECODE,

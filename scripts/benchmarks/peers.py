@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import engines
 from .harness import Call, Contender
 
 ORIGINAL = "causal-conv1d"
@@ -36,9 +37,9 @@ def has_fla() -> bool:
 
 
 @cache
-def fla() -> Any:
+def fla(module: str = "causal_conv1d") -> Any:
     os.environ.setdefault("FLA_GLUON", "1")  # its fast back end, for channel-last widths 2 to 4
-    return importlib.import_module("fla.modules.causal_conv1d")
+    return importlib.import_module(f"fla.modules.{module}")
 
 
 def version(peer: str) -> str:
@@ -47,6 +48,8 @@ def version(peer: str) -> str:
         return str(causal_conv1d().__version__)
     if peer == "fla":
         return str(importlib.import_module("fla").__version__)
+    if peer in engines.FILES:
+        return engines.version(peer)
     if peer == "cuDNN":
         folder = Path(cudnn()._name).parents[3]  # type: ignore[union-attr]
         installed = importlib.metadata.distributions(path=[str(folder)])
