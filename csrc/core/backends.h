@@ -5,6 +5,7 @@
 #include "core/depthwise_params.h"
 #include "core/dynamic_params.h"
 #include "core/general_params.h"
+#include "core/split_params.h"
 
 namespace causal_conv {
 
@@ -20,6 +21,8 @@ void depthwise_forward(const DepthwiseParams& p, Context& context);
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
 void dynamic_forward(const DynamicParams& p, Context& context);
 void dynamic_backward(const DynamicParams& p, const DynamicGrads& g, Context& context);
+void split_forward(const SplitParams& p, Context& context);
+void split_backward(const SplitParams& p, const SplitGrads& g, Context& context);
 void general_forward(const GeneralParams& p, Context& context);
 void general_backward(const GeneralParams& p, const GeneralGrads& g, Context& context);
 }  // namespace gpu

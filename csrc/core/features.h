@@ -9,6 +9,7 @@
 #include "core/depthwise_params.h"
 #include "core/dynamic_params.h"
 #include "core/general_params.h"
+#include "core/split_params.h"
 
 namespace causal_conv {
 
@@ -87,6 +88,13 @@ inline Features features_of(const DepthwiseParams& p) {
       (features & kGates && features & (kActivation | kResidual)) || !in_gate != !out_gate) {
     throw UnbuiltVariant();
   }
+  return features;
+}
+
+inline Features features_of(const SplitParams& p) {
+  const auto& [conv, parts, part, eps] = p;
+  const Features features = features_of(conv);
+  if (features & (kLookahead | kSharedFilters | kGates | kResidual)) throw UnbuiltVariant();
   return features;
 }
 
