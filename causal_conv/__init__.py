@@ -13,6 +13,7 @@ from ._explain import Explanation, explain
 from ._general.functions import conv1d, conv2d, conv3d, pinned_conv
 from ._light.functions import dynamicconv1d, lightconv1d
 from ._patch import patch
+from ._split.functions import split_conv1d_fn, split_conv1d_update
 from .reference._causal import causal_conv1d_ref, causal_conv1d_update_ref
 
 # A pickled model names a function by the module that held it then, so the former paths still work.
@@ -41,4 +42,6 @@ __all__ = [
     "patch",
     "pinned_conv",
     "reference",
+    "split_conv1d_fn",
+    "split_conv1d_update",
 ]

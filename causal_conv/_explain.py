@@ -17,6 +17,7 @@ from ._causal.functions import (
 from ._general.functions import autocast, conv1d, conv2d, conv3d, runs_our_kernels
 from ._light.functions import dynamicconv1d, lightconv1d
 from ._runtime.extension import Trace, has_kernels, trace_kernels
+from ._split.functions import split_conv1d_fn, split_conv1d_update
 
 Arguments = Mapping[str, Any]
 
@@ -46,6 +47,10 @@ def _causal_cost(arguments: Arguments, y: Tensor) -> tuple[int, int]:
     return flops, 2 * sequences * _size(pool[:1]) - _size(pool)  # only the slots in use move
 
 
+def _split_cost(arguments: Arguments, _: Tensor) -> tuple[int, int]:
+    return _causal_cost(arguments, arguments["x"])  # the parts together have its shape
+
+
 def _conv_cost(arguments: Arguments, y: Tensor) -> tuple[int, int]:
     return 2 * y.numel() * arguments["weight"].shape[1:].numel(), 0
 
@@ -56,6 +61,8 @@ _COSTS: dict[Callable[..., Any], Callable[[Arguments, Tensor], tuple[int, int]]]
     causal_conv1d_update: _causal_cost,
     gated_conv1d_fn: _causal_cost,
     gated_conv1d_update: _causal_cost,
+    split_conv1d_fn: _split_cost,
+    split_conv1d_update: _split_cost,
     lightconv1d: _causal_cost,
     dynamicconv1d: lambda arguments, y: (2 * y.numel() * arguments["weight"].shape[2], 0),
     **dict.fromkeys(_GENERAL, _conv_cost),
@@ -120,8 +127,9 @@ def _alias(tensor: Tensor) -> Tensor:
         return alias.set_(tensor.untyped_storage(), offset, tensor.shape, tensor.stride())
 
 
-def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return result if isinstance(result, tuple) else (result,)
+def _as_tuple(result: Tensor | tuple[Any, ...]) -> tuple[Tensor, ...]:
+    """The tensors of a result, which may be nested."""
+    return sum(map(_as_tuple, result), ()) if isinstance(result, tuple) else (result,)
 
 
 def _backward_kernels(fn: Callable[..., Any], arguments: Arguments) -> Trace:

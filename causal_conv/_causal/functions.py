@@ -5,7 +5,13 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._runtime.autograd import forget_history, has_tangent, needs_gradient, needs_reference
+from .._runtime.autograd import (
+    Record,
+    expect_no_tangent,
+    forget_history,
+    needs_gradient,
+    needs_reference,
+)
 from .._runtime.checks import activation_code, expect, refuse
 from .._runtime.extension import has_kernels
 from .._runtime.torch_private import (
@@ -16,7 +22,7 @@ from .._runtime.torch_private import (
     without_wrapper,
 )
 from ..reference import _causal as reference
-from . import ops, pool_views  # noqa: F401 (pool_views registers a rule with the compiler)
+from . import ops
 from .arguments import (
     ForwardArguments,
     UpdateArguments,
@@ -227,12 +233,13 @@ def _convolve(
     return reference.copy_results(ops.forward, a, sizes, wants_states, final_states_out, out)
 
 
-def _apart_from(final_states_out: Tensor, a: ForwardArguments) -> ForwardArguments:
+def _apart_from(final_states_out: Tensor, a: Record) -> Record:
     """`a`, such that backward finds it unchanged after `final_states_out` is written."""
     ops.expect_apart(final_states_out, "final_states_out", None, "")
     for name, value in zip(a._fields, a, strict=True):
         if isinstance(value, Tensor) and shares_storage(value, final_states_out):
-            other = f"{'bcx' if a.gated and name == 'x' else name} where a gradient is needed"
+            is_bcx = name == "x" and getattr(a, "gated", False)
+            other = f"{'bcx' if is_bcx else name} where a gradient is needed"
             ops.expect_apart(final_states_out, "final_states_out", value, other)
             # Disjoint slices share a version counter, so autograd would think this one changed.
             a = a._replace(**{name: value.clone()})  # type: ignore[arg-type]
@@ -256,12 +263,8 @@ def _update(a: UpdateArguments, out: Tensor | None) -> Tensor:
     if _is_sharded(a.x):
         from .sharded import update
 
-        return update(_update, a, out)
-    if has_tangent(a.x, a.conv_state, a.weight, a.bias, a.residual):
-        raise NotImplementedError(
-            "causal_conv: an update has no derivative, got a tensor with a tangent. "
-            "To differentiate through a state, pass it as initial_states."
-        )
+        return update(_update, a, out)  # type: ignore[no-any-return]
+    expect_no_tangent(a.x, a.conv_state, a.weight, a.bias, a.residual)
     if in_functorch_transform() or not has_kernels(a.x):
         return reference.update(a, out)
     if out is not None:

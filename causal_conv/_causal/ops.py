@@ -10,6 +10,7 @@ from .._runtime.register import register
 from ..reference._causal import causal_forward
 from ..reference._timeline import live_tokens
 from .arguments import ForwardArguments, UpdateArguments, check_forward, check_update
+from .pool_views import hide_views_of_the_pool
 
 
 def empty_output(x: Tensor, gated: bool) -> Tensor:
@@ -20,6 +21,12 @@ def empty_states(
     x: Tensor, sequences: int, dim: int, columns: int, dtype: torch.dtype | None
 ) -> Tensor:
     return x.new_empty((sequences, columns, dim), dtype=dtype).transpose(1, 2)
+
+
+def empty_gradients(a: ForwardArguments) -> tuple[Tensor, ...]:
+    dbias = a.x.new_empty(0) if a.bias is None else a.bias.new_empty(a.bias.shape)
+    dinitial = a.x.new_empty(0) if a.initial_states is None else torch.empty_like(a.initial_states)
+    return torch.empty_like(a.x), a.weight.new_empty(a.weight.shape), dbias, dinitial
 
 
 def _fake_forward(
@@ -34,9 +41,7 @@ def _fake_forward_into(a: ForwardArguments, out: Tensor, final_states_out: Tenso
 
 
 def _fake_backward(a: ForwardArguments, dout: Tensor, dfinal: Tensor | None) -> tuple[Tensor, ...]:
-    dbias = a.x.new_empty(0) if a.bias is None else a.bias.new_empty(a.bias.shape)
-    dinitial = a.x.new_empty(0) if a.initial_states is None else torch.empty_like(a.initial_states)
-    return torch.empty_like(a.x), a.weight.new_empty(a.weight.shape), dbias, dinitial
+    return empty_gradients(a)
 
 
 def _fake_backward_into(
@@ -77,6 +82,7 @@ backward_into = register("causal_backward_into", ForwardArguments, fake=_fake_ba
 update = register("causal_update", UpdateArguments, fake=_fake_update, constant=True)
 register("causal_update_into", UpdateArguments, fake=_fake_update_into, constant=True)
 register("causal_decode", UpdateArguments, fake=_fake_update, constant=True)
+hide_views_of_the_pool("causal_update")
 
 expect_apart = torch.ops.causal_conv.expect_apart.default
 torch.library.register_fake(expect_apart, lambda *_: None)  # such tensors have no memory

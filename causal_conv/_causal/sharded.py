@@ -1,7 +1,7 @@
 """The causal functions on DTensors. Sequences and channels are independent, so each rank runs the
 ordinary call on its own shards, and nothing is sent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -86,18 +86,28 @@ def outline(x: Tensor) -> Tensor:
     return torch.empty_strided(x.shape, x.stride(), device="meta")
 
 
+def _join_output(
+    split: Split, local: Any, a: ForwardArguments | UpdateArguments, parts: Sequence[Tensor]
+) -> Any:
+    if parts:
+        return tuple(split.join(*pair) for pair in zip(local, parts, strict=True))
+    return split.join(local, empty_output(outline(a.x), a.gated))
+
+
 def convolve(
     on_shards: Callable[..., Any],
     a: ForwardArguments,
     return_final_states: bool,
     final_states_out: Any,
     out: Any,
+    parts: Sequence[Tensor] = (),
 ) -> Any:
+    """`parts` are the outlines of the results, where `on_shards` cuts its channels into several."""
     sizes = check_forward(a, out, final_states_out)
     is_tracked(a, out, final_states_out)  # for its check
 
     # A shard of the channels of `bcx` does not hold the B, C and x that belong together.
-    split = Split(a.x, a.weight, batch=a.cu_seqlens is None, channels=not a.gated)
+    split = Split(a.x, a.weight, batch=a.cu_seqlens is None, channels=not a.gated and not parts)
     split.local("out", out)  # for its checks
     shards, scratch = split.shards(a), split.local("final_states_out", final_states_out)
     if scratch is not None:
@@ -108,7 +118,7 @@ def convolve(
     wants_states = return_final_states or scratch is not None
     results = on_shards(shards, wants_states, scratch, None)
 
-    y = split.join(results[0] if wants_states else results, empty_output(outline(a.x), a.gated))
+    y = _join_output(split, results[0] if wants_states else results, a, parts)
     y = y if out is None else out.copy_(y)
     if final_states_out is not None:
         states = final_states_out.copy_(split.join(results[1], outline(final_states_out)))
@@ -119,7 +129,12 @@ def convolve(
     return (y, states) if return_final_states else y
 
 
-def update(on_shards: Callable[..., Tensor], a: UpdateArguments, out: Tensor | None) -> Tensor:
+def update(
+    on_shards: Callable[..., Any],
+    a: UpdateArguments,
+    out: Tensor | None,
+    parts: Sequence[Tensor] = (),
+) -> Any:
     check_update(a, out)
     if not isinstance(pool := a.conv_state, DTensor):
         raise refuse("conv_state", "be a DTensor, as the input is", type(pool).__name__)
@@ -127,7 +142,7 @@ def update(on_shards: Callable[..., Tensor], a: UpdateArguments, out: Tensor | N
     # The state is written where it lies, so it leads. Slots are no batch where they are indexed.
     is_indexed = not (a.conv_state_indices is a.write_indices is a.cu_seqlens is None)
     is_batch = not is_indexed and pool.shape[0] == a.x.shape[0]
-    shards_channels = Shard(1) in pool.placements and not a.gated
+    shards_channels = Shard(1) in pool.placements and not a.gated and not parts
     split = Split(pool, a.weight, batch=is_batch, channels=shards_channels)
     if tuple(pool.placements) != split.placements(TOKENS):
         expected = f"have placements {split.placements(TOKENS)} in this call"
@@ -135,7 +150,7 @@ def update(on_shards: Callable[..., Tensor], a: UpdateArguments, out: Tensor | N
 
     with torch.no_grad():
         split.local("out", out)  # for its checks
-        y = split.join(on_shards(split.shards(a), None), empty_output(outline(a.x), a.gated))
+        y = _join_output(split, on_shards(split.shards(a), None), a, parts)
         y = y if out is None else out.copy_(y)
     forget_history(pool, out)
     return y

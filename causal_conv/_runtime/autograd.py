@@ -35,6 +35,14 @@ def has_tangent(*tensors: Tensor | None) -> bool:
     )
 
 
+def expect_no_tangent(*arguments_of_an_update: Tensor | None) -> None:
+    if has_tangent(*arguments_of_an_update):
+        raise NotImplementedError(
+            "causal_conv: an update has no derivative, got a tensor with a tangent. "
+            "To differentiate through a state, pass it as initial_states."
+        )
+
+
 def forget_history(*written: Tensor | None) -> None:
     """Makes constants of tensors that were overwritten out of autograd's sight.
 

@@ -45,6 +45,10 @@ def parameters_of(op: Any) -> str:
     return str(op._schema).partition("(")[2].rpartition(") ->")[0]
 
 
+def results_of(op: Any) -> str:
+    return str(op._schema).rpartition(") -> ")[2]
+
+
 def rewrite_when_functionalized(op: Any, rewrite: Callable[..., tuple[Any, Any]]) -> None:
     """Has the compiler trace the (op, arguments) that `rewrite(*arguments)` returns for `op`."""
 

@@ -2,6 +2,7 @@
 
 from ._causal import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn, gated_conv1d_update
 from ._light import dynamicconv1d, lightconv1d
+from ._split import split_conv1d_fn, split_conv1d_update
 
 __all__ = [
     "causal_conv1d_fn",
@@ -10,4 +11,6 @@ __all__ = [
     "gated_conv1d_fn",
     "gated_conv1d_update",
     "lightconv1d",
+    "split_conv1d_fn",
+    "split_conv1d_update",
 ]

@@ -16,7 +16,7 @@ from .._causal.arguments import (
     is_tracked,
     split_legacy_activation,
 )
-from .._runtime.autograd import forget_history
+from .._runtime.autograd import Record, forget_history
 from .._runtime.checks import ACTIVATIONS, activation_code, refuse
 from ._slots import Slots, can_read_values
 from ._timeline import Timeline, live_tokens
@@ -196,19 +196,19 @@ def convolve(
 ) -> Any:
     sizes = check_forward(a, out, final_states_out)
     is_tracked(a, out, None)  # for its check
-    _check_boundaries(a.x, a.cu_seqlens)
+    check_boundaries(a.x, a.cu_seqlens)
     return copy_results(causal_forward, a, sizes, wants_states, final_states_out, out)
 
 
 def copy_results(
-    forward: Callable[[ForwardArguments, int, torch.dtype | None], tuple[Tensor, Tensor]],
-    a: ForwardArguments,
+    forward: Callable[[Record, int, torch.dtype | None], tuple[Any, Tensor]],
+    a: Record,
     sizes: StateShape,
     wants_states: bool,
     final_states_out: Tensor | None,
     out: Tensor | None,
 ) -> Any:
-    """Runs the op `causal_forward` or its twin, and copies its results to their destinations."""
+    """Runs a forward op or its twin, and copies its results to their destinations."""
     if final_states_out is None:
         y, states = forward(a, sizes[2] if wants_states else 0, None)
     else:
@@ -223,7 +223,7 @@ def copy_results(
 def update(a: UpdateArguments, out: Tensor | None) -> Tensor:
     x, pool, cu_seqlens = a.x, a.conv_state, a.cu_seqlens
     sizes = check_update(a, out)
-    _check_boundaries(x, cu_seqlens)
+    check_boundaries(x, cu_seqlens)
     with torch.no_grad():
         slots = Slots(a, sizes)
         tokens = x[..., None] if x.dim() == 2 else x
@@ -241,7 +241,7 @@ def update(a: UpdateArguments, out: Tensor | None) -> Tensor:
     return y
 
 
-def _check_boundaries(x: Tensor, cu_seqlens: Tensor | None) -> None:
+def check_boundaries(x: Tensor, cu_seqlens: Tensor | None) -> None:
     if cu_seqlens is not None and can_read_values(cu_seqlens):
         bounded = [0, *cu_seqlens.tolist(), x.shape[2]]
         if bounded != sorted(bounded):

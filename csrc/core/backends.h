@@ -14,6 +14,8 @@ void depthwise_forward(const DepthwiseParams& p, Context& context);
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
 void dynamic_forward(const DynamicParams& p, Context& context);
 void dynamic_backward(const DynamicParams& p, const DynamicGrads& g, Context& context);
+void split_forward(const SplitParams& p, Context& context);
+void split_backward(const SplitParams& p, const SplitGrads& g, Context& context);
 }  // namespace cpu
 
 namespace gpu {

@@ -7,6 +7,13 @@
 
 namespace causal_conv::cpu {
 
+// Whole heads before their norm, channel-last and in the type that arithmetic is done in.
+struct Heads {
+  View y;  // each token has room for a whole number of vectors
+  int channels, size;
+  double eps;
+};
+
 struct Kernels {
   const char* name;
   int real_size;  // bytes of the type that arithmetic is done in
@@ -23,6 +30,10 @@ struct Kernels {
   void (*dynamic_forward)(const DynamicParams&, const Share&);
   void (*dynamic_backward)(const DynamicParams&, const DynamicGrads&, void* partial_sums,
                            const Share&);
+
+  // The items of these two are tokens. Both overwrite `y`: the second with its gradient.
+  void (*normalise)(const Heads&, const View& out, const Share&);
+  void (*norm_gradients)(const Heads&, const View& dy, const Share&);
 };
 
 // clang-format off

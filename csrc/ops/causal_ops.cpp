@@ -4,7 +4,7 @@
 
 #include "core/backends.h"
 #include "ops/allocate.h"
-#include "ops/causal_call.h"
+#include "ops/causal_tensors.h"
 #include "ops/overlap.h"
 #include "ops/torch_context.h"
 
@@ -13,28 +13,9 @@ namespace {
 
 using torch::headeronly::ScalarType;
 
-const char* input_name(bool gated) { return gated ? "bcx" : "x"; }
-
 void run_forward(const Argument& x, const CausalCall& call) {
   TorchContext context(x);
   CC_RUN(x, depthwise_forward, call.params, context);
-}
-
-// The inputs that forward and backward share, in the order of their schemas.
-CausalInputs sequence_inputs(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-                             const OptionalTensor& initial_states, const OptionalTensor& residual,
-                             const OptionalTensor& seq_idx, const OptionalTensor& cu_seqlens,
-                             int64_t dilation, int64_t activation, bool gated) {
-  return {.x = {input_name(gated), x},
-          .weight = {"weight", weight},
-          .bias = {"bias", bias},
-          .activation = activation,
-          .gated = gated,
-          .dilation = dilation,
-          .residual = {"residual", residual},
-          .cu_seqlens = {"cu_seqlens", cu_seqlens},
-          .seq_idx = {"seq_idx", seq_idx},
-          .initial_states = {"initial_states", initial_states}};
 }
 
 // The final states have `final_len` columns: `history` or more, or 0 where none are wanted.
@@ -46,14 +27,7 @@ std::tuple<Tensor, Tensor> forward(Tensor x, Tensor weight, OptionalTensor bias,
   const auto in = sequence_inputs(x, weight, bias, initial_states, residual, seq_idx, cu_seqlens,
                                   dilation, activation, gated);
   CausalCall call(in);
-  const DepthwiseParams& p = call.params;
-  if (final_len < 0) fail("final_len must not be negative, got ", final_len);
-  const int64_t dim = greater(p.dim, 1), columns = greater<int64_t>(final_len, 1);
-  const int64_t sizes[] = {p.sequences, p.dim, final_len}, channel_last[] = {columns * dim, 1, dim};
-  const int32_t dtype =
-      final_dtype ? torch::stable::detail::to<int32_t>(torch::stable::detail::from(*final_dtype))
-                  : in.x.torch_dtype;
-  const Tensor final_states = empty_strided(in.x, sizes, channel_last, dtype);
+  const Tensor final_states = empty_states(in.x, call.params, final_len, final_dtype);
   const Tensor y = empty_like(in.x, call.output_sizes());
 
   const Argument final_argument("final_states_out", final_states, Access::kWrite);
@@ -103,18 +77,11 @@ std::tuple<Tensor, Tensor, Tensor> backward_into(Tensor dy, OptionalTensor dfina
     g.din_gate = din_gate, g.dout_gate = dout_gate, g.dx = dvalues;
   }
 
-  const Tensor dweight = empty_contiguous(in.weight, in.weight.sizes);
-  const Tensor dbias = in.bias ? empty_contiguous(in.bias, in.bias.sizes) : empty_placeholder(in.x);
-  const Tensor dinitial =
-      in.initial_states ? empty_like(in.initial_states) : empty_placeholder(in.x);
-  g.dweight = Argument("dweight", dweight, Access::kWrite).view(-1, 0, in.weight.rank() - 1);
-  g.dbias = Argument("dbias", dbias, Access::kWrite).view(-1, 0, -1);
-  g.dinitial = Argument("dinitial_states", dinitial, Access::kWrite).view(0, 1, 2);
-
+  const auto others = empty_gradients(in, g);
   TorchContext context(in.x);
   g.dy = context.in_layout_of(in.x, dy);
   CC_RUN(in.x, depthwise_backward, p, g, context);
-  return {dweight, dbias, dinitial};
+  return others;
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward(Tensor dy, OptionalTensor dfinal_states,

@@ -11,6 +11,7 @@ import causal_conv
 from causal_conv._causal.arguments import ForwardArguments, UpdateArguments
 from causal_conv._general.arguments import ConvArguments
 from causal_conv._light.arguments import HeadArguments
+from causal_conv._split.arguments import SplitArguments, SplitUpdateArguments
 
 pytestmark = pytest.mark.not_emulated
 
@@ -20,6 +21,8 @@ OPS = {
     "causal_forward_into": (ForwardArguments, ["out", "final_states_out"]),
     "causal_update": (UpdateArguments, []),
     "causal_update_into": (UpdateArguments, ["out"]),
+    "split_forward": (SplitArguments, ["final_len", "final_dtype"]),
+    "split_update": (SplitUpdateArguments, []),
     "light_forward": (HeadArguments, []),
     "dynamic_forward": (HeadArguments, []),
     "conv_forward": (ConvArguments, []),
@@ -32,7 +35,8 @@ def test_a_record_has_the_fields_of_its_schema(name):
     schema = getattr(torch.ops.causal_conv, name).default._schema
     names, fields = [argument.name for argument in schema.arguments], [*record._fields, *others]
     # An eager update passes its record as it is, so there the order counts too.
-    assert names == fields if record is UpdateArguments else sorted(names) == sorted(fields)
+    is_update = record in (UpdateArguments, SplitUpdateArguments)
+    assert names == fields if is_update else sorted(names) == sorted(fields)
 
 
 def layer_of(module):
@@ -41,7 +45,7 @@ def layer_of(module):
         return 0
     if parts[:1] == ["reference"]:
         return 2
-    if parts[:1] in (["_causal"], ["_light"], ["_general"]):
+    if parts[:1] in (["_causal"], ["_split"], ["_light"], ["_general"]):
         return {"arguments": 1, "functions": 4}.get(parts[1] if parts[1:] else "arguments", 3)
     return 5
 

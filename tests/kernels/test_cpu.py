@@ -13,7 +13,8 @@ from hypothesis import given, settings
 from support import DTYPES, TUNED_DTYPES, assert_same_bits, both_ways, lay_out, randn
 from support.calls import Prefill, Update
 from support.head_calls import FILTER_ORDERS, HeadCall
-from support.strategies import prefills, updates
+from support.split_calls import Split, SplitUpdate
+from support.strategies import prefills, splits, updates
 
 import causal_conv
 from causal_conv import causal_conv1d_fn, causal_conv1d_update
@@ -54,7 +55,7 @@ def check(call, isa, *expected):
 
 
 @settings(max_examples=100)
-@given(call=prefills() | updates())
+@given(call=prefills() | updates() | splits())
 def test_random_calls(isa, call):
     check(call, isa)
 
@@ -68,6 +69,26 @@ def test_every_option(isa, layout, dtype, fusion):
     states = {"initial_spare": 1, "final_spare": 0}
     call = Prefill(dim=37, seqlen=75, layout=layout, dtype=dtype, **states, **fusion)
     check(call, isa, *both_ways(layout), "channel_last_final_states")
+
+
+def test_heads_around_vectors(isa):
+    for head in (1, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33):
+        parts = {"sizes": (2 * head, 5, head), "l2norm": (head, None, head), "dtype": torch.float32}
+        check(Split(**parts, seqlen=5), isa, *both_ways("split"))
+        check(SplitUpdate(**parts), isa, "split_forward")
+
+
+def test_a_long_call_takes_its_heads_in_pieces(isa):
+    """The scratch holds 128 channels of these: two heads and then one, or one larger head."""
+    parts = {"sizes": (144, 130), "l2norm": (48, 130), "initial_spare": 0, "final_spare": 0}
+    check(Split(batch=1, seqlen=2048, width=2, **parts), isa, *both_ways("split"))
+
+    x, weight = randn(1, 274, 2048, layout="channel_last"), randn(274, 4)
+    whole, start = (
+        causal_conv.split_conv1d_fn(tokens, weight, sizes=(144, 130), l2norm=(48, 130))
+        for tokens in (x, x[..., :5])
+    )
+    assert_same_bits(torch.cat(whole, 1)[..., :5], torch.cat(start, 1))
 
 
 @pytest.mark.parametrize("edge", [16, 32, 48, 64, 96, 128, 1024, 4096])

@@ -1,13 +1,13 @@
 """Any mix of sizes, strides, offsets, dtypes and options gives the fp64 values.
 
-A round is 1000 calls, and `--rounds` asks for more of them.
+A round is about 1000 calls, and `--rounds` asks for more of them.
 """
 
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis.strategies import just, sampled_from
 from support import EMULATED
-from support.strategies import convs, head_calls, prefills, updates
+from support.strategies import convs, head_calls, prefills, splits, updates
 
 from causal_conv import reference
 
@@ -33,7 +33,9 @@ def check_calls(calls, count, round_number, check):
     run()
 
 
-@pytest.mark.parametrize(("calls", "count"), [(prefills, 350), (updates, 300), (head_calls, 100)])
+@pytest.mark.parametrize(
+    ("calls", "count"), [(prefills, 350), (updates, 300), (head_calls, 100), (splits, 100)]
+)
 def test_1d(device, calls, count, round_number):
     check_calls(calls(), count, round_number, lambda call: call.check(device))
 
@@ -45,7 +47,7 @@ def test_general(gpu_kernels, kind, count, round_number):
 
 
 @pytest.mark.not_emulated
-@pytest.mark.parametrize("calls", [prefills, updates])
+@pytest.mark.parametrize("calls", [prefills, updates, splits])
 def test_reference(device, calls):
     def check(call):
         assert call.check(device, reference) == []

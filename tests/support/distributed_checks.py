@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import causal_conv
 from causal_conv import reference
@@ -141,6 +142,7 @@ def distribute(mesh, split, arguments):
 
 def compare_sharded(function, mesh, split, arguments, *, silent=True, run=None, **options):
     def results_and_gradients(results, arguments):
+        results = tree_leaves(results)
         loss = sum(result.square().sum() for result in results)
         return *results, *torch.autograd.grad(loss, [t for t in arguments if t.requires_grad])
 
@@ -149,7 +151,7 @@ def compare_sharded(function, mesh, split, arguments, *, silent=True, run=None, 
         results = getattr(causal_conv, function)(**sharded, **options)
     if silent:
         assert communication.get_total_counts() == 0
-        assert results[0].placements == next(iter(sharded.values())).placements
+        assert tree_leaves(results)[0].placements == next(iter(sharded.values())).placements
     got = results_and_gradients(run(**sharded, **options) if run else results, sharded.values())
     plain = getattr(reference, function)(**arguments, **options)
     assert_close([t.full_tensor() for t in got], results_and_gradients(plain, arguments.values()))
@@ -224,3 +226,27 @@ def dtensor_update():
         causal_conv.causal_conv1d_update(**distribute(*meshes()[0], indexed))
     with pytest.raises(RuntimeError, match="weight must be a DTensor"):
         causal_conv.causal_conv1d_update(**{**sharded, "weight": weight})
+
+
+PARTS = {"sizes": (4, 3), "l2norm": (2, None), "activation": "silu"}
+
+
+@check
+def dtensor_in_parts():
+    arguments = sequence_arguments()
+    del arguments["residual"]
+    compare_sharded("split_conv1d_fn", *meshes()[0], arguments, **PARTS)
+    for mesh, split in meshes()[1:]:
+        compare_sharded("split_conv1d_fn", mesh, split, arguments, silent=False, **PARTS)
+
+
+@check
+def dtensor_update_in_parts():
+    x, state, weight = (t.detach() for t in leaves((5, 7), (5, 7, 4), (7, 4)))
+    arguments = {"x": x, "conv_state": state, "weight": weight}
+    sharded = distribute(*meshes()[0], arguments)
+    got = (*causal_conv.split_conv1d_update(**sharded, **PARTS), sharded["conv_state"])
+    expected = (*reference.split_conv1d_update(**arguments, **PARTS), state)
+    assert_close([tensor.full_tensor() for tensor in got], expected)
+    with pytest.raises(RuntimeError, match="conv_state must have placements"):
+        causal_conv.split_conv1d_update(**distribute(*meshes()[1], arguments), **PARTS)

@@ -9,6 +9,7 @@ from support.calls import Prefill, Update
 from support.conv_calls import LAYOUTS as CONV_LAYOUTS
 from support.conv_calls import Conv
 from support.head_calls import FILTER_ORDERS, HeadCall
+from support.split_calls import Split, SplitUpdate
 
 layouts = st.sampled_from(["channel_last", "channel_first", *LAYOUTS])
 dtypes = st.sampled_from(DTYPES)
@@ -83,6 +84,20 @@ def updates(draw):
     else:
         call.cache_seqlens = draw(maybe(lists_of(count, st.integers(0, 2**31 - 1))))
     return call
+
+
+@st.composite
+def splits(draw):
+    call = draw(prefills() | updates())
+    heads = draw(st.lists(st.sampled_from([4, 1, 3, 8, 17, 64]), min_size=1, max_size=4))
+    fields = vars(call) | {"gated": False, "residual": False, "out_layout": None}
+    fields["sizes"] = tuple(head * draw(st.sampled_from([1, 1, 2, 3])) for head in heads)
+    fields["l2norm"] = tuple(draw(st.sampled_from([head, head, None])) for head in heads)
+    fields["eps"] = draw(st.sampled_from([1e-6, 0.5]))
+    if isinstance(call, Update):
+        return SplitUpdate(**fields)
+    unused = draw(st.sets(st.sampled_from(range(len(heads))), max_size=len(heads) - 1))
+    return Split(**fields, unused=tuple(unused))
 
 
 @st.composite

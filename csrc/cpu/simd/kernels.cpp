@@ -4,6 +4,7 @@
 #include "cpu/simd/backward.h"
 #include "cpu/simd/dynamic.h"
 #include "cpu/simd/forward.h"
+#include "cpu/simd/norm.h"
 
 namespace causal_conv::cpu::CC_ISA {
 
@@ -17,6 +18,8 @@ constinit const Kernels kKernels = {
     .initial_gradients = initial_gradients,
     .dynamic_forward = dynamic_forward,
     .dynamic_backward = dynamic_backward,
+    .normalise = normalise,
+    .norm_gradients = norm_gradients,
 };
 
 }  // namespace causal_conv::cpu::CC_ISA

@@ -19,6 +19,9 @@ struct Math {
     return map([](Vector x, Vector y, Vector z) { return multiply_add(x, y, z); }, a, b, c);
   }
 
+  static CC_INLINE float rsqrt(float value) { return 1 / __builtin_sqrtf(value); }
+  static CC_INLINE double rsqrt(double value) { return 1 / __builtin_sqrt(value); }
+
 #ifdef CC_FP64
   template <class G>
   static CC_INLINE G sigmoid(G z) {

@@ -1,0 +1,1 @@
+"""The causal convolution with its channels cut into parts, and heads normalised."""

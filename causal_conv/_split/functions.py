@@ -1,0 +1,136 @@
+"""The split functions: each picks a route, and leaves the checks to it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .._causal.arguments import check_forward, check_sizes, is_tracked
+from .._causal.functions import _apart_from, _is_ordinary, _is_sharded
+from .._runtime.autograd import expect_no_tangent, forget_history, needs_reference
+from .._runtime.checks import activation_code
+from .._runtime.extension import has_kernels
+from .._runtime.torch_private import in_functorch_transform, mark_written, without_wrapper
+from ..reference import _split as reference
+from . import ops
+from .arguments import SplitArguments, SplitUpdateArguments, read_parts
+
+# Decoding is bound by host time, so an update counts its Python frames and its arguments.
+_decode, _update_new = without_wrapper("split_decode"), without_wrapper("split_update")
+
+
+def split_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    sizes: Sequence[int],
+    l2norm: Sequence[int | None] | None = None,
+    eps: float = 1e-6,
+    activation: str | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    final_states_out: Tensor | None = None,
+    dilation: int = 1,
+) -> Any:
+    """`causal_conv1d_fn`, with the result's channels cut into parts: a delta net's q, k and v.
+
+    Args:
+        sizes: one to four positive channel counts, which add up to dim.
+        l2norm: for each part None, or a head size that divides it. After the activation, each head
+            of each token is divided by `sqrt(sum of squares + eps)`.
+
+    Returns:
+        A tuple of parts (batch, size, seqlen), each stored as a dense (batch, seqlen, size); or
+        (parts, final_states).
+    """
+    a = SplitArguments(
+        x, weight, bias, initial_states, seq_idx, cu_seqlens, dilation,
+        activation_code(activation), *read_parts(sizes, l2norm, eps),
+    )  # fmt: skip
+    return _convolve(a, return_final_states, final_states_out)
+
+
+def split_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    sizes: Sequence[int],
+    l2norm: Sequence[int | None] | None = None,
+    eps: float = 1e-6,
+    activation: str | None = None,
+    cache_seqlens: Tensor | None = None,
+    conv_state_indices: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    write_indices: Tensor | None = None,
+    rollback: Tensor | None = None,
+    dilation: int = 1,
+) -> tuple[Tensor, ...]:
+    """`causal_conv1d_update` with the parts of `split_conv1d_fn`: (batch, size) for a 2-D `x`."""
+    code = activation_code(activation)
+    sizes, heads, eps = read_parts(sizes, l2norm, eps)
+    parts: tuple[Tensor, ...]
+    if (
+        cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
+        and write_indices is rollback is None
+        and dilation == 1
+        and _is_ordinary(x, conv_state, None)
+    ):
+        parts = _decode(x, conv_state, weight, bias, code, sizes, heads, eps)
+    else:
+        fields = (
+            x, conv_state, weight, bias, code, sizes, heads, eps, cache_seqlens,
+            conv_state_indices, cu_seqlens, has_initial_state, write_indices, rollback, dilation,
+        )  # fmt: skip
+        if not _is_ordinary(x, conv_state, None):
+            return _update(SplitUpdateArguments(*fields))
+        parts = _update_new(*fields)
+    mark_written((conv_state,))
+    return parts[: len(sizes)]
+
+
+def _convolve(a: SplitArguments, wants_states: bool, final_states_out: Tensor | None) -> Any:
+    if _is_sharded(a.x):
+        from .sharded import convolve
+
+        return convolve(_convolve, a, wants_states, final_states_out)
+    if needs_reference(a.x):
+        return reference.convolve(a, wants_states, final_states_out)
+    if final_states_out is None and not wants_states:
+        return ops.forward(a, 0, None)[: len(a.sizes)]
+
+    conv = a.unsplit()
+    if final_states_out is None:
+        return reference.copy_states(ops.forward, a, check_sizes(conv), True, None)
+    if not is_tracked(conv, None, final_states_out) and not is_compiling():
+        parts = ops.forward_into(a, final_states_out)[: len(a.sizes)]
+        mark_written((final_states_out,))
+        forget_history(final_states_out)
+        return (parts, final_states_out) if wants_states else parts
+
+    # Autograd and the compiler follow a functional op, and a copy of its states.
+    shape = check_forward(conv, None, final_states_out)
+    if not is_compiling():
+        a = _apart_from(final_states_out, a)
+    return reference.copy_states(ops.forward, a, shape, wants_states, final_states_out)
+
+
+def _update(a: SplitUpdateArguments) -> tuple[Tensor, ...]:
+    if _is_sharded(a.x):
+        from .sharded import update
+
+        return tuple(update(_update, a))
+    expect_no_tangent(a.x, a.conv_state, a.weight, a.bias)
+    if in_functorch_transform() or not has_kernels(a.x):
+        return reference.update(a)
+    parts = ops.update(a)[: len(a.sizes)]
+    if not is_compiling():
+        mark_written((a.conv_state,))
+    forget_history(a.conv_state)
+    return parts
