@@ -75,14 +75,13 @@ def split_conv1d_update(
     """`causal_conv1d_update` with the parts of `split_conv1d_fn`: (batch, size) for a 2-D `x`."""
     code = activation_code(activation)
     sizes, heads, eps = read_parts(sizes, l2norm, eps)
-    parts: tuple[Tensor, ...]
     if (
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is None
         and dilation == 1
         and _is_ordinary(x, conv_state, None)
     ):
-        parts = _decode(x, conv_state, weight, bias, code, sizes, heads, eps)
+        parts: tuple[Tensor, ...] = _decode(x, conv_state, weight, bias, code, sizes, heads, eps)
     else:
         fields = (
             x, conv_state, weight, bias, code, sizes, heads, eps, cache_seqlens,

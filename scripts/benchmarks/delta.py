@@ -64,7 +64,7 @@ def training(layer: Layer, shape: Shape, direction: str) -> Workload:
         return [part.to(x.dtype) for part in layer.split(y, torch_norm)]
 
     functions: dict[str, Callable[..., Any]] = {
-        OURS: partial(causal_conv.split_conv1d_fn, **layer.options(), **options)  # type: ignore
+        OURS: partial(causal_conv.split_conv1d_fn, **layer.options(), **options)
     }
     if peers.has_fla() and layer.head == 128:  # it compiles 50 kernels to tune for each head size
         functions["fla"] = partial(unfused, fla_norm)
@@ -81,10 +81,10 @@ def training(layer: Layer, shape: Shape, direction: str) -> Workload:
 
 def split_update(layer: Layer, step: Step) -> Workload:
     options = step.options()
-    update = partial(causal_conv.split_conv1d_update, **layer.options(), **options)  # type: ignore
+    keywords: dict[str, Any] = {**layer.options(), **options}
 
     def ours(x: Tensor, pool: Tensor, weight: Tensor, bias: None) -> Call:
-        return lambda: (*update(x, pool, weight), pool)
+        return lambda: (*causal_conv.split_conv1d_update(x, pool, weight, **keywords), pool)
 
     def expected(x: Tensor, pool: Tensor, weight: Tensor, bias: None) -> Call:
         pool = pool.float()

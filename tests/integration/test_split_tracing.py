@@ -5,7 +5,6 @@ import io
 import pytest
 import torch
 from support import kernels_run, randn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
@@ -75,16 +74,15 @@ def results_and_gradients(f, inputs):
     return *results, *torch.autograd.grad(results, inputs, [r.detach().cos() for r in results])
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_graph_serves_every_length(device):
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(block, fullgraph=True, dynamic=True)
     for batch, seqlen in [(2, 17), (5, 3), (3, 131)]:
         inputs = leaves(device, batch, seqlen)
         with kernels_run() as kernels:
             got = results_and_gradients(compiled, inputs)
         assert_close(got, results_and_gradients(block, inputs), rtol=0, atol=0)
         assert kernels
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
