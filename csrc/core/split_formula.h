@@ -1,5 +1,9 @@
 // The L2 norm of a head and its gradient, for every kernel and for the CPU. `y` is the head before
 // the norm, and `V` is a number or a bundle of numbers. The back end's `Math` brings `rsqrt`.
+//
+// Every GPU kernel adds a head's squares in one order, so that a token's bits do not depend on the
+// kernel. Each pack of 4 channels is a chain of FMAs. Neighbouring packs are added in pairs, then
+// those sums in pairs, up to 128 channels. Larger heads add such sums from first to last.
 #pragma once
 
 #include "core/split_params.h"
@@ -7,8 +11,8 @@
 namespace causal_conv {
 
 // What the norm multiplies the head by, given y . y.
-template <class Math, class Real>
-CC_INLINE Real norm_scale(Real squares, double eps) {
+template <class Math, class Real, class Eps>
+CC_INLINE Real norm_scale(Real squares, Eps eps) {
   return Math::rsqrt(squares + static_cast<Real>(eps));
 }
 

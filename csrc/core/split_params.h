@@ -22,7 +22,7 @@ struct SplitParams {
   DepthwiseParams conv;  // causal, with a filter a channel; it has no `y`, gates or residual
   int parts = 0;
   Part part[kMaxParts];
-  double eps = 0;
+  double eps = 0;  // a positive normal float, so that a head of zeros stays zeros
 };
 
 struct SplitGrads {

@@ -52,6 +52,9 @@ struct Math {
     return map([](float x, float y, float z) { return __builtin_fmaf(x, y, z); }, a, b, c);
   }
 
+  static CC_DEVICE double rsqrt(double x) { return 1 / sqrt(x); }
+  static CC_DEVICE float rsqrt(float x) { return fast_rsqrt(x); }
+
   static CC_DEVICE double sigmoid(double z) { return 1 / (1 + exp(-z)); }
   // Not by tanh, which is one instruction fewer but loses the negative tail.
   template <class V>

@@ -341,6 +341,14 @@ CC_DEVICE float fast_reciprocal(float x) {
 #endif
 }
 
+CC_DEVICE float fast_rsqrt(float x) {
+#ifdef CC_EMULATOR
+  return 1 / sqrtf(x);
+#else
+  return rsqrtf(x);
+#endif
+}
+
 // ---- Launching ----
 
 // A one-dimensional launch.

@@ -20,6 +20,15 @@ int prefix_parts(const DepthwiseParams& p);
 void edges_backward(const DepthwiseParams& p, const DepthwiseGrads& g,
                     const PartialSums<float>& sums, Context& context);
 
+// The steps of a split call around a plain convolution, whose unrounded result is `y`. The first
+// writes the output of part `part`. The second replaces `y` by its gradient.
+void normalize(const SplitParams& p, int part, const View& y, Context& context);
+void normalize_backward(const SplitParams& p, int part, const View& y, const View& dy,
+                        Context& context);
+// Copies `channels` channels of every token, between any dtypes. An absent `from` gives zeros.
+void copy_tokens(const DepthwiseParams& p, int channels, const View& from, const View& to,
+                 Context& context);
+
 void forward(const DynamicParams& p, Context& context);
 void backward(const DynamicParams& p, const DynamicGrads& g, Context& context);
 

@@ -1,0 +1,76 @@
+// A split call is composed, part by part, of the plain convolution and a pass for the norm.
+#include "core/backends.h"
+#include "gpu/generic/family.cuh"
+
+namespace causal_conv::gpu {
+namespace {
+
+// The dtype that holds a result unrounded.
+DType real_dtype(const DepthwiseParams& p) {
+  return p.x.dtype == DType::kDouble ? DType::kDouble : DType::kFloat;
+}
+
+// An uninitialised channel-last tensor, with `channels` for each token of the call.
+View scratch_tokens(const DepthwiseParams& p, int channels, DType dtype, Context& context) {
+  const int64_t row = int64_t{p.seqlen} * channels;
+  char* data = context.scratch<char>(p.batch * row * size_of(dtype));
+  return {data, row, 1, channels, dtype};
+}
+
+View copy_of(const DepthwiseParams& p, int channels, const View& from, DType dtype,
+             Context& context) {
+  const View copy = scratch_tokens(p, channels, dtype, context);
+  generic::copy_tokens(p, channels, from, copy, context);
+  return copy;
+}
+
+// The same convolution with an unrounded result. Tuned kernels give `y` the dtype of `x`, so both
+// become temporaries.
+DepthwiseParams unrounded(DepthwiseParams conv, Context& context) {
+  const DType real = real_dtype(conv);
+  if (conv.x.dtype != real) conv.x = copy_of(conv, conv.dim, conv.x, real, context);
+  conv.y = scratch_tokens(conv, conv.dim, real, context);
+  return conv;
+}
+
+void composed_forward(const SplitParams& p, int part, Context& context) {
+  if (p.part[part].head_size == 0) return depthwise_forward(conv_of_part(p, part), context);
+  const DepthwiseParams conv = unrounded(conv_of_part(p, part), context);
+  // The wide family's bits depend on the packing and the chunking, and a normalised part's may not.
+  conv.width <= kMaxShortWidth ? depthwise_forward(conv, context) : generic::forward(conv, context);
+  generic::normalize(p, part, conv.y, context);
+}
+
+void composed_backward(const SplitParams& p, const SplitGrads& g, int part, Context& context) {
+  DepthwiseParams conv = conv_of_part(p, part);
+  DepthwiseGrads grads = grads_of_part(p, g, part);
+  if (p.part[part].head_size == 0) {
+    conv.y = {};
+    if (!grads.dy) grads.dy = copy_of(conv, conv.dim, {}, conv.x.dtype, context);
+    return depthwise_backward(conv, grads, context);
+  }
+  conv = unrounded(conv, context);
+  conv.states.final = {};
+  depthwise_forward(conv, context);
+  generic::normalize_backward(p, part, conv.y, grads.dy, context);
+
+  const View dx = grads.dx;
+  const bool rounds = p.conv.x.dtype != conv.x.dtype;
+  if (rounds) grads.dx = scratch_tokens(conv, conv.dim, conv.x.dtype, context);
+  grads.dy = conv.y;
+  conv.y = {};
+  depthwise_backward(conv, grads, context);
+  if (rounds) generic::copy_tokens(conv, conv.dim, grads.dx, dx, context);
+}
+
+}  // namespace
+
+void split_forward(const SplitParams& p, Context& context) {
+  for (int part = 0; part < p.parts; ++part) composed_forward(p, part, context);
+}
+
+void split_backward(const SplitParams& p, const SplitGrads& g, Context& context) {
+  for (int part = 0; part < p.parts; ++part) composed_backward(p, g, part, context);
+}
+
+}  // namespace causal_conv::gpu
