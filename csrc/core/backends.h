@@ -6,12 +6,14 @@
 #include "core/dynamic_params.h"
 #include "core/general_params.h"
 #include "core/split_params.h"
+#include "core/tree_params.h"
 
 namespace causal_conv {
 
 namespace cpu {
 void depthwise_forward(const DepthwiseParams& p, Context& context);
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
+void tree_forward(const TreeParams& p, Context& context);
 void dynamic_forward(const DynamicParams& p, Context& context);
 void dynamic_backward(const DynamicParams& p, const DynamicGrads& g, Context& context);
 void split_forward(const SplitParams& p, Context& context);
@@ -21,6 +23,7 @@ void split_backward(const SplitParams& p, const SplitGrads& g, Context& context)
 namespace gpu {
 void depthwise_forward(const DepthwiseParams& p, Context& context);
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
+void tree_forward(const TreeParams& p, Context& context);
 void dynamic_forward(const DynamicParams& p, Context& context);
 void dynamic_backward(const DynamicParams& p, const DynamicGrads& g, Context& context);
 void split_forward(const SplitParams& p, Context& context);

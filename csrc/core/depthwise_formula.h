@@ -64,7 +64,7 @@ struct Formula {
 
   CC_INLINE Real output(const Sequence& s, int c, int64_t t) const {
     const Sequence::Kind kind = token_kind(p, s, t);
-    if (kind != Sequence::kLive) return kind == Sequence::kPadding ? 0 : __builtin_nanf("");
+    if (kind != Sequence::kLive) return filler(kind);
     return finish(s, c, t, preactivation(s, c, t));
   }
 
@@ -72,7 +72,7 @@ struct Formula {
   CC_INLINE void store_state(const Sequence& s, int c) const {
     const States& states = p.states;
     const int count = columns_to_store(states, s);
-    const bool newest_first = columns_move_right(states, s);
+    const bool newest_first = columns_move_right(s);
     for (int i = 0; i < count; ++i) {
       const int age = newest_first ? i + 1 : count - i;
       const int64_t t = int64_t{s.end} - age;
@@ -80,13 +80,6 @@ struct Formula {
       const double value = survives(p, s, t) ? input<double>(s, c, t) : 0;
       store_any<Math>(states.final, s.write_slot, c, final_column(states, s, age), value);
     }
-  }
-
-  // A whole call for a sequence of one token. `y` may be `x`, so it is written last.
-  CC_INLINE void step(const Sequence& s, int c) const {
-    const Real y = output(s, c, 0);
-    store_state(s, c);
-    store(p.y, s.row, c, 0, y);
   }
 };
 

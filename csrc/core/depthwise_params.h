@@ -18,8 +18,15 @@ struct States {
   View initial, final;  // (slot, channel, column), newest column last
   int initial_len = 0, final_len = 0;
   int slots = 0;
-  // One value a sequence; each is optional.
-  View read_slots, write_slots, has_initial, rollback, ring_counts;
+  // One value a sequence; each is optional, and a call has at most one of the last three.
+  View read_slots, write_slots, has_initial, rollback, ring_counts, accepted;
+
+  // The rule of vLLM and SGLang, for a pool that is updated in place. A slot is filled from its
+  // first column, and the columns that it does not need stay as they are. The history starts at
+  // column `accepted - 1`, or else 0. With `accepted`, the slot keeps all the new tokens, and all
+  // but the oldest input of that history. An empty sequence is padding.
+  bool aligned_left = false;
+  int64_t null_slot = -1;  // this slot is padding, as the negative ones are
 };
 
 inline constexpr int kMaxWidth = 4096;
@@ -30,6 +37,9 @@ struct DepthwiseParams {
   int batch = 0, dim = 0, seqlen = 0, out_len = 0;
   int width = 0, dilation = 1, pad_left = 0, channels_per_filter = 1;
   Activation activation = Activation::kNone;
+  // Whether a sample must get the same bits in any batch even with a wide filter, which can cost
+  // speed. Short filters always give that.
+  bool batch_invariant = false;
 
   View x, y;
   View weight;  // (-, filter, tap)

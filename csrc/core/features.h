@@ -10,6 +10,7 @@
 #include "core/dynamic_params.h"
 #include "core/general_params.h"
 #include "core/split_params.h"
+#include "core/tree_params.h"
 
 namespace causal_conv {
 
@@ -32,6 +33,8 @@ enum Feature : Features {
   kFreshSequences = 1 << 12,
   kRollback = 1 << 13,
   kRing = 1 << 14,
+  kEngineSlots = 1 << 15,
+  kAccepted = 1 << 16,
 };
 
 // The words that complete "this family does not take ...". Null means that it takes the call.
@@ -54,6 +57,8 @@ inline Refusal first_of(Features features) {
     case kFreshSequences: return "has_initial_state";
     case kRollback: return "rollback";
     case kRing: return "cache_seqlens";
+    case kEngineSlots: return "an engine's slots";
+    case kAccepted: return "counts of accepted tokens";
   }
   return nullptr;
 }
@@ -69,10 +74,10 @@ inline constexpr Features kSlotIndices =
 // until someone has decided here whether it is a feature.
 inline Features features_of(const DepthwiseParams& p) {
   const auto& [batch, dim, seqlen, out_len, width, dilation, pad_left, channels_per_filter,
-               activation, x, y, weight, bias, residual, in_gate, out_gate, sequences, seq_idx,
-               cu_seqlens, states] = p;
+               activation, batch_invariant, x, y, weight, bias, residual, in_gate, out_gate,
+               sequences, seq_idx, cu_seqlens, states] = p;
   const auto& [initial, final, initial_len, final_len, slots, read_slots, write_slots, has_initial,
-               rollback, ring_counts] = states;
+               rollback, ring_counts, accepted, aligned_left, null_slot] = states;
   const auto when = [](const auto& given, Feature feature) { return given ? feature : Features{}; };
   const Features features =
       when(x.dtype == DType::kDouble, kFp64) | when(activation != Activation::kNone, kActivation) |
@@ -81,7 +86,8 @@ inline Features features_of(const DepthwiseParams& p) {
       when(residual, kResidual) | when(seq_idx, kSeqIdx) | when(cu_seqlens, kCuSeqlens) |
       when(initial || final_len > 0, kStates) | when(read_slots, kReadSlots) |
       when(write_slots, kWriteSlots) | when(has_initial, kFreshSequences) |
-      when(rollback, kRollback) | when(ring_counts, kRing);
+      when(rollback, kRollback) | when(ring_counts, kRing) |
+      when(aligned_left || null_slot >= 0, kEngineSlots) | when(accepted, kAccepted);
   // No kernel knows these mixes: see DepthwiseParams.
   const bool needs_causal = features & (kGates | kPacking | kStates);
   if ((needs_causal && features & kLookahead) ||
@@ -96,6 +102,12 @@ inline Features features_of(const SplitParams& p) {
   const Features features = features_of(conv);
   if (features & (kLookahead | kSharedFilters | kGates | kResidual)) throw UnbuiltVariant();
   return features;
+}
+
+inline Features features_of(const TreeParams& p) {
+  const auto& [chain, parents, first_child, next_sibling, parents_out, windows, window_token_stride,
+               window_rows, window_count] = p;
+  return features_of(chain);
 }
 
 inline Features features_of(const DynamicParams& p) {

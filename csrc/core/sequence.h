@@ -17,45 +17,95 @@ struct Sequence {
   int row = 0, begin = 0, end = 0;  // tokens [begin, end) of this batch row
   int read_slot = -1;               // negative: zeros come before the first token
   int write_slot = -1;              // negative: the state is not stored
-  int next_column = 0;              // of the slot read: the column after the newest input
+  // The column after the newest input: in the slot that is read, and in the one that is written.
+  int next_column = 0, final_next_column = 0;
 
   CC_INLINE int length() const { return end - begin; }
 };
 
-CC_INLINE bool has_slot_indices(const States& states) {
-  return states.read_slots || states.write_slots || states.has_initial || states.rollback ||
-         states.ring_counts;
+// The output of a token that is not live.
+CC_INLINE float filler(Sequence::Kind kind) {
+  return kind == Sequence::kPadding ? 0 : __builtin_nanf("");
 }
 
-CC_INLINE Sequence sequence_at(const DepthwiseParams& p, int index) {
+CC_INLINE bool has_slot_indices(const States& states) {
+  return states.read_slots || states.write_slots || states.has_initial || states.rollback ||
+         states.ring_counts || states.accepted || states.null_slot >= 0;
+}
+
+// What the index tensors hold for one sequence. An absent tensor gives 0.
+struct SequenceIndices {
+  int begin, end, read_slot, write_slot, has_initial;
+  int offset;  // from `offsets_of`
+};
+
+CC_INLINE int ring_length(const States& states) {
+  return states.ring_counts ? greater(states.initial_len, 1) : 0;
+}
+
+// An index that no int holds is out of every range, unless it counts the tokens of a ring.
+CC_INLINE int narrow_index(int64_t value, int ring_length = 0) {
+  if (value == static_cast<int>(value)) return static_cast<int>(value);
+  return value < 0 ? -1 : ring_length ? static_cast<int>(value % ring_length) : INT32_MAX;
+}
+
+// The tensor, if any, that says where in its slot a sequence's history lies.
+CC_INLINE const View& offsets_of(const States& states) {
+  return states.ring_counts ? states.ring_counts
+         : states.accepted  ? states.accepted
+                            : states.rollback;
+}
+
+CC_INLINE Sequence sequence_from(const DepthwiseParams& p, int index,
+                                 const SequenceIndices& given) {
   Sequence s;
   s.index = index;
   if (p.cu_seqlens) {
-    s.begin = static_cast<int>(clamp<int64_t>(p.cu_seqlens.integer(index), 0, p.seqlen));
-    s.end = static_cast<int>(clamp<int64_t>(p.cu_seqlens.integer(index + 1), s.begin, p.seqlen));
+    s.begin = clamp(given.begin, 0, p.seqlen);
+    s.end = clamp(given.end, s.begin, p.seqlen);
   } else {
     s.row = index;
     s.end = p.seqlen;
   }
 
   const States& states = p.states;
-  const int64_t read = states.read_slots ? states.read_slots.integer(index) : index;
-  const int64_t write = states.write_slots ? states.write_slots.integer(index) : read;
-  const int64_t dropped = states.rollback ? states.rollback.integer(index) : 0;
-  const int64_t count = states.ring_counts ? states.ring_counts.integer(index) : 0;
-  const bool fresh = states.has_initial && states.has_initial.integer(index) == 0;
-  if (read < 0) return s;
-  if (read >= states.slots || write >= states.slots || count < 0 || dropped < 0 ||
-      dropped > greater(states.initial_len - p.history(), 0)) {
-    s.kind = Sequence::kInvalid;
-    return s;
+  const int read = states.read_slots ? given.read_slot : index;
+  const int write = states.write_slots ? given.write_slot : read;
+  // `&` and `|` keep a GPU from branching on each test.
+  const bool padding =
+      (read < 0) | (read == states.null_slot) | (states.aligned_left & (s.length() == 0));
+  bool valid = (read < states.slots) & (write < states.slots) & (given.offset >= 0);
+  if (const uint32_t columns = ring_length(states)) {
+    s.next_column = given.offset % columns;
+    s.final_next_column = (static_cast<uint32_t>(s.next_column) + s.length()) % columns;
+  } else {
+    // The history lies this many columns from its own end of the slot: the left, or the right.
+    const uint32_t distance = static_cast<uint32_t>(given.offset) - (states.accepted ? 1 : 0);
+    const uint32_t kept =
+        static_cast<uint32_t>(p.history()) + (states.accepted ? s.length() - 1 : 0);
+    s.next_column = states.aligned_left ? p.history() + distance : states.initial_len - distance;
+    s.final_next_column = states.aligned_left && states.final ? kept : states.final_len;
+    valid &=
+        (distance <= static_cast<uint32_t>(greater(states.initial_len - p.history(), 0))) &
+        (static_cast<uint32_t>(s.final_next_column) <= static_cast<uint32_t>(states.final_len));
   }
-  s.kind = Sequence::kLive;
-  if (states.initial && !fresh) s.read_slot = static_cast<int>(read);
-  if (states.final && write >= 0) s.write_slot = static_cast<int>(write);
-  s.next_column = static_cast<int>(states.ring_counts ? count % greater(states.initial_len, 1)
-                                                      : states.initial_len - dropped);
+  s.kind = padding ? Sequence::kPadding : valid ? Sequence::kLive : Sequence::kInvalid;
+  const bool live = valid & !padding, fresh = states.has_initial && given.has_initial == 0;
+  if (live & !fresh & static_cast<bool>(states.initial)) s.read_slot = read;
+  if (live & static_cast<bool>(states.final)) s.write_slot = write;
   return s;
+}
+
+CC_INLINE Sequence sequence_at(const DepthwiseParams& p, int index) {
+  const States& states = p.states;
+  const auto read = [](const View& view, int i, int ring_length = 0) {
+    return view ? narrow_index(view.integer(i), ring_length) : 0;
+  };
+  return sequence_from(
+      p, index,
+      {read(p.cu_seqlens, index), read(p.cu_seqlens, index + 1), read(states.read_slots, index),
+       read(states.write_slots, index), read(states.has_initial, index),
+       read(offsets_of(states), index, ring_length(states))});
 }
 
 // The sequence that owns token `t` of `row`; an empty padding one where none does.
@@ -89,18 +139,16 @@ CC_INLINE bool same_document(const DepthwiseParams& p, const Sequence& s, int64_
 }
 
 // The column that holds the input `age` tokens before the first (1 is the newest), or -1 for zero.
-CC_INLINE int past_column(const States& states, const Sequence& s, int64_t age) {
-  if (s.read_slot < 0 || age > states.initial_len) return -1;
-  const int column = s.next_column - static_cast<int>(age);
-  if (column >= 0) return column;
-  return states.ring_counts ? column + states.initial_len : -1;
+template <class Age>
+CC_INLINE int past_column(const States& states, const Sequence& s, Age age) {
+  const int held = s.read_slot < 0 ? 0 : states.ring_counts ? states.initial_len : s.next_column;
+  const int column = static_cast<int>(int64_t{s.next_column} - age);
+  return age > held ? -1 : column < 0 ? column + states.initial_len : column;
 }
 
 // Once the sequence's tokens are appended: the column of the input `age` before the next token.
 CC_INLINE int final_column(const States& states, const Sequence& s, int age) {
-  if (!states.ring_counts) return states.final_len - age;
-  const uint32_t turned = static_cast<uint32_t>(s.next_column) + s.length();
-  const int column = static_cast<int>(turned % states.final_len) - age;
+  const int column = s.final_next_column - age;
   return column < 0 ? column + states.final_len : column;
 }
 
@@ -113,14 +161,14 @@ CC_INLINE bool survives(const DepthwiseParams& p, const Sequence& s, int64_t t) 
 // are.
 CC_INLINE int columns_to_store(const States& states, const Sequence& s) {
   if (s.write_slot < 0) return 0;
-  const bool ring_in_place = states.ring_counts && s.read_slot == s.write_slot;
-  return ring_in_place ? lesser(s.length(), states.final_len) : states.final_len;
+  if (!states.ring_counts) return s.final_next_column;
+  return s.read_slot == s.write_slot ? lesser(s.length(), states.final_len) : states.final_len;
 }
 
 // Columns move to the right when more are rolled back than appended: a copy in place must then
 // start at the newest.
-CC_INLINE bool columns_move_right(const States& states, const Sequence& s) {
-  return s.length() < states.initial_len - s.next_column;
+CC_INLINE bool columns_move_right(const Sequence& s) {
+  return s.length() < s.final_next_column - s.next_column;
 }
 
 // With one token a sequence, `y` may be `x`. One kernel must then store the state, and `y` after

@@ -10,8 +10,8 @@ namespace {
 
 // The CPU has no other family to fall back on.
 void expect_support(const DepthwiseParams& p) {
-  constexpr Features kSupports =
-      kFp64 | kFusions | kFilterShapes | kPacking | kStates | kSlotIndices;
+  constexpr Features kSupports = kFp64 | kFusions | kFilterShapes | kPacking | kStates |
+                                 kSlotIndices | kEngineSlots | kAccepted;
   if (features_of(p) & ~kSupports) throw UnbuiltVariant();
 }
 
@@ -80,6 +80,25 @@ void depthwise_forward(const DepthwiseParams& p, Context& context) {
     launch(context, kernels, columns, p.sequences * columns.blocks, states,
            [&](const Share& share) { kernels.final_states(p, share); });
   }
+}
+
+void tree_forward(const TreeParams& tree, Context& context) {
+  const DepthwiseParams& p = tree.chain;
+  expect_support(p);
+  const Kernels& kernels = kernels_for(p.x.dtype);
+  const Plan plan = make_plan(extent(p, 1), /*along_time=*/false, 1);
+  if (!announce(context, kernels, plan, "tree")) return;
+  int* parents = context.scratch<int>(int64_t{p.batch} * p.seqlen);
+  for (int row = 0; row < p.batch; ++row) {
+    if (sequence_at(p, row).kind != Sequence::kLive) continue;
+    for (int t = 0; t < p.seqlen; ++t) {
+      const int parent = parent_of(tree, t, [&](int i) { return node_at(tree, row, i); });
+      parents[int64_t{row} * p.seqlen + t] = parent;
+      if (tree.parents_out) store_parent(tree, row, t, parent);
+    }
+  }
+  launch(context, kernels, plan, p.batch * plan.blocks, state_work(p, p.seqlen) * p.width,
+         [&](const Share& share) { kernels.tree_forward(tree, parents, share); });
 }
 
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context) {

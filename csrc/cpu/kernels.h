@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/dynamic_params.h"
-#include "core/sequence.h"
+#include "core/tree.h"
 #include "cpu/plan.h"
 
 namespace causal_conv::cpu {
@@ -22,9 +22,10 @@ struct Kernels {
   void (*forward)(const DepthwiseParams&, const Share&);
   // Leaves each span's filter gradient in `partial_sums`: (span, tap, channel), the bias's last.
   void (*backward)(const DepthwiseParams&, const DepthwiseGrads&, void* partial_sums, const Share&);
-  // The items of these two are (sequence, block).
+  // The items of these three are (sequence, block).
   void (*final_states)(const DepthwiseParams&, const Share&);
   void (*initial_gradients)(const DepthwiseParams&, const DepthwiseGrads&, const Share&);
+  void (*tree_forward)(const TreeParams&, const int* parents, const Share&);
 
   // A block of these two is a head. `partial_sums` is the bias's gradient: (span, channel).
   void (*dynamic_forward)(const DynamicParams&, const Share&);

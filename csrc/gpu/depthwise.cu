@@ -11,8 +11,14 @@ namespace {
 
 using namespace short_filter;
 
-// Up to this length one thread takes a whole sequence, and an update is a single launch.
-constexpr int kMaxStepTokens = 8;
+// The update kernel's lanes lie along the channels. On rows along time, from this many elements on,
+// the channel-first kernels are worth their extra launches.
+constexpr int64_t kLargeAlongTime = 1 << 19;
+
+bool is_large_along_time(const DepthwiseParams& p) {
+  return p.x.time_stride == 1 && p.seqlen > greater(p.history(), kMaxShortWidth) &&
+         int64_t{p.batch} * p.dim >= kLargeAlongTime / p.seqlen;
+}
 
 // Runs the first of `Families` that takes the call, and says whether one did.
 template <class... Families>
@@ -39,22 +45,30 @@ void depthwise_forward(const DepthwiseParams& p, Context& context) {
   if (takes<wide::Tiles>(p, DepthwiseGrads{}, context)) {
     if (!is_single_step(p)) wide::Tiles::forward(p, context);
     if (p.states.final && !try_forward<wide::LongStates>(p, context))
-      generic::store_states(p, context);
+      generic::edges_forward(p, is_single_step(p), context);
     return;
   }
 
   const bool stateful = p.states.initial || p.states.final;
-  const bool steps = stateful && takes<Step>(p, DepthwiseGrads{}, context);
-  if (steps && !p.cu_seqlens && p.seqlen <= kMaxStepTokens)
-    return Step::forward(p, p.seqlen, context);
-  const bool all_prefix = stateful && !p.cu_seqlens && p.seqlen <= greater(prefix_length(p), 1);
-  if (all_prefix ||
+  if (stateful && takes<Update>(p, DepthwiseGrads{}, context)) {
+    const bool rows_done = is_large_along_time(p) &&
+                           try_forward<ChannelFirstFlat, ChannelFirst, ChannelFirstAny>(p, context);
+    return rows_done ? Update::edges(p, context) : Update::forward(p, context);
+  }
+  // A pool that is updated in place keeps to one launch.
+  const bool in_place =
+      p.states.final && p.states.final.data == p.states.initial.data && !p.seq_idx;
+  if (in_place || is_single_step(p) ||
       !try_forward<ChannelFirstFlat, ChannelFirst, ChannelFirstAny, ChannelLast>(p, context)) {
     return generic::forward(p, context);
   }
-  if (steps) return Step::forward(p, prefix_length(p), context);
-  generic::prefix_forward(p, context);
-  generic::store_states(p, context);
+  generic::edges_forward(p, prefix_length(p), context);
+}
+
+void tree_forward(const TreeParams& p, Context& context) {
+  if (p.chain.dim == 0) return;
+  takes<Tree>(p, DepthwiseGrads{}, context) ? Tree::forward(p, context)
+                                            : generic::forward(p, context);
 }
 
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context) {

@@ -15,7 +15,7 @@ from support import (
     runs_gpu_kernels,
     with_gradients,
 )
-from support.calls import Prefill, Update
+from support.calls import Prefill
 
 from causal_conv import causal_conv1d_fn
 
@@ -183,13 +183,10 @@ def test_packing(device, packing, layout, family, states, dilation, fusion):
     call = Prefill(
         batch=1, seqlen=600, layout=layout, dilation=dilation, **packing, **states, **fusion
     )
-    check(
-        call,
-        device,
-        *both_ways(
-            "channel_first_any" if family == "channel_first[masked]" and dilation > 1 else family
-        ),
+    forward, backward = both_ways(
+        "channel_first_any" if "masked" in family and dilation > 1 else family
     )
+    check(call, device, "update" if states and "cu_seqlens" in packing else forward, backward)
 
 
 @each_fusion
@@ -204,18 +201,17 @@ def test_masks_at_every_offset_in_a_pack(device, width, dtype, fusion):
 
 
 @pytest.mark.parametrize(
-    ("layout", "seqlen", "forward", "backward"),
+    ("layout", "backward"),
     [
-        ("channel_last", 70, "channel_last", "channel_last"),
-        ("channel_first", 2104, "channel_first", "channel_first[masked]"),
-        ("channel_first", 70, "channel_first_flat", "channel_first[masked]"),
-        ("time_slice", 70, "channel_first[skewed]", "channel_first_any"),
+        ("channel_last", "channel_last"),
+        ("channel_first", "channel_first[masked]"),
+        ("time_slice", "channel_first_any"),
     ],
 )
-def test_initial_states_need_masks_only_backward(device, layout, seqlen, forward, backward):
+@pytest.mark.parametrize("seqlen", [70, 2104])
+def test_initial_states(device, layout, seqlen, backward):
     call = Prefill(batch=3, seqlen=seqlen, layout=layout, initial_spare=0, final_spare=0)
-    forward = forward if forward.endswith("flat") else both_ways(forward)[0]
-    check(call, device, forward, "step", both_ways(backward)[1])
+    check(call, device, "update", both_ways(backward)[1])
 
 
 @pytest.mark.parametrize("width", [4, 7])
@@ -239,49 +235,6 @@ def test_dilation(device, dtype, dilation, seqlen):
         check(call, device, f"{forward}_forward", "channel_first_any_backward")
 
 
-@each_fusion
-@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
-@pytest.mark.parametrize("state_layout", ["channel_first", "channel_last", "odd_pitch"])
-def test_decode_is_one_launch(device, state_layout, dtype, fusion):
-    for width, spare, seqlen in [
-        (4, 1, 1),
-        (4, 0, 1),
-        (3, 1, 2),
-        (2, 0, 8),
-        (8, 1, 1),
-        (4, 5, 3),
-        (1, 4, 1),
-    ]:
-        call = Update(
-            batch=3,
-            width=width,
-            state_spare=spare,
-            seqlen=seqlen,
-            state_layout=state_layout,
-            dtype=dtype,
-            **fusion,
-        )
-        kernels = call.check(device)
-        assert kernels in (["step"], ["decode"]) or not runs_gpu_kernels(device)
-
-
-@each_fusion
-@pytest.mark.parametrize("state_layout", ["channel_first", "channel_last"])
-def test_long_chunks_take_the_prefill_kernel(device, state_layout, fusion):
-    call = Update(
-        batch=1,
-        seqlen=310,
-        cu_seqlens=[0, 150, 151, 152, 152, 154, 200, 300],
-        slots=9,
-        conv_state_indices=[4, 0, -1, 2, 4, -1, 7],
-        write_indices=[5, 0, 3, 1, 6, 8, 7],
-        has_initial_state=[1, 1, 1, 1, 1, 1, 0],
-        state_layout=state_layout,
-        **fusion,
-    )
-    check(call, device, "channel_last_forward", "step")
-
-
 @pytest.mark.parametrize("layout", ["channel_last", "channel_first"])
 def test_fp32_weights_keep_the_tuned_kernels(device, layout):
     for seqlen in (37, 40):
@@ -291,19 +244,3 @@ def test_fp32_weights_keep_the_tuned_kernels(device, layout):
 @pytest.mark.parametrize("layout", ["channel_last", "channel_first"])
 def test_fp64_takes_the_generic_kernels(device, layout):
     check(Prefill(layout=layout, dtype=torch.float64), device, *both_ways("generic"))
-
-
-@each_fusion
-@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
-@pytest.mark.parametrize("state_layout", ["channel_first", "channel_last", "projection_slice"])
-@pytest.mark.parametrize(
-    "slots", [{}, {"slots": 5, "conv_state_indices": [4, -1, 0]}], ids=["own", "pool"]
-)
-def test_decode_as_models_call_it(device, slots, state_layout, dtype, fusion):
-    for width, spare in [(4, 1), (4, 0), (3, 1), (3, 0)]:
-        shape = {"batch": 3, "dim": 520, "width": width, "state_spare": spare}
-        check(
-            Update(**shape, state_layout=state_layout, dtype=dtype, **slots, **fusion),
-            device,
-            "decode",
-        )

@@ -5,6 +5,7 @@
 #include "cpu/simd/dynamic.h"
 #include "cpu/simd/forward.h"
 #include "cpu/simd/norm.h"
+#include "cpu/simd/tree.h"
 
 namespace causal_conv::cpu::CC_ISA {
 
@@ -16,6 +17,7 @@ constinit const Kernels kKernels = {
     .backward = backward,
     .final_states = final_states,
     .initial_gradients = initial_gradients,
+    .tree_forward = tree_forward,
     .dynamic_forward = dynamic_forward,
     .dynamic_backward = dynamic_backward,
     .normalise = normalise,

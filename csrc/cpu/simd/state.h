@@ -39,8 +39,9 @@ inline bool shift_dense_columns(const States& states, const Sequence& s, const S
     return view.time_stride == 1 && view.channel_stride == len && view.dtype == states.final.dtype;
   };
   const int64_t shift = int64_t{s.next_column} + s.length() - len;
-  if (states.ring_counts || s.read_slot < 0 || states.initial_len != len || s.length() >= len ||
-      !is_dense(states.initial) || !is_dense(states.final)) {
+  if (states.ring_counts || s.final_next_column != len || s.read_slot < 0 ||
+      states.initial_len != len || s.length() >= len || !is_dense(states.initial) ||
+      !is_dense(states.final)) {
     return false;
   }
   const int size = size_of(states.final.dtype);
@@ -61,7 +62,7 @@ inline void store_state(const DepthwiseParams& p, const Sequence& s, const Strip
   const States& states = p.states;
   const bool shifted = shift_dense_columns(states, s, block);
   const int count = columns_to_store(states, s);
-  const bool newest_first = columns_move_right(states, s);
+  const bool newest_first = columns_move_right(s);
   for (int i = 0; i < count; ++i) {
     const int age = newest_first ? i + 1 : count - i;
     const int column = final_column(states, s, age);

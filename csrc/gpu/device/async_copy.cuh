@@ -37,10 +37,10 @@ CC_DEVICE void copy_cached_async(void* to, const void* from, bool wanted) {
     store_vector(to, wanted ? load_vector<VectorOf<kBytes>>(from) : VectorOf<kBytes>{});
 }
 
-// A hint that the line at `address` will soon be read.
-CC_DEVICE void prefetch_line([[maybe_unused]] const void* address) {
+// A hint that the cache line at `address` will soon be read.
+CC_DEVICE void prefetch_if([[maybe_unused]] bool wanted, [[maybe_unused]] const void* address) {
 #if CC_SM
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  asm volatile(CC_PTX_IF(1, "prefetch.global.L1 [%0]")::"l"(address), "r"(uint32_t{wanted}));
 #endif
 }
 

@@ -134,6 +134,27 @@ CC_DEVICE T* element(const View& view, uint32_t row, uint32_t channel, uint32_t 
   return view.at<T>(row, channel, t);
 }
 
+// A View whose strides count bytes, for kernels that are short of instructions.
+struct ByteView {
+  char* data;
+  int64_t row_bytes;
+  int channel_bytes, column_bytes;
+
+  static bool fits(const View& view) {
+    return greater(view.channel_stride, view.time_stride) <= kMaxStride;
+  }
+
+  explicit ByteView(const View& view)
+      : data(static_cast<char*>(view.data)),
+        row_bytes(view.batch_stride * size_of(view.dtype)),
+        channel_bytes(static_cast<int>(view.channel_stride * size_of(view.dtype))),
+        column_bytes(static_cast<int>(view.time_stride * size_of(view.dtype))) {}
+
+  CC_DEVICE char* at(uint32_t row, int channel) const {
+    return offset_by(data + row * row_bytes, channel, channel_bytes);
+  }
+};
+
 inline bool is_aligned(const void* address, int64_t bytes) {
   return reinterpret_cast<uintptr_t>(address) % bytes == 0;
 }

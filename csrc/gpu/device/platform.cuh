@@ -109,13 +109,29 @@ CC_DEVICE T shuffle_xor(T value, int lane_mask) {
 #endif
 }
 
+// The bitwise or over the warp, in every lane.
+CC_DEVICE uint32_t warp_or(uint32_t bits) {
+#if CC_SM >= 80
+  return __reduce_or_sync(0xffffffffu, bits);
+#else
+  for (int lanes = kWarp / 2; lanes > 0; lanes /= 2) bits |= shuffle_xor(bits, lanes);
+  return bits;
+#endif
+}
+
 CC_DEVICE bool in_any_lane(bool condition) {
 #ifdef CC_CUDA
   return __any_sync(0xffffffffu, condition);
 #else
-  int any = condition;
-  for (int lanes = kWarp / 2; lanes > 0; lanes /= 2) any |= shuffle_xor(any, lanes);
-  return any;
+  return warp_or(condition);
+#endif
+}
+
+CC_DEVICE int count_lanes(bool condition) {
+#ifdef CC_CUDA
+  return __popc(__ballot_sync(0xffffffffu, condition));
+#else
+  return __builtin_popcount(warp_or(uint32_t{condition} << lane_index()));
 #endif
 }
 
@@ -192,18 +208,25 @@ CC_DEVICE char* offset_by(const void* base, int index, int stride) {
 template <int kBytes>
 using VectorOf = std::conditional_t<
     kBytes == 16, uint4,
-    std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+    std::conditional_t<kBytes == 8, uint2,
+                       std::conditional_t<kBytes == 4, uint32_t,
+                                          std::conditional_t<kBytes == 2, uint16_t, uint8_t>>>>;
 
 // An instruction under a predicate, which is operand `n`. An `if` would often become a branch, and
 // a branch keeps the compiler from overlapping one token's work with the next one's.
 #define CC_PTX_IF(n, instruction) "{.reg .pred p; setp.ne.u32 p, %" #n ", 0; @p " instruction ";}"
 
-// Moves 2, 4, 8 or 16 aligned bytes of global memory into `words`, or leaves those as they are.
+// Moves 1, 2, 4, 8 or 16 aligned bytes of global memory into `words`, or leaves those as they are.
 template <int kBytes>
 CC_DEVICE void load_global_if(bool wanted, const void* address, uint32_t* words) {
 #ifdef CC_CUDA
   const uint32_t flag = wanted;
-  if constexpr (kBytes == 2) {
+  if constexpr (kBytes == 1) {
+    asm volatile(CC_PTX_IF(2, "ld.global.u8 %0, [%1]")
+                 : "+r"(words[0])
+                 : "l"(address), "r"(flag)
+                 : "memory");
+  } else if constexpr (kBytes == 2) {
     asm volatile(CC_PTX_IF(2, "ld.global.u16 %0, [%1]")
                  : "+r"(words[0])
                  : "l"(address), "r"(flag)
@@ -227,7 +250,7 @@ CC_DEVICE void load_global_if(bool wanted, const void* address, uint32_t* words)
 #else
   if (!wanted) return;
   const auto vector = load_vector<VectorOf<kBytes>>(address);
-  if constexpr (kBytes == 2) {
+  if constexpr (kBytes <= 2) {
     words[0] = vector;
   } else {
     __builtin_memcpy(words, &vector, kBytes);

@@ -14,31 +14,35 @@ Box token_box(const DepthwiseParams& p, int length) {
   return {p.batch, p.dim, length, p.x.time_stride != 1};
 }
 
+// The threads of `edges` each take a channel of a sequence: its first `prefix` tokens, and then its
+// state, which no other thread of the launch reads. The threads of `tokens` take the other tokens.
 template <class Real>
-__global__ void outputs_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Box box) {
+__global__ void forward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Box tokens, CC_PARAM Box edges,
+                               int prefix) {
   const Formula<Math, Real> formula{p};
-  box.for_each([&](int row, int c, int64_t t) {
-    formula.store(p.y, row, c, t, formula.output(sequence_of(p, row, static_cast<int>(t)), c, t));
+  edges.for_each([&](int index, int c, int64_t) {
+    const Sequence s = sequence_at(p, index);
+    const int count = lesser(prefix, s.length());
+    // The first output is stored last, because `y` may be `x` where it is the only one.
+    const Real first = count > 0 ? formula.output(s, c, s.begin) : 0;
+    for (int t = s.begin + 1; t < s.begin + count; ++t)
+      formula.store(p.y, s.row, c, t, formula.output(s, c, t));
+    formula.store_state(s, c);
+    if (count > 0) formula.store(p.y, s.row, c, s.begin, first);
+  });
+  tokens.for_each([&](int row, int c, int64_t t) {
+    const Sequence s = sequence_of(p, row, static_cast<int>(t));
+    if (t - s.begin >= lesser(prefix, s.length()))
+      formula.store(p.y, row, c, t, formula.output(s, c, t));
   });
 }
 
-template <class Real>
-__global__ void prefix_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Box box) {
-  const Formula<Math, Real> formula{p};
-  box.for_each([&](int index, int c, int64_t offset) {
-    const Sequence s = sequence_at(p, index);
-    const int64_t t = s.begin + offset;
-    if (t < s.end) formula.store(p.y, s.row, c, t, formula.output(s, c, t));
-  });
-}
-
-// One thread a channel of a sequence. In a single step it computes the only token too.
-template <class Real>
-__global__ void states_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Box box) {
-  const Formula<Math, Real> formula{p};
-  box.for_each([&](int index, int c, int64_t) {
-    const Sequence s = sequence_at(p, index);
-    is_single_step(p) ? formula.step(s, c) : formula.store_state(s, c);
+void launch_forward(const char* name, const DepthwiseParams& p, int tokens, bool edges, int prefix,
+                    Context& context) {
+  const Box token_threads = token_box(p, tokens), edge_threads{edges ? p.sequences : 0, p.dim, 1};
+  const Grid grid = grid_for_items(greater(token_threads.count(), edge_threads.count()));
+  dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
+    launch(context, name, forward_kernel<Real>, grid, p, token_threads, edge_threads, prefix);
   });
 }
 
@@ -123,24 +127,15 @@ int64_t parts_for(const DepthwiseParams& p, int64_t outputs, int share) {
 }  // namespace
 
 void forward(const DepthwiseParams& p, Context& context) {
-  const Box box = token_box(p, is_single_step(p) ? 0 : p.out_len);
-  dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
-    launch(context, "generic_forward", outputs_kernel<Real>, grid_for_items(box.count()), p, box);
-  });
-  store_states(p, context);
+  // A wide filter's prefix is too much for one thread, so its states get a launch of their own.
+  const bool with_edges = p.states.final && (p.width <= kMaxShortWidth || is_single_step(p));
+  launch_forward("generic_forward", p, p.out_len, with_edges,
+                 with_edges ? greater(prefix_length(p), 1) : 0, context);
+  if (!with_edges) edges_forward(p, 0, context);
 }
 
-void prefix_forward(const DepthwiseParams& p, Context& context) {
-  const Box box{p.sequences, p.dim, prefix_length(p)};
-  launch(context, "generic_prefix", prefix_kernel<float>, grid_for_items(box.count()), p, box);
-}
-
-void store_states(const DepthwiseParams& p, Context& context) {
-  const Box box{p.states.final ? p.sequences : 0, p.dim, 1};
-  dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
-    launch(context, is_single_step(p) ? "generic_step" : "generic_states", states_kernel<Real>,
-           grid_for_items(box.count()), p, box);
-  });
+void edges_forward(const DepthwiseParams& p, int prefix, Context& context) {
+  launch_forward("generic_edges", p, 0, prefix > 0 || p.states.final, prefix, context);
 }
 
 void backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context) {

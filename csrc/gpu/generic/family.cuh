@@ -10,10 +10,8 @@ namespace causal_conv::gpu::generic {
 void forward(const DepthwiseParams& p, Context& context);
 void backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
 
-// What a tuned kernel leaves out: the prefix of each sequence, and its final state. Where a
-// sequence is a single token, `store_states` computes that token too.
-void prefix_forward(const DepthwiseParams& p, Context& context);
-void store_states(const DepthwiseParams& p, Context& context);
+// What a tuned kernel leaves out: each sequence's first `prefix` tokens, and its final state.
+void edges_forward(const DepthwiseParams& p, int prefix, Context& context);
 // Runs after the tuned backward. It overwrites the gradients of the tokens that a state touches,
 // and fills the last `prefix_parts` parts of the sums.
 int prefix_parts(const DepthwiseParams& p);
@@ -28,6 +26,8 @@ void normalize_backward(const SplitParams& p, int part, const View& y, const Vie
 // Copies `channels` channels of every token, between any dtypes. An absent `from` gives zeros.
 void copy_tokens(const DepthwiseParams& p, int channels, const View& from, const View& to,
                  Context& context);
+
+void forward(const TreeParams& p, Context& context);
 
 void forward(const DynamicParams& p, Context& context);
 void backward(const DynamicParams& p, const DynamicGrads& g, Context& context);

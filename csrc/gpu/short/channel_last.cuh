@@ -69,12 +69,20 @@ class PhaseView {
     step_bytes_ = token_bytes * dilation;
   }
 
+  CC_DEVICE PhaseView(const ByteView& view, int row, int channel, int token, int dilation)
+      : origin_(offset_by(view.at(row, channel), token, view.column_bytes)),
+        step_bytes_(view.column_bytes * dilation) {}
+
   CC_DEVICE Channels load(int step, bool wanted) const {
     return Channels::load_if(wanted, address(step));
   }
 
   CC_DEVICE void store(int step, bool wanted, const Channels& row) const {
     row.store_if(wanted, address(step));
+  }
+
+  CC_DEVICE void prefetch_if(bool wanted, int step) const {
+    gpu::prefetch_if(wanted, address(step));
   }
 
   CC_DEVICE void copy_to(void* shared, int step, bool wanted) const {

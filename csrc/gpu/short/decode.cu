@@ -42,6 +42,7 @@ struct DecodeParams {
   Matrix in_gate;
   Matrix side;  // the output gate if there is an input gate, or else the residual
   View slot_indices;
+  int64_t null_slot;
 };
 
 // A state keeps each channel's columns together, or with `kByColumn` each column's channels.
@@ -55,13 +56,14 @@ __global__ void CC_BOUNDS(kThreads, 1) decode_kernel(CC_PARAM DecodeParams p) {
 
   await_prior_kernels();
   // Branches come first: the loads after them are then all in flight before the first is used.
-  const int64_t slot = p.slot_indices ? p.slot_indices.integer(row) : row;
+  int64_t slot = p.slot_indices ? p.slot_indices.integer(row) : row;
   Input<T, kChannels, true> input{};
   Channels side{};
   if (p.side.data) {
     side = Channels::load_if(true, p.side.at(row, bytes));
     input.gate = Channels::load_if(p.in_gate.data, p.in_gate.at(row, bytes));
   }
+  if (slot == p.null_slot) slot = -1;
   const bool live = static_cast<uint64_t>(slot) < static_cast<uint64_t>(p.slots);
   char* state = p.pool.at(static_cast<int>(slot), kByColumn ? bytes : bytes * kColumns);
   const auto column = [&](int i) { return i ? offset_by(state, i, p.column_stride) : state; };
@@ -94,7 +96,7 @@ __global__ void CC_BOUNDS(kThreads, 1) decode_kernel(CC_PARAM DecodeParams p) {
     }
   }
   y = epilogue<Math>(p.fusion, p.activation, y, side.widen());
-  if (!live) y = splat<kChannels>(slot < 0 ? 0 : __builtin_nanf(""));
+  if (!live) y = splat<kChannels>(filler(slot < 0 ? Sequence::kPadding : Sequence::kInvalid));
   Channels::narrow(y).store_if(true, p.y.at(row, bytes));
 
   if constexpr (kByColumn) {
@@ -114,6 +116,11 @@ bool is_dense(const View& view, int count) {
          view.batch_stride * size_of(view.dtype) % 16 == 0;
 }
 
+// A slot that is aligned left keeps only its history up to date.
+int columns_in_use(const DepthwiseParams& p) {
+  return p.states.aligned_left ? p.history() : p.states.initial_len;
+}
+
 }  // namespace
 
 Refusal Decode::refuse(const DepthwiseParams& p, const DepthwiseGrads&) {
@@ -122,7 +129,7 @@ Refusal Decode::refuse(const DepthwiseParams& p, const DepthwiseGrads&) {
   const bool in_place =
       pool && pool.data == states.final.data && states.initial_len == states.final_len;
   if (p.seqlen != 1 || !in_place) return "anything but an update of one token";
-  if ((p.width != 3 && p.width != 4) || states.initial_len > p.width)
+  if ((p.width != 3 && p.width != 4) || columns_in_use(p) > p.width)
     return "this width or length of state";
   if (p.dim > 1 << 24 || p.batch > kMaxGridThreads / p.dim) return "a tensor this large";
   const auto fits = [&](const View& view) {
@@ -134,7 +141,7 @@ Refusal Decode::refuse(const DepthwiseParams& p, const DepthwiseGrads&) {
   };
   const bool dense = p.dim % kChannels == 0 && all_token_views(p, {}, packs) && packs(p.bias) &&
                      fits(p.weight) && is_dense(p.weight, p.width) && fits(pool) &&
-                     (is_dense(pool, states.initial_len) || packs_channels(pool, kChannels));
+                     (is_dense(pool, columns_in_use(p)) || packs_channels(pool, kChannels));
   return dense ? nullptr : "this layout or mix of dtypes";
 }
 
@@ -155,11 +162,12 @@ void Decode::forward(const DepthwiseParams& p, Context& context) {
       .in_gate = Matrix(p.in_gate),
       .side = Matrix(side_input(p, fusion_of(p))),
       .slot_indices = p.states.read_slots,
+      .null_slot = p.states.null_slot,
   };
   const Grid grid{ceil_div(int64_t{p.batch} * params.packs.value(), kThreads), kThreads};
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_value<3, 4>(p.width, [&](auto width) {
-      dispatch_value<width.value - 1, width.value>(p.states.initial_len, [&](auto columns) {
+      dispatch_value<width.value - 1, width.value>(columns_in_use(p), [&](auto columns) {
         dispatch_value<false, true>(pool.channel_stride == 1, [&](auto by_column) {
           launch(context, "decode", decode_kernel<T, width.value, columns.value, by_column.value>,
                  grid, params);

@@ -9,17 +9,29 @@ namespace causal_conv::gpu::short_filter {
 // One token a sequence, in the layouts that models and servers use.
 struct Decode {
   static constexpr const char* kName = "decode";
-  static constexpr Features kSupports = kFusions | kStates | kReadSlots;
+  static constexpr Features kSupports = kFusions | kStates | kReadSlots | kEngineSlots;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
   static void forward(const DepthwiseParams& p, Context& context);
 };
 
-// Computes the first `tokens` of each sequence from its state, and stores the final state.
-struct Step {
-  static constexpr const char* kName = "step";
-  static constexpr Features kSupports = kFusions | kCuSeqlens | kStates | kSlotIndices;
+// Every other forward call with states, in one launch.
+struct Update {
+  static constexpr const char* kName = "update";
+  static constexpr Features kSupports =
+      kFusions | kDilation | kCuSeqlens | kStates | kSlotIndices | kEngineSlots | kAccepted;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
-  static void forward(const DepthwiseParams& p, int tokens, Context& context);
+  static void forward(const DepthwiseParams& p, Context& context);
+  // Only each sequence's prefix and final state, after one of the kernels for rows along time.
+  static void edges(const DepthwiseParams& p, Context& context);
+};
+
+// Trees of drafts, and chains with their windows.
+struct Tree {
+  static constexpr const char* kName = "tree";
+  static constexpr Features kSupports =
+      kActivation | kStates | kReadSlots | kEngineSlots | kAccepted;
+  static Refusal refuse(const TreeParams& p, const DepthwiseGrads& g);
+  static void forward(const TreeParams& p, Context& context);
 };
 
 // The kernels below compute every token but each sequence's prefix (see `prefix_length`), and never
@@ -37,7 +49,7 @@ struct ChannelFirstFlat {
 struct ChannelFirst {
   static constexpr const char* kName = "channel_first";
   static constexpr Features kSupports =
-      kFusions | kFilterShapes | kPacking | kStates | kSlotIndices;
+      kFusions | kFilterShapes | kPacking | kStates | kSlotIndices | kEngineSlots | kAccepted;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
   static void forward(const DepthwiseParams& p, Context& context);
   static PartialSums<float> backward(const DepthwiseParams& p, const DepthwiseGrads& g,
@@ -48,7 +60,7 @@ struct ChannelFirst {
 struct ChannelFirstAny {
   static constexpr const char* kName = "channel_first_any";
   static constexpr Features kSupports =
-      kFusions | kFilterShapes | kPacking | kStates | kSlotIndices;
+      kFusions | kFilterShapes | kPacking | kStates | kSlotIndices | kEngineSlots | kAccepted;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
   static void forward(const DepthwiseParams& p, Context& context);
   static PartialSums<float> backward(const DepthwiseParams& p, const DepthwiseGrads& g,

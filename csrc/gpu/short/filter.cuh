@@ -44,6 +44,18 @@ inline Refusal refuse_filter(const DepthwiseParams& p) {
   return !p.x || p.out_len == 0 ? "an empty tensor" : fits ? nullptr : "a tensor this large";
 }
 
+// Whether the taps are one pack and the biases another. Strides fit an int: see refuse_filter.
+CC_INLINE bool has_dense_filter(const DepthwiseParams& p, int taps) {
+  const auto addresses =
+      reinterpret_cast<uintptr_t>(p.weight.data) | reinterpret_cast<uintptr_t>(p.bias.data);
+  const bool like_taps =
+      (p.bias.dtype == p.weight.dtype) & (static_cast<int>(p.bias.channel_stride) == 1);
+  return (p.width == taps) & (p.channels_per_filter == 1) &
+         (static_cast<int>(p.weight.time_stride) == 1) &
+         (static_cast<int>(p.weight.channel_stride) == taps) & (addresses % 16 == 0) &
+         (like_taps | !p.bias);
+}
+
 // The filters of `kChannels` neighbouring channels, read through their run-time dtypes.
 // The constructor waits for its loads, so a kernel issues its other loads before it makes one.
 template <int kTaps, int kChannels>
@@ -52,8 +64,11 @@ struct Filter {
   Floats<kChannels> taps[kTaps];
   Floats<kChannels> bias;
 
-  CC_DEVICE Filter(const DepthwiseParams& p, uint32_t channel) {
-    if (is_dense(p)) {
+  CC_DEVICE Filter(const DepthwiseParams& p, uint32_t channel)
+      : Filter(p, channel, has_dense_filter(p, kTaps)) {}
+
+  CC_DEVICE Filter(const DepthwiseParams& p, uint32_t channel, bool dense) {
+    if (dense) {
       with_weight_type(p, [&]<class W>(Tag<W>) CC_INLINE_LAMBDA { load_dense<W>(p, channel); });
       return;
     }
@@ -82,18 +97,6 @@ struct Filter {
   static CC_DEVICE void with_weight_type(const DepthwiseParams& p, F f) {
     if (p.weight.dtype == DType::kBFloat16) return f(Tag<BFloat16>{});
     p.weight.dtype == DType::kFloat ? f(Tag<float>{}) : f(Tag<Half>{});
-  }
-
-  // Whether the taps are one pack and the biases another. Strides fit an int: see refuse_filter.
-  static CC_DEVICE bool is_dense(const DepthwiseParams& p) {
-    const auto addresses =
-        reinterpret_cast<uintptr_t>(p.weight.data) | reinterpret_cast<uintptr_t>(p.bias.data);
-    const bool like_taps =
-        (p.bias.dtype == p.weight.dtype) & (static_cast<int>(p.bias.channel_stride) == 1);
-    return (p.width == kTaps) & (p.channels_per_filter == 1) &
-           (static_cast<int>(p.weight.time_stride) == 1) &
-           (static_cast<int>(p.weight.channel_stride) == kTaps) & (addresses % 16 == 0) &
-           (like_taps | !p.bias);
   }
 
   template <class W>

@@ -1,0 +1,190 @@
+// Moves the columns of a (row, channel, column) tensor, such as a pool of states, between memory
+// and fp32 registers. Its dtype and layout are known only at run time.
+//
+// Where each channel's columns lie together, a lane's accesses would be far from its neighbours'.
+// But the warp's channels are then one dense block, so the warp *stages* that block in shared
+// memory, works on it there, and writes it back whole.
+#pragma once
+
+#include "core/sequence.h"
+#include "gpu/device/async_copy.cuh"
+#include "gpu/device/pack.cuh"
+
+namespace causal_conv::gpu::short_filter {
+
+inline constexpr int kMostPrefetches = 32;  // of one warp, at a time
+
+struct ColumnLayout : ByteView {
+  enum Access : uint8_t { kPacks, kElements, kStaged };
+  // A block is staged in units of this size, and only while all four warps' blocks fit 48 KB.
+  static constexpr int kUnitBytes = 8, kMostLaneUnits = 47;
+
+  DType dtype;
+  Access access = kElements;
+  Divisor lane_units;  // of one lane's channels, where they are staged
+
+  // A lane takes `channels` channels. With `columns` 0, the tensor is never staged.
+  ColumnLayout(const View& view, int channels, int columns) : ByteView(view), dtype(view.dtype) {
+    const int64_t lane_bytes = int64_t{channels} * channel_bytes;
+    if (packs_channels(view, channels)) {
+      access = kPacks;
+    } else if (columns > 1 && view.time_stride == 1 && view.channel_stride == columns &&
+               (lane_bytes | row_bytes) % kUnitBytes == 0 && is_aligned(data, kUnitBytes) &&
+               lane_bytes <= kMostLaneUnits * kUnitBytes) {
+      access = kStaged, lane_units = Divisor(lane_bytes / kUnitBytes);
+    }
+  }
+
+  // An odd count of units from lane to lane spreads the lanes over the banks.
+  CC_INLINE int lane_pitch() const { return (lane_units.value() | 1) * kUnitBytes; }
+  CC_INLINE int staging_bytes() const { return access == kStaged ? kWarp * lane_pitch() : 0; }
+};
+
+// The channels of a warp: `kChannels` for each of its first `lanes` lanes.
+template <int kChannels>
+struct WarpChannels {
+  int first, lanes;
+
+  CC_DEVICE WarpChannels(int first_channel, int channels)
+      : first(first_channel), lanes(lesser(channels / kChannels, kWarp)) {}
+
+  // The other lanes run along on the last one's channels, and store nothing.
+  CC_DEVICE bool active() const { return lane_index() < lanes; }
+  CC_DEVICE int own() const { return first + lesser(lane_index(), lanes - 1) * kChannels; }
+};
+
+// A lane's channels of one row. The whole warp must call each method.
+template <int kChannels>
+class Columns {
+ public:
+  using Values = Floats<kChannels>;
+
+  // `staging` is the warp's `layout.staging_bytes()` of shared memory. The row starts `offset`
+  // bytes further than the layout says. A negative row must not be accessed.
+  CC_DEVICE Columns(const ColumnLayout& layout, const WarpChannels<kChannels>& warp, int row,
+                    char* staging = nullptr, int64_t offset = 0)
+      : layout_(layout),
+        warp_(warp),
+        own_(layout.at(greater(row, 0), warp.own()) + offset),
+        staging_(staging) {}
+
+  CC_DEVICE bool is_staged() const {
+    return kChannels > 1 && layout_.access == ColumnLayout::kStaged;
+  }
+
+  // Starts to copy the block in. It can be used after `await_staging`.
+  CC_DEVICE void stage() const {
+    if (!is_staged()) return;
+    for_each_unit(
+        [](char* shared, char* global) { copy_cached_async<kUnitBytes>(shared, global, true); });
+    commit_copies();
+  }
+
+  CC_DEVICE void await_staging() const {
+    if (is_staged()) await_copies(), sync_warp();
+  }
+
+  // Completes the stores.
+  CC_DEVICE void flush() const {
+    if (!is_staged()) return;
+    sync_warp();
+    for_each_unit(
+        [](char* shared, char* global) { store_vector(global, load_vector<uint2>(shared)); });
+    sync_warp();
+  }
+
+  // For a slot: hints that the `count` inputs before the sequence's first token will be read.
+  CC_DEVICE void prefetch_newest(const States& states, const Sequence& s, int count) const {
+#pragma unroll 1
+    for (int age = is_staged() ? 0 : lesser(count, kMostPrefetches); age > 0; --age) {
+      const int column = past_column(states, s, age);
+      prefetch_if(column >= 0, offset_by(own_, column, layout_.column_bytes));
+    }
+  }
+
+  // A negative column gives zeros. The loads are in flight together.
+  template <int N>
+  CC_DEVICE void load(const int (&columns)[N], Values (&values)[N]) const {
+    with_type([&]<class S>(Tag<S>) CC_INLINE_LAMBDA {
+      Pack<S, kChannels> packs[N];
+      if (kChannels == 1 || layout_.access == ColumnLayout::kPacks) {
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+          packs[i] =
+              packs[i].load_if(columns[i] >= 0, offset_by(own_, columns[i], layout_.column_bytes));
+      } else if constexpr (kChannels > 1) {
+        const char* first = elements();
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          const char* column = offset_by(first, columns[i], layout_.column_bytes);
+          packs[i] = {};
+          if (columns[i] >= 0)
+            packs[i] = packs[i].gather([&](int c) { return *element<S>(column, c); });
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = packs[i].widen();
+    });
+  }
+
+  // A negative column is not stored.
+  template <int N>
+  CC_DEVICE void store(const int (&columns)[N], const Values* values) const {
+    if (!warp_.active()) return;
+    with_type([&]<class S>(Tag<S>) CC_INLINE_LAMBDA {
+      Pack<S, kChannels> packs[N];
+#pragma unroll
+      for (int i = 0; i < N; ++i) packs[i] = packs[i].narrow(values[i]);
+      if (kChannels == 1 || layout_.access == ColumnLayout::kPacks) {
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+          packs[i].store_if(columns[i] >= 0, offset_by(own_, columns[i], layout_.column_bytes));
+      } else if constexpr (kChannels > 1) {
+        const char* first = elements();
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          if (columns[i] < 0) continue;
+          const char* column = offset_by(first, columns[i], layout_.column_bytes);
+#pragma unroll
+          for (int c = 0; c < kChannels; ++c) *element<S>(column, c) = packs[i][c];
+        }
+      }
+    });
+  }
+
+ private:
+  static constexpr int kUnitBytes = ColumnLayout::kUnitBytes;
+
+  template <class F>
+  CC_DEVICE void with_type(F f) const {
+    if (layout_.dtype == DType::kBFloat16) return f(Tag<BFloat16>{});
+    layout_.dtype == DType::kFloat ? f(Tag<float>{}) : f(Tag<Half>{});
+  }
+
+  // Where the lane's first element is accessed.
+  CC_DEVICE char* elements() const {
+    return is_staged() ? staging_ + lane_index() * layout_.lane_pitch() : own_;
+  }
+
+  template <class S>
+  CC_DEVICE S* element(const char* column, int c) const {
+    return reinterpret_cast<S*>(c ? offset_by(column, c, layout_.channel_bytes)
+                                  : const_cast<char*>(column));
+  }
+
+  template <class F>
+  CC_DEVICE void for_each_unit(F copy) const {
+    char* block = offset_by(own_, warp_.first - warp_.own(), layout_.channel_bytes);
+#pragma unroll 1
+    for (int unit = lane_index(); unit < warp_.lanes * layout_.lane_units.value(); unit += kWarp) {
+      const auto [lane, offset] = layout_.lane_units.divide(unit);
+      copy(staging_ + lane * layout_.lane_pitch() + offset * kUnitBytes, block + unit * kUnitBytes);
+    }
+  }
+
+  const ColumnLayout& layout_;
+  WarpChannels<kChannels> warp_;
+  char *own_, *staging_;
+};
+
+}  // namespace causal_conv::gpu::short_filter

@@ -1,0 +1,109 @@
+// Loads from index tensors that do not wait for each other. A small call spends its time on round
+// trips to memory, and `View::integer` would make one for each tensor in turn.
+#pragma once
+
+#include "core/sequence.h"
+#include "gpu/device/platform.cuh"
+
+namespace causal_conv::gpu::short_filter {
+
+// An index tensor of any integer dtype. An absent one gives 0.
+struct IndexTensor {
+  // An entry on its way from memory.
+  struct Entry {
+    uint32_t words[2];
+    bool is_int64;
+
+    CC_DEVICE int64_t get() const {
+      return is_int64 ? bit_cast<int64_t>(words) : static_cast<int32_t>(words[0]);
+    }
+  };
+
+  const char* data;
+  int bytes, row_bytes, token_bytes;
+
+  static bool fits(const View& view) {
+    return greater(view.batch_stride, view.time_stride) <= kMaxStride / 2;
+  }
+
+  // Row 0 is the view's row `first`.
+  static IndexTensor of(const View& view, int first = 0) {
+    const int bytes = view ? size_of(view.dtype) : 0;
+    return {static_cast<const char*>(view.data) + first * view.batch_stride * bytes, bytes,
+            static_cast<int>(view.batch_stride * bytes),
+            static_cast<int>(view.time_stride * bytes)};
+  }
+
+  // Every row is the view's row `row`.
+  static IndexTensor constant(const View& view, int row) {
+    IndexTensor tensor = of(view, row);
+    tensor.row_bytes = 0;
+    return tensor;
+  }
+
+  CC_DEVICE Entry load(int row, int t = 0) const {
+    const char* address = offset_by(t ? offset_by(data, t, token_bytes) : data, row, row_bytes);
+    Entry entry{{}, bytes == 8};
+    load_global_if<1>(bytes == 1, address, entry.words);
+    load_global_if<4>(bytes >= 4, address, entry.words);
+    load_global_if<4>(bytes == 8, address + 4, entry.words + 1);
+    return entry;
+  }
+};
+
+// The tensors that have a value for each sequence. A warp works on one sequence, so each lane loads
+// from one tensor, and shuffles hand the values round.
+struct SequenceTensors {
+  enum Name {
+    kBegin,
+    kEnd,
+    kReadSlot,
+    kWriteSlot,
+    kHasInitial,
+    kOffset,
+    kFirstBoundary,
+    kLastBoundary,
+    kCount
+  };
+
+  class Values {
+   public:
+    CC_DEVICE Values(const States& states, const IndexTensor::Entry& entry)
+        : own_(narrow_index(entry.get(), lane_index() == kOffset ? ring_length(states) : 0)) {}
+
+    CC_DEVICE int operator[](Name name) const { return shuffle(own_, name); }
+
+    CC_DEVICE SequenceIndices sequence() const {
+      const Values& of = *this;
+      return {of[kBegin], of[kEnd], of[kReadSlot], of[kWriteSlot], of[kHasInitial], of[kOffset]};
+    }
+
+   private:
+    int own_;
+  };
+
+  IndexTensor tensors[kCount];
+
+  static bool fit(const DepthwiseParams& p) {
+    const States& states = p.states;
+    for (const View* view : {&p.cu_seqlens, &states.read_slots, &states.write_slots,
+                             &states.has_initial, &offsets_of(states)}) {
+      if (!IndexTensor::fits(*view)) return false;
+    }
+    return true;
+  }
+
+  explicit SequenceTensors(const DepthwiseParams& p)
+      : tensors{IndexTensor::of(p.cu_seqlens),
+                IndexTensor::of(p.cu_seqlens, 1),
+                IndexTensor::of(p.states.read_slots),
+                IndexTensor::of(p.states.write_slots),
+                IndexTensor::of(p.states.has_initial),
+                IndexTensor::of(offsets_of(p.states)),
+                IndexTensor::constant(p.cu_seqlens, 0),
+                IndexTensor::constant(p.cu_seqlens, p.sequences)} {}
+
+  CC_DEVICE IndexTensor own_tensor() const { return tensors[lane_index() % kCount]; }
+};
+
+}  // namespace causal_conv::gpu::short_filter

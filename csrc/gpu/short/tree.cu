@@ -1,0 +1,235 @@
+// Convolution over trees of up to 64 draft tokens, for widths up to 8. core/tree_params.h has the
+// formula.
+//
+// Grid:    a block for each sequence and 32 packs of 4 channels, with a warp for every 4 tokens.
+// Block:   puts the history, the tokens and their parents in shared memory. Each warp then gathers
+//          the ancestors of its tokens from there, and stores their outputs and windows.
+// Memory:  a row of fp32 for each input, and the staged blocks of the slot and the windows.
+// Why:     an ancestor is chosen at run time, which registers do not allow.
+#include "core/tree.h"
+#include "gpu/short/columns.cuh"
+#include "gpu/short/filter.cuh"
+#include "gpu/short/indices.cuh"
+
+namespace causal_conv::gpu::short_filter {
+namespace {
+
+constexpr int kChannels = 4;
+constexpr int kWarpTokens = 4, kMaxTokens = 64;
+constexpr int kMaxThreads = kMaxTokens / kWarpTokens * kWarp;
+constexpr int kRowFloats = kWarp * kChannels;
+constexpr int kMaxSharedBytes = 64 << 10;  // what every GPU has
+
+using Values = Floats<kChannels>;
+
+// The block's shared memory starts with this, and goes on with the rows and the staged blocks.
+struct alignas(16) SharedTree {
+  TreeNode nodes[kMaxTokens];
+  int parents[kMaxTokens];
+};
+
+// A chain's windows may be views, each one column on from the last, of a single longer state.
+bool windows_overlap(const TreeParams& tree) {
+  return !tree.parents && !tree.first_child && tree.window_token_stride == tree.windows.time_stride;
+}
+
+struct TreePlan {
+  SequenceTensors indices;
+  IndexTensor parents, first_child, next_sibling, window_rows;
+  bool overlapping;
+  ColumnLayout x, y, pool, windows;
+  int64_t window_token_bytes;
+  Divisor groups;
+  int warps;
+  int pool_staging, window_staging, shared_bytes;  // offsets into shared memory, and its size
+
+  TreePlan(const TreeParams& tree, const DepthwiseParams& p)
+      : indices(p),
+        parents(IndexTensor::of(tree.parents)),
+        first_child(IndexTensor::of(tree.first_child)),
+        next_sibling(IndexTensor::of(tree.next_sibling)),
+        window_rows(IndexTensor::of(tree.window_rows)),
+        overlapping(windows_overlap(tree)),
+        x(p.x, kChannels, 0),
+        y(p.y, kChannels, 0),
+        pool(p.states.initial, kChannels, p.states.initial_len),
+        windows(tree.windows, kChannels, p.history() + (overlapping ? p.seqlen - 1 : 0)),
+        window_token_bytes(tree.window_token_stride * size_of(tree.windows.dtype)),
+        groups(ceil_div(p.dim, kRowFloats)),
+        warps(ceil_div(p.seqlen, kWarpTokens)),
+        pool_staging(sizeof(SharedTree) + (p.history() + p.seqlen) * kRowFloats * sizeof(float)) {
+    // Every token's window must be as aligned as the first.
+    const int alignment = windows.access == ColumnLayout::kStaged
+                              ? ColumnLayout::kUnitBytes
+                              : kChannels * size_of(windows.dtype);
+    if (!overlapping && window_token_bytes % alignment != 0)
+      windows.access = ColumnLayout::kElements;
+    window_staging = pool_staging + pool.staging_bytes();
+    shared_bytes = window_staging + (overlapping ? 1 : warps) * windows.staging_bytes();
+  }
+};
+
+// A lane's channels of each input. Token 0 is input 0, and the history has the negative ones.
+class InputRows {
+ public:
+  CC_DEVICE explicit InputRows(int history)
+      : first_(reinterpret_cast<float*>(shared_memory<SharedTree>() + 1) + history * kRowFloats +
+               lane_index() * kChannels) {}
+
+  CC_DEVICE Values load(int t) const {
+    return Pack<float, kChannels>::load(first_ + t * kRowFloats).widen();
+  }
+  CC_DEVICE void store(int t, const Values& values) const {
+    Pack<float, kChannels>::narrow(values).store(first_ + t * kRowFloats);
+  }
+
+  // Stores the `count` inputs before `end` in the first columns of `state`.
+  CC_DEVICE void copy_to(const Columns<kChannels>& state, int end, int count) const {
+#pragma unroll 1
+    for (int column = 0; column < count; ++column) {
+      const Values values = load(end - count + column);
+      state.store({column}, &values);
+    }
+    state.flush();
+  }
+
+ private:
+  float* first_;
+};
+
+template <int kTaps>
+__global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
+    tree_kernel(CC_PARAM TreeParams tree, CC_PARAM TreePlan plan) {
+  const DepthwiseParams& p = tree.chain;
+  const auto [index, group] = plan.groups.divide(blockIdx.x);
+  const WarpChannels<kChannels> warp(group * kRowFloats, p.dim - group * kRowFloats);
+  const int warp_index = threadIdx.x / kWarp, first = warp_index * kWarpTokens;
+  const int node = lesser<int>(threadIdx.x, p.seqlen - 1);
+  SharedTree& shared = *shared_memory<SharedTree>();
+  const InputRows inputs(p.width - 1);
+
+  // ---- The first round trip: the indices and the tokens ----
+  const IndexTensor own_tensor = plan.indices.own_tensor();
+  await_prior_kernels();
+  const auto entry = own_tensor.load(index);
+  const auto window_row = plan.window_rows.load(index);
+  const IndexTensor::Entry links[] = {plan.parents.load(index, node),
+                                      plan.first_child.load(index, node),
+                                      plan.next_sibling.load(index, node)};
+  int tokens[kWarpTokens];
+#pragma unroll
+  for (int i = 0; i < kWarpTokens; ++i) tokens[i] = first + i < p.seqlen ? first + i : -1;
+  Values x[kWarpTokens];
+  Columns<kChannels>(plan.x, warp, index).load(tokens, x);
+#pragma unroll
+  for (int i = 0; i < kWarpTokens; ++i) {
+    if (tokens[i] >= 0) inputs.store(tokens[i], x[i]);
+  }
+  if (node == static_cast<int>(threadIdx.x))
+    shared.nodes[node] = node_from(tree, node, links[0].get(), links[1].get(), links[2].get());
+
+  // ---- The second: the history and the filter ----
+  Sequence s = sequence_from(p, index, SequenceTensors::Values(p.states, entry).sequence());
+  const Columns<kChannels> slot(plan.pool, warp, s.read_slot,
+                                shared_memory<char>() + plan.pool_staging);
+  int columns[kTaps - 1];
+  if (warp_index == 0) {
+    if (s.read_slot >= 0) slot.stage();
+    slot.prefetch_newest(p.states, s, p.width - 1);
+  }
+  const Filter<kTaps, kChannels> filter(p, warp.own());
+  if (warp_index == 0) {
+    Values history[kTaps - 1];
+#pragma unroll
+    for (int age = 1; age < kTaps; ++age)
+      columns[age - 1] = age < p.width ? past_column(p.states, s, age) : -1;
+    slot.await_staging();
+    slot.load(columns, history);
+#pragma unroll
+    for (int age = 1; age < kTaps; ++age) {
+      if (age < p.width) inputs.store(-age, history[age - 1]);
+    }
+  }
+  __syncthreads();
+
+  // ---- The tree ----
+  bool bad = false;
+  for (int t = lane_index(); t < p.seqlen; t += kWarp) bad |= !shared.nodes[t].valid;
+  const int row = tree.window_rows ? narrow_index(window_row.get()) : index;
+  s = checked_tree(tree, s, !in_any_lane(bad), row);
+  const Columns<kChannels> y(plan.y, warp, index);
+  if (s.kind != Sequence::kLive) {
+    const Values value = splat<kChannels>(filler(s.kind));
+#pragma unroll 1
+    for (int t = first; t < lesser(first + kWarpTokens, p.seqlen); ++t) y.store({t}, &value);
+    return;
+  }
+  if (node == static_cast<int>(threadIdx.x)) {
+    shared.parents[node] = parent_of(tree, node, [&](int t) { return shared.nodes[t]; });
+    if (tree.parents_out && group == 0) store_parent(tree, index, node, shared.parents[node]);
+  }
+  __syncthreads();
+
+  // ---- The outputs and their windows ----
+  char* staging = shared_memory<char>() + plan.window_staging;
+#pragma unroll
+  for (int lag = 0; lag < kTaps - 1; ++lag) columns[lag] = p.width - 2 - lag;
+#pragma unroll 1
+  for (int t = first; t < lesser(first + kWarpTokens, p.seqlen); ++t) {
+    Values u[kTaps]{}, z = filter.bias;
+#pragma unroll
+    for (int lag = 0, from = t; lag < kTaps; ++lag) {
+      if (has_tap<kTaps>(p.width, lag)) u[lag] = inputs.load(from);
+      from = from < 0 ? from - 1 : shared.parents[from];
+    }
+#pragma unroll
+    for (int lag = kTaps - 1; lag >= 0; --lag)
+      z = fma_if(has_tap<kTaps>(p.width, lag), filter.taps[lag], u[lag], z);
+    z = activate<Math>(p.activation, z);
+    y.store({t}, &z);
+    if (!tree.windows || plan.overlapping) continue;
+    const Columns<kChannels> window(plan.windows, warp, row,
+                                    staging + warp_index * plan.windows.staging_bytes(),
+                                    t * plan.window_token_bytes);
+    window.store(columns, u);
+    window.flush();
+  }
+
+  // ---- What follows the tokens as a chain: the slot, and windows that overlap ----
+  if (warp_index == 0 && s.write_slot >= 0) inputs.copy_to(slot, p.seqlen, s.final_next_column);
+  if (warp_index == plan.warps - 1 && tree.windows && plan.overlapping) {
+    inputs.copy_to({plan.windows, warp, row, staging}, p.seqlen, p.width - 2 + p.seqlen);
+  }
+}
+
+}  // namespace
+
+Refusal Tree::refuse(const TreeParams& tree, const DepthwiseGrads&) {
+  const DepthwiseParams& p = tree.chain;
+  if (const Refusal refusal = refuse_filter(p)) return refusal;
+  if (p.seqlen > kMaxTokens) return "a tree of over 64 tokens";
+  if (p.dim % kChannels != 0) return "a count of channels that 4 does not divide";
+  for (const View* view : {&p.x, &p.y, &p.states.initial, &tree.windows}) {
+    if (view->dtype == DType::kDouble) return "fp64";
+    if (!ByteView::fits(*view)) return "a stride this large";
+  }
+  for (const View* view :
+       {&tree.parents, &tree.first_child, &tree.next_sibling, &tree.window_rows}) {
+    if (!IndexTensor::fits(*view) || !SequenceTensors::fit(p)) return "a stride this large";
+  }
+  const TreePlan plan(tree, p);
+  const bool fits = plan.shared_bytes <= kMaxSharedBytes &&
+                    p.batch <= kMaxGridThreads / kMaxThreads / plan.groups.value();
+  return fits ? nullptr : "a tensor this large";
+}
+
+void Tree::forward(const TreeParams& tree, Context& context) {
+  const TreePlan plan(tree, tree.chain);
+  const Grid grid{int64_t{tree.chain.batch} * plan.groups.value(), plan.warps * kWarp,
+                  plan.shared_bytes};
+  dispatch_taps(tree.chain.width, [&](auto taps) {
+    launch(context, "tree", tree_kernel<taps.value>, grid, tree, plan);
+  });
+}
+
+}  // namespace causal_conv::gpu::short_filter

@@ -1,0 +1,131 @@
+// A forward call with states, in one launch, for widths up to 8: decode, drafts, prefill or a mix.
+// The formula is that of channel_last_forward.cu, with a sequence's state before its first token.
+//
+// Grid:    a warp for each *job* and 32 packs of channels. A job is a sequence, or 8 tokens of `x`.
+// Warp:    computes a tile of up to 8 tokens of one sequence. A sequence's job takes the first
+// tile:
+//          it reads the slot, and stores the new state. Any other job searches for its sequence,
+//          and takes a later tile, which needs no state.
+// Memory:  a slot that keeps each channel's columns together is staged in shared memory.
+// Why:     one warp reads and then writes a slot's channels, so nothing can race, and the host need
+//          not know the sequences' lengths.
+#include "gpu/short/update.cuh"
+
+namespace causal_conv::gpu::short_filter {
+namespace {
+
+constexpr int kThreads = 128, kWarps = kThreads / kWarp;
+constexpr int kPackChannels = 4;
+
+// As many blocks as fit a multiprocessor before registers spill.
+template <class T, int kTaps, int kChannels, bool kFused>
+constexpr int resident_blocks() {
+  if (kChannels == 1) return 6;
+  if (kTaps == 8) return sizeof(T) == 4 && kFused ? 2 : 3;
+  return sizeof(T) == 2 ? (kFused ? 4 : 6) : (kFused ? 3 : 4);
+}
+
+struct OutputViews {
+  ByteView y, side;
+  Fusion fusion;
+};
+
+// Stores `y`, after the epilogue. Only with `kFused` may that have a gate or a residual.
+template <class T, int kChannels, bool kFused>
+class FusedOutput {
+ public:
+  CC_DEVICE FusedOutput(const DepthwiseParams& p, const OutputViews& views,
+                        const WarpChannels<kChannels>& warp, int row, int token)
+      : y_(views.y, row, warp.own(), token, p.dilation),
+        side_(views.side, row, warp.own(), token, p.dilation),
+        fusion_(kFused ? views.fusion : Fusion::kNone),
+        activation_(p.activation),
+        active_(warp.active()) {}
+
+  CC_DEVICE void load(int step) {
+    if constexpr (kFused) sides_[step] = side_.load(step, fusion_ != Fusion::kNone);
+  }
+
+  CC_DEVICE void store(int step, const Floats<kChannels>& z) const {
+    y_.store(step, active_,
+             Channels::narrow(epilogue<Math>(fusion_, activation_, z, sides_[step].widen())));
+  }
+
+  CC_DEVICE void fill(int step, float value) const {
+    y_.store(step, active_, Channels::narrow(splat<kChannels>(value)));
+  }
+
+ private:
+  using Channels = Pack<T, kChannels>;
+
+  PhaseView<T, kChannels> y_, side_;
+  Fusion fusion_;
+  Activation activation_;
+  bool active_;
+  Channels sides_[kUpdateSteps]{};
+};
+
+template <class T, int kTaps, int kChannels, bool kFused>
+__global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kChannels, kFused>()))
+    update_kernel(CC_PARAM DepthwiseParams p, CC_PARAM UpdatePlan plan, CC_PARAM OutputViews views,
+                  CC_PARAM Divisor groups) {
+  // The shuffle shows the compiler that the warp agrees on its job.
+  const auto [job, group] =
+      groups.divide(shuffle<int>(blockIdx.x * kWarps + threadIdx.x / kWarp, 0));
+  if (job >= plan.jobs) return;
+  const int first_channel = group * kWarp * kChannels;
+  const WarpChannels<kChannels> warp(first_channel, p.dim - first_channel);
+  run_update<T, kTaps, kChannels, kFused>(
+      p, plan, job, warp, [&](int row, int token) CC_INLINE_LAMBDA {
+        return FusedOutput<T, kChannels, kFused>(p, views, warp, row, token);
+      });
+}
+
+bool packs_tokens(const DepthwiseParams& p) {
+  return p.dim % kPackChannels == 0 && all_token_views(p, {}, [](const View& view) {
+           return packs_channels(view, kPackChannels);
+         });
+}
+
+void launch_update(const DepthwiseParams& p, bool edges_only, Context& context) {
+  const int channels = packs_tokens(p) ? kPackChannels : 1;
+  const UpdatePlan plan(p, channels, edges_only);
+  const OutputViews views{ByteView(p.y), ByteView(side_input(p, fusion_of(p))), fusion_of(p)};
+  const Divisor groups(ceil_div(p.dim, kWarp * channels));
+  const Grid grid{ceil_div(int64_t{plan.jobs} * groups.value(), kWarps), kThreads,
+                  kWarps * plan.staging_bytes};
+  dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
+    dispatch_taps(p.width, [&](auto taps) {
+      const auto kernel = channels == 1 ? update_kernel<T, taps.value, 1, true>
+                          : fusion_of(p) == Fusion::kNone
+                              ? update_kernel<T, taps.value, kPackChannels, false>
+                              : update_kernel<T, taps.value, kPackChannels, true>;
+      launch(context, edges_only ? "update[edges]" : "update", kernel, grid, p, plan, views,
+             groups);
+    });
+  });
+}
+
+}  // namespace
+
+Refusal Update::refuse(const DepthwiseParams& p, const DepthwiseGrads& g) {
+  // A tile reaches as far as the channel-last forward's does.
+  if (const Refusal refusal = ChannelLast::refuse(p, g)) return refusal;
+  if (p.sequences == 0) return "an empty tensor";
+  const States& states = p.states;
+  if (states.initial.dtype == DType::kDouble || states.final.dtype == DType::kDouble) return "fp64";
+  if (!ByteView::fits(states.initial) || !ByteView::fits(states.final) ||
+      !all_token_views(p, g, ByteView::fits) || !SequenceTensors::fit(p))
+    return "a stride this large";
+  const int64_t jobs = p.sequences + PhaseTiling(p, p.seqlen, kUpdateSteps).tiles;
+  return jobs <= kMaxGridThreads / round_up(int64_t{p.dim}, kWarp) ? nullptr
+                                                                   : "a tensor this large";
+}
+
+void Update::forward(const DepthwiseParams& p, Context& context) {
+  launch_update(p, false, context);
+}
+
+void Update::edges(const DepthwiseParams& p, Context& context) { launch_update(p, true, context); }
+
+}  // namespace causal_conv::gpu::short_filter

@@ -1,0 +1,322 @@
+// One warp's job in a call with states: see update.cu. What becomes of the results is left to an
+// *output*, which is made for each tile and has three methods:
+//
+//   load(step)          issues any load that the token's epilogue needs
+//   store(step, z)      finishes and stores the token; the whole warp calls it
+//   fill(step, value)   stores 0 or NaN instead
+#pragma once
+
+#include "gpu/short/channel_last.cuh"
+#include "gpu/short/columns.cuh"
+#include "gpu/short/indices.cuh"
+
+namespace causal_conv::gpu::short_filter {
+
+inline constexpr int kUpdateSteps = 8;  // the tokens of a tile
+
+struct UpdatePlan {
+  SequenceTensors indices;
+  ByteView x, in_gate;
+  ColumnLayout initial, final;
+  int staging_bytes;  // of one warp
+  bool dense_filter;
+  bool slots_like_tokens;  // whether a slot's columns are packs of x's dtype, in the order of time
+
+  int first_tokens;  // those of a sequence that its own job computes
+  PhaseTiling tiling;
+  Divisor dilation;
+  int search_span = 1;  // the power of 32 at which the search for a tile's sequence starts
+  bool prefetches;      // whether most tiles have tokens to compute
+  int jobs;
+
+  // A lane takes `channels` channels. With `edges_only`, another kernel has computed all tokens but
+  // the prefixes.
+  UpdatePlan(const DepthwiseParams& p, int channels, bool edges_only)
+      : indices(p),
+        x(p.x),
+        in_gate(p.in_gate),
+        initial(p.states.initial, channels, p.states.initial_len),
+        final(p.states.final, channels, may_stage_final(p.states) ? p.states.final_len : 0),
+        staging_bytes(greater(initial.staging_bytes(), final.staging_bytes())),
+        dense_filter(has_dense_filter(p, p.width <= 4 ? 4 : kMaxShortWidth)),
+        slots_like_tokens(p.dilation == 1 && !p.states.ring_counts && is_like_x(p, initial) &&
+                          is_like_x(p, final)),
+        first_tokens(edges_only ? prefix_length(p) : kUpdateSteps * p.dilation),
+        tiling(p, p.seqlen, kUpdateSteps),
+        dilation(p.dilation),
+        prefetches(int64_t{p.batch} * p.seqlen >= int64_t{p.sequences} * 2 * first_tokens) {
+    // Sequences come first, since their warps take the longest.
+    const bool has_tiles = !edges_only && (p.cu_seqlens || p.seqlen > first_tokens);
+    jobs = p.sequences + (has_tiles ? static_cast<int>(tiling.tiles) : 0);
+    while (search_span * kWarp < p.sequences) search_span *= kWarp;
+  }
+
+  // The steps of a tile at token `first` that come before token `end`.
+  CC_DEVICE int steps_before(int first, int end) const {
+    return lesser(dilation.divide(greater(end - first, 0) + dilation.value() - 1).quotient,
+                  kUpdateSteps);
+  }
+
+ private:
+  static bool is_like_x(const DepthwiseParams& p, const ColumnLayout& states) {
+    return !states.data || (states.access == ColumnLayout::kPacks && states.dtype == p.x.dtype);
+  }
+
+  // The two states share one staged block, so they must be alike if both may be staged.
+  static bool may_stage_final(const States& states) {
+    return !states.initial || states.initial.channel_stride == 1 ||
+           (states.initial.dtype == states.final.dtype && states.initial_len == states.final_len);
+  }
+};
+
+// A lane's inputs, `dilation` apart from a given token on. With `kFused`, they may be gated.
+template <class T, int kChannels, bool kFused>
+struct UpdateInputs {
+  using Raw = Input<T, kChannels, kFused>;
+
+  PhaseView<T, kChannels> x, gate;
+  bool gated;
+
+  CC_DEVICE UpdateInputs(const UpdatePlan& plan, int row, int channel, int token, int dilation)
+      : x(plan.x, row, channel, token, dilation),
+        gate(plan.in_gate, row, channel, token, dilation),
+        gated(kFused && plan.in_gate.data) {}
+
+  CC_DEVICE Raw load(int step, bool wanted) const {
+    return {x.load(step, wanted), kFused ? gate.load(step, wanted && gated) : Pack<T, kChannels>{}};
+  }
+
+  CC_DEVICE Floats<kChannels> widen(const Raw& raw) const {
+    return gated ? raw.widen() : raw.x.widen();
+  }
+};
+
+// The last sequence that starts by token `t`, by a search in which each lane tests one boundary.
+CC_DEVICE int find_sequence(const DepthwiseParams& p, const UpdatePlan& plan, int t) {
+  const IndexTensor& boundaries = plan.indices.tensors[SequenceTensors::kBegin];
+  int low = 0;
+#pragma unroll 1
+  for (int span = plan.search_span; span > 0; span /= kWarp) {
+    const int probe = low + lane_index() * span;
+    // A sound boundary fits its low word. Other values only lead to the wrong sequence.
+    uint32_t begin = ~0u;
+    load_global_if<4>(probe > low && probe < p.sequences,
+                      offset_by(boundaries.data, probe, boundaries.row_bytes), &begin);
+    low += span * count_lanes(begin <= static_cast<uint32_t>(t));
+    low = lesser(low, p.sequences - 1);
+  }
+  return low;
+}
+
+// Stores a sequence's final state, a few columns at a time, each from an old column or a token. The
+// two slots may be one, so the order is that in which no column is overwritten before it is read.
+template <class T, int kChannels, bool kFused>
+CC_DEVICE void move_state(const States& states, const Sequence& s,
+                          const UpdateInputs<T, kChannels, kFused>& after_last,
+                          const Columns<kChannels>& initial, const Columns<kChannels>& final) {
+  constexpr int kBatch = 4;
+  const int count = columns_to_store(states, s), length = s.length();
+  const int step = columns_move_right(s) ? 1 : -1;
+#pragma unroll 1
+  for (int done = 0, age = step > 0 ? 1 : count; done < count; done += kBatch) {
+    Input<T, kChannels, kFused> tokens[kBatch];
+    int from[kBatch], to[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, age += step) {
+      const bool wanted = done + i < count;
+      tokens[i] = after_last.load(-age, wanted & (age <= length));
+      from[i] = wanted & (age > length) ? past_column(states, s, age - length) : -1;
+      to[i] = wanted ? final_column(states, s, age) : -1;
+    }
+    Floats<kChannels> values[kBatch];
+    initial.load(from, values);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      values[i] = from[i] < 0 ? after_last.widen(tokens[i]) : values[i];
+    final.store(to, values);
+  }
+  final.flush();
+}
+
+// The inputs before a token, and the filter that slides over them.
+template <int kTaps, int kChannels>
+struct SlidingWindow {
+  Floats<kChannels> past[kTaps - 1];  // the newest first
+
+  // Takes the next input, and returns its token's pre-activation.
+  CC_DEVICE Floats<kChannels> push(const Filter<kTaps, kChannels>& filter, int width,
+                                   const Floats<kChannels>& u) {
+    Floats<kChannels> z = filter.bias;
+#pragma unroll
+    for (int lag = kTaps - 1; lag > 0; --lag) {
+      z = fma_if(has_tap<kTaps>(width, lag), filter.taps[lag], past[lag - 1], z);
+      past[lag - 1] = lag > 1 ? past[lag - 2] : u;
+    }
+    return Math::fma(filter.taps[0], u, z);
+  }
+};
+
+// Reads and advances a slot of any kind, and leaves `window` before the sequence's first token.
+// With a dilation, it first computes the other phases' tokens before `end`, one at a time: a loop
+// around the tile's unrolled code would cost every call registers and instructions.
+template <class T, bool kFused, int kTaps, int kChannels, class MakeOutput>
+CC_DEVICE void advance_slot(const DepthwiseParams& p, const UpdatePlan& plan, const Sequence& s,
+                            int end, const WarpChannels<kChannels>& warp,
+                            const Filter<kTaps, kChannels>& filter,
+                            SlidingWindow<kTaps, kChannels>& window, MakeOutput make_output) {
+  const States& states = p.states;
+  // A staged block is written back whole, so columns that must stay are read even where the
+  // sequence starts from zeros.
+  const int slot = states.aligned_left ? greater(s.read_slot, s.write_slot) : s.read_slot;
+  char* staging = shared_memory<char>() + threadIdx.x / kWarp * plan.staging_bytes;
+  const Columns<kChannels> initial(plan.initial, warp, slot, staging);
+  if (slot >= 0) initial.stage();
+
+  // These hints turn the round trips below into one.
+  UpdateInputs<T, kChannels, kFused> tokens(plan, s.row, warp.own(), s.begin, 1);
+  const int count = end - s.begin, moved = columns_to_store(states, s) - s.length();
+#pragma unroll 1
+  for (int i = 0; i < lesser(count, kMostPrefetches); ++i) tokens.x.prefetch_if(true, i);
+  if (moved >= p.width || (p.dilation > 1 && count > 1))
+    initial.prefetch_newest(states, s, greater(moved, p.history()));
+  initial.await_staging();
+
+#pragma unroll 1
+  for (int phase = clamp(count, 1, p.dilation) - 1;; --phase) {
+    int columns[kTaps - 1];
+#pragma unroll
+    for (int lag = 1; lag < kTaps; ++lag) {
+      const int column = past_column(states, s, lag * p.dilation - phase);
+      columns[lag - 1] = has_tap<kTaps>(p.width, lag) ? column : -1;
+    }
+    initial.load(columns, window.past);
+    if (phase == 0) break;
+#pragma unroll 1
+    for (int i = phase; i < count; i += p.dilation) {
+      auto output = make_output(s.row, s.begin + i);
+      const auto token = tokens.load(i, true);
+      output.load(0);
+      output.store(0, window.push(filter, p.width, tokens.widen(token)));
+    }
+  }
+
+  if (s.write_slot < 0) return;
+  tokens.x.move(s.length()), tokens.gate.move(s.length());
+  move_state(states, s, tokens, initial, {plan.final, warp, s.write_slot, staging});
+}
+
+// `make_output(row, token)` gives the output of the tile that starts there.
+template <class T, int kTaps, int kChannels, bool kFused, class MakeOutput>
+CC_DEVICE void run_update(const DepthwiseParams& p, const UpdatePlan& plan, int job,
+                          const WarpChannels<kChannels>& warp, MakeOutput make_output) {
+  using Inputs = UpdateInputs<T, kChannels, kFused>;
+
+  const States& states = p.states;
+  const bool has_state = job < p.sequences;
+  const IndexTensor own_tensor = plan.indices.own_tensor();
+  await_prior_kernels();
+
+  // ---- Find the sequence, while the filter is on its way ----
+  int index = job, first = 0;
+  if (!has_state) {
+    const PhaseTiling::Tile tile = plan.tiling.tile(job - p.sequences, p.dilation);
+    first = tile.first_token;
+    const Inputs inputs(plan, tile.row, warp.own(), first, p.dilation);
+    const int steps = plan.prefetches ? plan.steps_before(first, p.seqlen) : 0;
+#pragma unroll
+    for (int step = 0; step < kUpdateSteps; ++step) inputs.x.prefetch_if(step < steps, step);
+    index = p.cu_seqlens ? find_sequence(p, plan, first) : tile.row;
+  }
+  const IndexTensor::Entry entry = own_tensor.load(index);
+  const Filter<kTaps, kChannels> filter(p, warp.own(), plan.dense_filter);
+  const SequenceTensors::Values indices(states, entry);
+  const Sequence s = sequence_from(p, index, indices.sequence());
+
+  // ---- Choose the tokens: a sequence's first tile of each phase, or one later tile ----
+  int end = s.end;
+  if (has_state) {
+    first = s.begin, end = s.begin + lesser(plan.first_tokens, s.length());
+
+  } else {
+    const int packed_begin = indices[SequenceTensors::kFirstBoundary];
+    const int packed_end = p.cu_seqlens ? indices[SequenceTensors::kLastBoundary] : p.seqlen;
+    if (first < packed_begin || (packed_end < p.seqlen && first + plan.first_tokens > packed_end)) {
+      const auto output = make_output(s.row, first);
+#pragma unroll 1
+      for (int step = 0, t = first; step < plan.steps_before(first, p.seqlen);
+           ++step, t += p.dilation) {
+        if (t < packed_begin || t >= packed_end) output.fill(step, 0);
+      }
+    }
+    // The job's tile counts from the row's start. The sequence's own tiles count from its start,
+    // and the job takes the one that begins in its tile.
+    const int step = first < s.begin ? 0 : plan.dilation.divide(first - s.begin).quotient;
+    first += (-step & (kUpdateSteps - 1)) * p.dilation;
+    if (step == 0 || first >= end) return;
+  }
+
+  if (s.kind != Sequence::kLive) {
+    const int stride = has_state ? 1 : p.dilation;
+#pragma unroll 1
+    for (int t = first; t < lesser(end, first + plan.first_tokens); t += stride)
+      make_output(s.row, t).fill(0, filler(s.kind));
+    return;
+  }
+
+  // ---- Advance the slot, before `y`, which may be `x`, is written ----
+  // In a step of drafts, the new state is just the history and the tile. Those pass through
+  // registers anyway, and are stored from there.
+  const int first_column = s.final_next_column - s.length();  // where the first token goes
+  const bool from_registers = plan.slots_like_tokens & (end == s.end) & (first_column < p.width);
+  SlidingWindow<kTaps, kChannels> window;
+  if (has_state && !from_registers)
+    advance_slot<T, kFused>(p, plan, s, end, warp, filter, window, make_output);
+
+  // ---- Load the tile, and the inputs before it ----
+  const int steps = plan.steps_before(first, end);
+  const Inputs inputs(plan, s.row, warp.own(), first, p.dilation);
+  auto output = make_output(s.row, first);
+  typename Inputs::Raw tokens[kUpdateSteps]{};
+#pragma unroll
+  for (int step = 0; step < kUpdateSteps; ++step) {
+    if (step == steps) break;
+    tokens[step] = inputs.load(step, true), output.load(step);
+  }
+  if (!has_state) {
+    typename Inputs::Raw halo[kTaps - 1];
+#pragma unroll
+    for (int lag = 1; lag < kTaps; ++lag)
+      halo[lag - 1] = inputs.load(-lag, has_tap<kTaps>(p.width, lag));
+#pragma unroll
+    for (int lag = 1; lag < kTaps; ++lag) window.past[lag - 1] = inputs.widen(halo[lag - 1]);
+  } else if (from_registers) {
+    using Channels = Pack<T, kChannels>;
+    const PhaseView<T, kChannels> initial(plan.initial, s.read_slot, warp.own(), s.next_column, 1);
+    const PhaseView<T, kChannels> final(plan.final, s.write_slot, warp.own(), first_column, 1);
+    const int least = warp.active() && s.write_slot >= 0 ? -first_column : kUpdateSteps;
+    Channels history[kTaps - 1];
+#pragma unroll
+    for (int lag = 1; lag < kTaps; ++lag)
+      history[lag - 1] = initial.load(-lag, has_tap<kTaps>(p.width, lag) & (s.read_slot >= 0));
+#pragma unroll
+    for (int lag = 1; lag < kTaps; ++lag) {
+      final.store(-lag, -lag >= least, history[lag - 1]);
+      window.past[lag - 1] = history[lag - 1].widen();
+    }
+#pragma unroll
+    for (int step = 0; step < kUpdateSteps; ++step) {
+      if (step == steps) break;
+      final.store(step, step >= least,
+                  inputs.gated ? Channels::narrow(tokens[step].widen()) : tokens[step].x);
+    }
+  }
+
+  // ---- Slide the filter down the tile ----
+#pragma unroll
+  for (int step = 0; step < kUpdateSteps; ++step) {
+    if (step == steps) break;
+    output.store(step, window.push(filter, p.width, inputs.widen(tokens[step])));
+  }
+}
+
+}  // namespace causal_conv::gpu::short_filter
