@@ -38,6 +38,7 @@ DepthwiseParams as_1d(const GeneralParams& p) {
   const Axis& time = p.axes[kLastAxis];
   DepthwiseParams q;
   q.batch = q.sequences = q.states.slots = p.batch, q.dim = p.groups;
+  q.batch_invariant = true;
   q.seqlen = time.in, q.out_len = time.out;
   q.width = time.taps, q.dilation = time.dilation, q.pad_left = time.pad;
   q.x = as_sequence(p.x, p.dtype), q.y = as_sequence(p.y, p.dtype);

@@ -25,7 +25,7 @@ struct Extents {
 constexpr int kMmaDepth = 16;
 constexpr int kLongRow = 2048;
 
-Extents extents(const DepthwiseParams& p, Direction direction, bool tensor_cores) {
+Extents extents(const DepthwiseParams& p, Direction direction, bool pinned) {
   const int length = greater(p.seqlen, p.out_len);
   // Backward, each column of an initial state has a gradient, and so needs a position.
   const int columns = direction == Direction::kBackward ? p.states.initial_len : 0;
@@ -35,7 +35,7 @@ Extents extents(const DepthwiseParams& p, Direction direction, bool tensor_cores
   const int multiple = length >= kLongRow && !p.cu_seqlens && p.dilation == 1 ? 64 : kMmaDepth;
   // A packed sequence may start anywhere within an octet, which takes one more in each gap.
   const int slack = p.cu_seqlens ? kOctet : 0;
-  const int row_multiple = tensor_cores && !p.cu_seqlens ? kMmaDepth : kOctet;
+  const int row_multiple = pinned && !p.cu_seqlens ? kMmaDepth : kOctet;
   const int64_t gap = round_up(ceil_div(reach, p.dilation), multiple) + slack;
   // The padding before and after packed sequences takes two more gaps.
   const int64_t gaps = p.cu_seqlens ? int64_t{p.sequences} + 2 : 1;
@@ -142,9 +142,10 @@ Timeline build_timeline(const DepthwiseParams& p, Direction direction, bool tens
   const bool touches_states = p.states.initial || (backward && p.states.final_len > 0);
   const bool tabled = touches_states || features_of(p) & (kPacking | kSlotIndices | kDilation);
   Timeline timeline;
-  auto [phases, gap, period] = extents(p, direction, tensor_cores);
+  const bool pinned = tensor_cores && p.batch_invariant;  // see kMmaDepth
+  auto [phases, gap, period] = extents(p, direction, pinned);
   const bool skewed = is_channel_first(p) && !tabled;
-  if (skewed && tensor_cores) {
+  if (skewed && pinned) {
     timeline.channel_skew = p.dim > 1 ? p.seqlen % kOctet : 0;  // that of a contiguous tensor
   } else if (skewed) {
     // FMAs add the taps in one order at any position, so here the shifts can follow the addresses.
