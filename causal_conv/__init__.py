@@ -2,7 +2,7 @@
 
 import sys
 
-from . import _causal, _general, _light, distributed, nn, reference
+from . import _causal, _general, _light, distributed, engines, nn, reference
 from ._causal.functions import (
     causal_conv1d_fn,
     causal_conv1d_update,
@@ -14,6 +14,7 @@ from ._general.functions import conv1d, conv2d, conv3d, pinned_conv
 from ._light.functions import dynamicconv1d, lightconv1d
 from ._patch import patch
 from ._split.functions import split_conv1d_fn, split_conv1d_update
+from ._tree.functions import tree_conv1d
 from .reference._causal import causal_conv1d_ref, causal_conv1d_update_ref
 
 # A pickled model names a function by the module that held it then, so the former paths still work.
@@ -34,6 +35,7 @@ __all__ = [
     "conv3d",
     "distributed",
     "dynamicconv1d",
+    "engines",
     "explain",
     "gated_conv1d_fn",
     "gated_conv1d_update",
@@ -44,4 +46,5 @@ __all__ = [
     "reference",
     "split_conv1d_fn",
     "split_conv1d_update",
+    "tree_conv1d",
 ]

@@ -18,6 +18,8 @@ from ._general.functions import autocast, conv1d, conv2d, conv3d, runs_our_kerne
 from ._light.functions import dynamicconv1d, lightconv1d
 from ._runtime.extension import Trace, has_kernels, trace_kernels
 from ._split.functions import split_conv1d_fn, split_conv1d_update
+from ._tree.functions import tree_conv1d
+from .engines import sglang, vllm
 
 Arguments = Mapping[str, Any]
 
@@ -37,14 +39,20 @@ def _size(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
+def _pool(arguments: Arguments) -> Tensor | None:
+    pool: Tensor | None = arguments.get("conv_state", arguments.get("conv_states"))
+    return pool
+
+
 def _causal_cost(arguments: Arguments, y: Tensor) -> tuple[int, int]:
     """FLOPs, and the bytes beyond a single pass over each argument and result."""
-    flops, pool = 2 * y.numel() * arguments["weight"].shape[-1], arguments.get("conv_state")
+    flops, pool = 2 * y.numel() * arguments["weight"].shape[-1], _pool(arguments)
     if pool is None:
         return flops, 0
-    boundaries = arguments["cu_seqlens"]
+    boundaries = arguments.get("cu_seqlens", arguments.get("query_start_loc"))
     sequences = y.shape[0] if boundaries is None else len(boundaries) - 1
-    return flops, 2 * sequences * _size(pool[:1]) - _size(pool)  # only the slots in use move
+    passes = 1 if "parents" in arguments else 2  # a tree only reads its state
+    return flops, passes * sequences * _size(pool[:1]) - _size(pool)  # only the slots in use move
 
 
 def _split_cost(arguments: Arguments, _: Tensor) -> tuple[int, int]:
@@ -63,6 +71,9 @@ _COSTS: dict[Callable[..., Any], Callable[[Arguments, Tensor], tuple[int, int]]]
     gated_conv1d_update: _causal_cost,
     split_conv1d_fn: _split_cost,
     split_conv1d_update: _split_cost,
+    tree_conv1d: _causal_cost,
+    **dict.fromkeys((vllm.causal_conv1d_fn, vllm.causal_conv1d_update), _causal_cost),
+    **dict.fromkeys((sglang.causal_conv1d_fn, sglang.causal_conv1d_update), _causal_cost),
     lightconv1d: _causal_cost,
     dynamicconv1d: lambda arguments, y: (2 * y.numel() * arguments["weight"].shape[2], 0),
     **dict.fromkeys(_GENERAL, _conv_cost),
@@ -77,7 +88,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     of ours starts and no argument is written.
     """
     if fn not in _COSTS:
-        names = ", ".join(known.__name__ for known in _COSTS)
+        names = ", ".join(dict.fromkeys(known.__name__ for known in _COSTS))
         raise TypeError(f"causal_conv: fn must be one of {names}, got {fn!r}")
     bound = inspect.signature(fn).bind(*args, **kwargs)
     bound.apply_defaults()
@@ -95,7 +106,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         results = _as_tuple(fn(**arguments))
     flops, extra_bytes = _COSTS[fn](arguments, results[0])
     moved = {id(tensor): _size(tensor) for tensor in (*aliases.values(), *results)}
-    is_update = "conv_state" in arguments
+    is_update = _pool(arguments) is not None
     backward = Trace() if is_update else _backward_kernels(fn, arguments)
 
     kernel, reason = " + ".join(kernels) or "none", _why_generic(kernels, backward)

@@ -46,7 +46,12 @@ def parameters_of(op: Any) -> str:
 
 
 def results_of(op: Any) -> str:
+    """The part of its schema after the arrow."""
     return str(op._schema).rpartition(") -> ")[2]
+
+
+def written_positions(op: Any) -> list[int]:
+    return [i for i, argument in enumerate(op._schema.arguments) if argument.is_write]
 
 
 def rewrite_when_functionalized(op: Any, rewrite: Callable[..., tuple[Any, Any]]) -> None:

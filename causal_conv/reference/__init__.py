@@ -3,6 +3,7 @@
 from ._causal import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn, gated_conv1d_update
 from ._light import dynamicconv1d, lightconv1d
 from ._split import split_conv1d_fn, split_conv1d_update
+from ._tree import tree_conv1d
 
 __all__ = [
     "causal_conv1d_fn",
@@ -13,4 +14,5 @@ __all__ = [
     "lightconv1d",
     "split_conv1d_fn",
     "split_conv1d_update",
+    "tree_conv1d",
 ]

@@ -105,7 +105,7 @@ void CausalCall::read_packing() {
     note(cu_seqlens);
     p.sequences = cu_seqlens.size(0) - 1;
     p.cu_seqlens = cu_seqlens.view(0, -1, -1);
-    if (!runs_gpu_kernels(in_.x)) check_boundaries(p);
+    if (!runs_gpu_kernels(in_.x)) check_boundaries(p, cu_seqlens);
   }
   p.states.slots = p.sequences;
 }
@@ -122,17 +122,20 @@ void CausalCall::read_state_pool() {
   const Argument &conv_state = in_.conv_state, &flags = in_.has_initial_state;
   DepthwiseParams& p = params;
   const int least_slots = in_.conv_state_indices ? 0 : p.sequences;
+  // With accepted counts a slot keeps every token. Only a kernel knows how many a packed one has.
+  const int64_t drafts = in_.accepted && !p.cu_seqlens ? greater(p.seqlen - 1, 0) : 0;
+  const int64_t least_columns = p.history() + drafts;
   if (conv_state.rank() != 3 || conv_state.size(0) < least_slots || conv_state.size(1) != p.dim ||
-      conv_state.size(2) < p.history()) {
-    fail("conv_state must have shape (slots, dim, state_len) with slots >= ", least_slots,
-         ", dim = ", p.dim, " and state_len >= ", p.history(), ", got ", conv_state.shape());
+      conv_state.size(2) < least_columns) {
+    fail(conv_state.name, " must have shape (slots, dim, state_len) with slots >= ", least_slots,
+         ", dim = ", p.dim, " and state_len >= ", least_columns, ", got ", conv_state.shape());
   }
   conv_state.expect_floating();
   if (in_.rollback && in_.cache_seqlens) {
     fail("give rollback or cache_seqlens, got both: lower cache_seqlens to roll a ring back");
   }
-  for (const Argument* values :
-       {&in_.conv_state_indices, &in_.write_indices, &in_.rollback, &in_.cache_seqlens}) {
+  for (const Argument* values : {&in_.conv_state_indices, &in_.write_indices, &in_.rollback,
+                                 &in_.cache_seqlens, &in_.accepted}) {
     values->expect_integer();
   }
   if (flags && flags.dtype != DType::kBool && flags.dtype != DType::kInt32 &&
@@ -146,11 +149,19 @@ void CausalCall::read_state_pool() {
   states.has_initial = per_sequence(flags);
   states.rollback = per_sequence(in_.rollback);
   states.ring_counts = per_sequence(in_.cache_seqlens);
-  write(conv_state);
-  states.initial = states.final = conv_state.view(0, 1, 2);
-  states.initial_len = states.final_len = conv_state.size(2);
+  states.accepted = per_sequence(in_.accepted);
+  states.aligned_left = in_.aligned_left;
+  states.null_slot = in_.null_slot;
+  states.initial = conv_state.view(0, 1, 2);
+  states.initial_len = conv_state.size(2);
   states.slots = conv_state.size(0);
-  if (!runs_gpu_kernels(in_.x)) check_slots(p);
+  if (in_.pool_access == Access::kWrite) {
+    write(conv_state);
+    states.final = states.initial, states.final_len = states.initial_len;
+  } else {
+    note(conv_state);
+  }
+  if (!runs_gpu_kernels(in_.x)) check_slots(p, in_);
 }
 
 void CausalCall::set_output(const Argument& out) {

@@ -21,6 +21,11 @@ struct CausalInputs {
   // Only in an update, which is a call with a `conv_state`. There `x` may lack its time axis.
   Argument conv_state{}, conv_state_indices{}, write_indices{}, has_initial_state{};
   Argument rollback{}, cache_seqlens{};
+  // The engines' rule for slots: see States.
+  Argument accepted{};
+  bool aligned_left = false;
+  int64_t null_slot = -1;
+  Access pool_access = Access::kWrite;
 };
 
 // It keeps pointers to the arguments that it is given, so they must outlive it.
@@ -40,6 +45,10 @@ class CausalCall {
   View read_like_output(const Argument& tensor);
   // The same for one with a state's shape and `least_columns` or more.
   View read_like_states(const Argument& states, int least_columns);
+  // The same for an index tensor with one value a sequence.
+  View per_sequence(const Argument& values);
+  // Checks the device of any other input, and notes it.
+  void note(const Argument& tensor);
   // Checks that `output` shares memory with no argument so far, unless it is just one of `aliases`.
   void write(const Argument& output, std::initializer_list<const Argument*> aliases = {});
 
@@ -50,10 +59,8 @@ class CausalCall {
   void read_filter();
   void read_packing();
   void read_state_pool();
-  void note(const Argument& tensor);
   void expect_like_output(const Argument& tensor) const;
   void expect_like_states(const Argument& states, int least_columns) const;
-  View per_sequence(const Argument& values);
 
   const CausalInputs& in_;
   std::array<int64_t, 3> output_sizes_{};

@@ -12,6 +12,8 @@ from causal_conv._causal.arguments import ForwardArguments, UpdateArguments
 from causal_conv._general.arguments import ConvArguments
 from causal_conv._light.arguments import HeadArguments
 from causal_conv._split.arguments import SplitArguments, SplitUpdateArguments
+from causal_conv._tree.arguments import TreeArguments
+from causal_conv.engines._ops import Prefill, SglangUpdate, VllmUpdate
 
 pytestmark = pytest.mark.not_emulated
 
@@ -26,7 +28,14 @@ OPS = {
     "light_forward": (HeadArguments, []),
     "dynamic_forward": (HeadArguments, []),
     "conv_forward": (ConvArguments, []),
+    "tree_forward": (TreeArguments, []),
+    "engine_prefill": (Prefill, []),
+    "engine_prefill_into": (Prefill, ["out"]),
+    "vllm_update": (VllmUpdate, []),
+    "vllm_update_into": (VllmUpdate, ["out"]),
+    "sglang_update": (SglangUpdate, []),
 }
+SERVING = (TreeArguments, Prefill, VllmUpdate, SglangUpdate)
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -35,7 +44,7 @@ def test_a_record_has_the_fields_of_its_schema(name):
     schema = getattr(torch.ops.causal_conv, name).default._schema
     names, fields = [argument.name for argument in schema.arguments], [*record._fields, *others]
     # An eager update passes its record as it is, so there the order counts too.
-    is_update = record in (UpdateArguments, SplitUpdateArguments)
+    is_update = record in (UpdateArguments, SplitUpdateArguments, *SERVING)
     assert names == fields if is_update else sorted(names) == sorted(fields)
 
 
@@ -45,7 +54,7 @@ def layer_of(module):
         return 0
     if parts[:1] == ["reference"]:
         return 2
-    if parts[:1] in (["_causal"], ["_split"], ["_light"], ["_general"]):
+    if parts[:1] in (["_causal"], ["_split"], ["_tree"], ["_light"], ["_general"]):
         return {"arguments": 1, "functions": 4}.get(parts[1] if parts[1:] else "arguments", 3)
     return 5
 

@@ -1,0 +1,1 @@
+"""Convolution over trees of draft tokens."""

@@ -1,0 +1,16 @@
+"""The Python half of csrc/ops/tree_ops.cpp."""
+
+import torch
+from torch import Tensor
+
+from .._causal.steps import register_step
+from ..reference._tree import tree_forward
+from .arguments import TreeArguments, check_tree
+
+
+def _fake_forward(a: TreeArguments) -> Tensor:
+    check_tree(a)
+    return torch.empty_like(a.x)
+
+
+forward = register_step("tree_forward", TreeArguments, fake=_fake_forward, reference=tree_forward)

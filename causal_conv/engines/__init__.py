@@ -1,0 +1,5 @@
+"""Our kernels behind the signatures and slot rules of vLLM and SGLang."""
+
+from . import sglang, vllm
+
+__all__ = ["sglang", "vllm"]

@@ -1,0 +1,76 @@
+"""Trees of draft tokens in plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+from .._causal.arguments import ForwardArguments
+from .._runtime.checks import activation_code, refuse
+from .._tree.arguments import TreeArguments, check_tree, expect_untracked
+from ._causal import causal_forward, laid_out_like
+from ._slots import Slots, can_read_values
+
+
+def tree_conv1d(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    *,
+    parents: Tensor,
+    conv_state_indices: Tensor | None = None,
+    states_out: Tensor | None = None,
+) -> Tensor:
+    """The twin of `causal_conv.tree_conv1d`."""
+    expect_untracked(states_out)
+    code = activation_code(activation)
+    return tree_forward(
+        TreeArguments(x, conv_state, weight, bias, code, parents, conv_state_indices, states_out)
+    )
+
+
+def tree_forward(a: TreeArguments) -> Tensor:
+    x, sizes = a.x, check_tree(a)
+    batch, dim, history = sizes
+    seqlen = x.shape[2]
+    with torch.no_grad():
+        nowhere = torch.full((batch,), -1, device=x.device)
+        slots = Slots(a.as_chain()._replace(write_indices=nowhere), sizes)
+        bad = (a.parents < -1) | (a.parents >= torch.arange(seqlen, device=x.device))
+        bad = bad & ~slots.padding[:, None]
+        if can_read_values(bad) and (where := bad.nonzero().tolist()):
+            row, t = where[0]
+            raise refuse(
+                f"parents[{row}, {t}]", "be -1 or an earlier token", int(a.parents[row, t])
+            )
+        slots.invalid = slots.invalid | bad.any(1)
+
+        past = slots.read()[..., slots.length - history :]
+        windows = _windows(torch.cat([past, x], 2), torch.where(bad, -1, a.parents), history)
+        # Each token is now a sequence of its own, with its ancestors for a state.
+        rows = windows.flatten(0, 1)
+        step = ForwardArguments(
+            rows[..., history:].to(x.dtype), a.weight, a.bias, rows[..., :history],
+            activation=a.activation,
+        )  # fmt: skip
+        y = causal_forward(step, 0, None)[0].reshape(batch, seqlen, dim).mT
+        if a.states_out is not None:
+            unserved = (slots.padding | slots.invalid)[:, None, None, None]
+            states = windows[..., 1:].to(a.states_out.dtype)
+            a.states_out.copy_(torch.where(unserved, a.states_out, states))
+        return laid_out_like(slots.overwrite_unserved(y, None), x).detach()
+
+
+def _windows(inputs: Tensor, parents: Tensor, history: int) -> Tensor:
+    """(batch, seqlen, dim, history + 1): each token's ancestors, and then the token.
+
+    `inputs` holds `history` columns of the state, and then the tokens.
+    """
+    batch, dim, columns = inputs.shape
+    own = torch.arange(columns, device=inputs.device).expand(batch, columns)
+    previous = torch.cat([own[:, :history] - 1, parents + history], 1).clamp(0, max(columns - 1, 0))
+    path = [own[:, history:]]
+    for _ in range(history):
+        path.insert(0, previous.gather(1, path[0]))
+    taps = [inputs.mT.gather(1, column[..., None].expand(-1, -1, dim)) for column in path]
+    return torch.stack(taps, -1)
