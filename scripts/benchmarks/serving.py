@@ -193,7 +193,7 @@ def tree(step: Step) -> Workload:
 
     def call(x: Tensor, pool: Tensor, weight: Tensor, bias: Tensor, windows: Tensor) -> Tensor:
         options = {"parents": parents, "conv_state_indices": slots, "states_out": windows}
-        return causal_conv.tree_conv1d(x, pool, weight, bias, "silu", **options)  # type: ignore
+        return causal_conv.tree_conv1d(x, pool, weight, bias, "silu", **options)
 
     def expected(x: Tensor, pool: Tensor, weight: Tensor, bias: Tensor, windows: Tensor) -> Tensor:
         y, windows[:] = along_ancestors(x, pool[slots], weight, bias, parents)
