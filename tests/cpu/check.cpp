@@ -91,6 +91,37 @@ class Case final : public Context {
     std::exit(1);
   }
 
+  // One head with a norm, which is all the channels.
+  void check_norm() {
+    SplitParams p;
+    DepthwiseParams& conv = p.conv;
+    conv.batch = conv.sequences = conv.states.slots = kBatch;
+    conv.dim = dim_, conv.seqlen = conv.out_len = seqlen_, conv.width = 1;
+    const Tensor y = tokens(), dx = tokens(), dy = tokens(), ones = random(1, dim_, 1, false);
+    ones.for_each([&](int, int c, int) { store_any<Exact>(ones, 0, c, 0, 1.0); });
+    conv.x = tokens(), conv.weight = ones;
+    p.parts = 1, p.part[0] = {0, dim_, dim_, y}, p.eps = 0.5;
+    SplitGrads g;
+    g.dy[0] = dy, g.conv.dx = dx, g.conv.dweight = random(1, dim_, 1, false);
+    cpu::split_forward(p, *this);
+    cpu::split_backward(p, g, *this);
+
+    const auto at = load_any<Exact, double>;
+    const auto dot_x = [&](const View& other, int row, int t) {
+      double sum = 0;
+      for (int c = 0; c < dim_; ++c) sum += at(conv.x, row, c, t) * at(other, row, c, t);
+      return sum;
+    };
+    const auto squares = [&](int row, int t) { return dot_x(conv.x, row, t) + p.eps; };
+    expect("normalised y", y, [&](int row, int c, int t) {
+      return at(conv.x, row, c, t) / std::sqrt(squares(row, t));
+    });
+    expect("normalised dx", dx, [&](int row, int c, int t) {
+      const double along = at(conv.x, row, c, t) * dot_x(dy, row, t) / squares(row, t);
+      return (at(dy, row, c, t) - along) / std::sqrt(squares(row, t));
+    });
+  }
+
   // With one head, whose filters are a tensor (row, tap, token).
   void check_dynamic() {
     const auto filters = [](const Tensor& taps) { return TokenFilters{taps, taps.channel_stride}; };
@@ -161,6 +192,7 @@ void check_all() {
         Case call(dtype, channel_last, dim, seqlen, width);
         call.check_conv1d(/*gated=*/false);
         call.check_conv1d(/*gated=*/true);
+        call.check_norm();
         call.check_dynamic();
       }
     }
