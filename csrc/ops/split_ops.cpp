@@ -168,11 +168,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
     m.def((name + ("(" + arguments + ") -> ") + results).c_str());
   };
   const char* four = "(Tensor, Tensor, Tensor, Tensor)";
-  const std::string parts = "int activation, SymInt[] sizes, SymInt[] l2norm, float eps";
   const std::string inputs =
       "Tensor x, Tensor weight, Tensor? bias, Tensor? initial_states, Tensor? seq_idx, "
-      "Tensor? cu_seqlens, int dilation, " +
-      parts;
+      "Tensor? cu_seqlens, int dilation, int activation, SymInt[] sizes, SymInt[] l2norm, "
+      "float eps";
   define("split_forward", inputs + ", int final_len, ScalarType? final_dtype",
          "(Tensor, Tensor, Tensor, Tensor, Tensor)");
   define("split_forward_into", inputs + ", Tensor(a!) final_states_out", four);
@@ -180,7 +179,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
       "Tensor? dpart0, Tensor? dpart1, Tensor? dpart2, Tensor? dpart3, Tensor? dfinal_states, ";
   define("split_backward", incoming + inputs, four);
 
-  const std::string step = "Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias, " + parts;
+  // Lists of SymInt would add a microsecond to each call, so the compiler specialises on these.
+  const std::string step =
+      "Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias, int activation, "
+      "int[] sizes, int[] l2norm, float eps";
   const std::string slots =
       ", Tensor? cache_seqlens, Tensor? conv_state_indices, Tensor? cu_seqlens, "
       "Tensor? has_initial_state, Tensor? write_indices, Tensor? rollback, int dilation";

@@ -109,7 +109,8 @@ def test_bad_sizes_are_named_while_tracing():
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_an_update_advances_its_own_layer(device, dynamic):
     def step(x, pool, weight, slots):
-        return split_conv1d_update(x, pool[1], weight, **SPLIT, conv_state_indices=slots)
+        split = SPLIT | {"sizes": (4, 2, x.shape[1] - 6)}
+        return split_conv1d_update(x, pool[1], weight, **split, conv_state_indices=slots)
 
     compiled = torch.compile(step, fullgraph=True, dynamic=dynamic)
     pools, weight = randn(3, 2, 9, 12, 3, device=device), randn(12, 4, device=device)
