@@ -51,6 +51,8 @@ class FusedOutput {
              Channels::narrow(epilogue<Math>(fusion_, activation_, z, sides_[step].widen())));
   }
 
+  CC_DEVICE void finish() const {}
+
   CC_DEVICE void fill(int step, float value) const {
     y_.store(step, active_, Channels::narrow(splat<kChannels>(value)));
   }

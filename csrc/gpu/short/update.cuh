@@ -1,8 +1,9 @@
 // One warp's job in a call with states: see update.cu. What becomes of the results is left to an
-// *output*, which is made for each tile and has three methods:
+// *output*, which is made for each tile and has four methods:
 //
 //   load(step)          issues any load that the token's epilogue needs
 //   store(step, z)      finishes and stores the token; the whole warp calls it
+//   finish()            stores any tokens that `store` only kept
 //   fill(step, value)   stores 0 or NaN instead
 #pragma once
 
@@ -197,6 +198,7 @@ CC_DEVICE void advance_slot(const DepthwiseParams& p, const UpdatePlan& plan, co
       const auto token = tokens.load(i, true);
       output.load(0);
       output.store(0, window.push(filter, p.width, tokens.widen(token)));
+      output.finish();
     }
   }
 
@@ -317,6 +319,7 @@ CC_DEVICE void run_update(const DepthwiseParams& p, const UpdatePlan& plan, int 
     if (step == steps) break;
     output.store(step, window.push(filter, p.width, inputs.widen(tokens[step])));
   }
+  output.finish();
 }
 
 }  // namespace causal_conv::gpu::short_filter
