@@ -1,9 +1,13 @@
-// A split call is composed, part by part, of the plain convolution and a pass for the norm.
+// Chooses the kernels of a split call. What no tuned kernel takes is composed, part by part, of the
+// plain convolution and a pass for the norm.
 #include "core/backends.h"
 #include "gpu/generic/family.cuh"
+#include "gpu/short/family.cuh"
 
 namespace causal_conv::gpu {
 namespace {
+
+using namespace short_filter;
 
 // The dtype that holds a result unrounded.
 DType real_dtype(const DepthwiseParams& p) {
@@ -66,11 +70,29 @@ void composed_backward(const SplitParams& p, const SplitGrads& g, int part, Cont
 }  // namespace
 
 void split_forward(const SplitParams& p, Context& context) {
+  const SplitGrads none;
+  if (p.conv.states.initial || p.conv.states.final || p.conv.dilation > 1) {
+    if (takes<SplitDecode>(p, none, context)) return SplitDecode::forward(p, context);
+    if (takes<SplitUpdate>(p, none, context)) return SplitUpdate::forward(p, context);
+  }
+  if (takes<Split>(p, none, context)) {
+    Split::forward(p, context);
+    return generic::edges_forward(p.conv, 0, context);
+  }
   for (int part = 0; part < p.parts; ++part) composed_forward(p, part, context);
 }
 
 void split_backward(const SplitParams& p, const SplitGrads& g, Context& context) {
-  for (int part = 0; part < p.parts; ++part) composed_backward(p, g, part, context);
+  if (!takes<Split>(p, g, context)) {
+    for (int part = 0; part < p.parts; ++part) composed_backward(p, g, part, context);
+    return;
+  }
+  SplitGrads packed = g;
+  for (int part = 0; part < p.parts; ++part) {
+    if (Split::reads(g.dy[part])) continue;
+    packed.dy[part] = copy_of(p.conv, p.part[part].size, g.dy[part], p.conv.x.dtype, context);
+  }
+  Split::backward(p, packed, context);
 }
 
 }  // namespace causal_conv::gpu

@@ -8,7 +8,7 @@ from support import has_tensor_cores
 from support.calls import Prefill, Update
 from support.conv_calls import Conv
 from support.head_calls import HeadCall
-from support.split_calls import Split
+from support.split_calls import Split, SplitUpdate
 
 CF, CL = "channel_first", "channel_last"
 FP32, FP64 = torch.float32, torch.float64
@@ -44,7 +44,10 @@ def calls_in(layout):
     yield Prefill(layout=layout, width=17, **DOCUMENTS, **STATES)
     yield Update(layout=layout, width=17, **POOL, **SLOTS)
     yield Update(layout=layout, width=17)
-    yield Split(layout=layout)
+    heads = {"layout": layout, "sizes": (256, 96, 8), "l2norm": (256, 96, None)}
+    yield Split(**heads, **DOCUMENTS, **STATES)
+    yield SplitUpdate(**heads, **POOL, **SLOTS)
+    yield SplitUpdate(**heads)
     yield HeadCall(layout=layout, seqlen=24, filter_order="fairseq")
     yield HeadCall(layout=layout, dim=6, filter_order="contiguous")
 

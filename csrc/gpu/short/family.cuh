@@ -78,4 +78,31 @@ struct ChannelLast {
                                      int spare_parts, Context& context);
 };
 
+// Split and normalised outputs, of channel-last input with up to 4 taps. Forward stores no final
+// state.
+struct Split {
+  static constexpr const char* kName = "split";
+  static constexpr Features kSupports = kActivation | kPacking | kStates;
+  static Refusal refuse(const SplitParams& p, const SplitGrads& g);
+  static void forward(const SplitParams& p, Context& context);
+  // Whether backward can read this `dy` where it lies. It must be given a copy of any other.
+  static bool reads(const View& dy);
+  static void backward(const SplitParams& p, const SplitGrads& g, Context& context);
+};
+
+// The calls of `Decode` and `Update`, with such outputs.
+struct SplitDecode {
+  static constexpr const char* kName = "split_decode";
+  static constexpr Features kSupports = Decode::kSupports;
+  static Refusal refuse(const SplitParams& p, const SplitGrads& g);
+  static void forward(const SplitParams& p, Context& context);
+};
+
+struct SplitUpdate {
+  static constexpr const char* kName = "split_update";
+  static constexpr Features kSupports = Update::kSupports;
+  static Refusal refuse(const SplitParams& p, const SplitGrads& g);
+  static void forward(const SplitParams& p, Context& context);
+};
+
 }  // namespace causal_conv::gpu::short_filter
