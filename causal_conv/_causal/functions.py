@@ -3,10 +3,9 @@
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from .._runtime.autograd import (
-    Record,
     expect_no_tangent,
     forget_history,
     needs_gradient,
@@ -16,9 +15,7 @@ from .._runtime.checks import activation_code, expect, refuse
 from .._runtime.extension import has_kernels
 from .._runtime.torch_private import (
     in_functorch_transform,
-    is_transformed,
     mark_written,
-    shares_storage,
     without_wrapper,
 )
 from ..reference import _causal as reference
@@ -31,6 +28,7 @@ from .arguments import (
     is_tracked,
     split_legacy_activation,
 )
+from .routes import apart_from, is_ordinary, is_sharded
 
 # Decoding is bound by host time, so an update counts its Python frames and its arguments.
 _decode, _update_new, _update_into = map(
@@ -141,7 +139,7 @@ def causal_conv1d_update(
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is residual is out is None
         and dilation == 1
-        and _is_ordinary(x, conv_state, None)
+        and is_ordinary(x, conv_state, None)
     ):
         y: Tensor = _decode(x, conv_state, weight, bias, code, False)
         mark_written((conv_state,))
@@ -150,7 +148,7 @@ def causal_conv1d_update(
         x, conv_state, weight, bias, code, cache_seqlens, conv_state_indices, False,
         cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual,
     )  # fmt: skip
-    if _is_ordinary(x, conv_state, out):
+    if is_ordinary(x, conv_state, out):
         return _update_directly(fields, conv_state, out)
     return _update(UpdateArguments(*fields), out)
 
@@ -175,7 +173,7 @@ def gated_conv1d_update(
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is out is None
         and dilation == 1
-        and _is_ordinary(bcx, conv_state, None)
+        and is_ordinary(bcx, conv_state, None)
     ):
         y: Tensor = _decode(bcx, conv_state, weight, bias, 0, True)
         mark_written((conv_state,))
@@ -184,29 +182,15 @@ def gated_conv1d_update(
         bcx, conv_state, weight, bias, 0, cache_seqlens, conv_state_indices, True,
         cu_seqlens, has_initial_state, write_indices, rollback, dilation, None,
     )  # fmt: skip
-    if _is_ordinary(bcx, conv_state, out):
+    if is_ordinary(bcx, conv_state, out):
         return _update_directly(fields, conv_state, out)
     return _update(UpdateArguments(*fields), out)
-
-
-def _is_ordinary(x: Tensor, conv_state: Tensor, out: Tensor | None) -> bool:
-    """Whether nothing stands between an update and a kernel."""
-    if type(x) is not Tensor or is_dynamo_compiling() or is_transformed() or not has_kernels(x):
-        return False
-    # What is no tensor at all is left for the op to refuse by name.
-    has_history = getattr(conv_state, "requires_grad", False)
-    return not has_history and (out is None or not getattr(out, "requires_grad", False))
-
-
-def _is_sharded(x: Tensor) -> bool:
-    # DTensor is slow to import, so it is known by its looks.
-    return type(x) is not Tensor and hasattr(x, "device_mesh")
 
 
 def _convolve(
     a: ForwardArguments, wants_states: bool, final_states_out: Tensor | None, out: Tensor | None
 ) -> Any:
-    if _is_sharded(a.x):
+    if is_sharded(a.x):
         from .sharded import convolve
 
         return convolve(_convolve, a, wants_states, final_states_out, out)
@@ -229,21 +213,8 @@ def _convolve(
     if out is not None or final_states_out is not None:
         check_forward(a, out, final_states_out)
     if final_states_out is not None and not is_compiling():
-        a = _apart_from(final_states_out, a)
+        a = apart_from(final_states_out, a)
     return reference.copy_results(ops.forward, a, sizes, wants_states, final_states_out, out)
-
-
-def _apart_from(final_states_out: Tensor, a: Record) -> Record:
-    """`a`, such that backward finds it unchanged after `final_states_out` is written."""
-    ops.expect_apart(final_states_out, "final_states_out", None, "")
-    for name, value in zip(a._fields, a, strict=True):
-        if isinstance(value, Tensor) and shares_storage(value, final_states_out):
-            is_bcx = name == "x" and getattr(a, "gated", False)
-            other = f"{'bcx' if is_bcx else name} where a gradient is needed"
-            ops.expect_apart(final_states_out, "final_states_out", value, other)
-            # Disjoint slices share a version counter, so autograd would think this one changed.
-            a = a._replace(**{name: value.clone()})  # type: ignore[arg-type]
-    return a
 
 
 def _update_directly(fields: tuple[Any, ...], conv_state: Tensor, out: Tensor | None) -> Tensor:
@@ -260,7 +231,7 @@ def _update_directly(fields: tuple[Any, ...], conv_state: Tensor, out: Tensor | 
 def _update(a: UpdateArguments, out: Tensor | None) -> Tensor:
     if needs_gradient(out):
         raise refuse("out", "not require a gradient", "a tensor that does")
-    if _is_sharded(a.x):
+    if is_sharded(a.x):
         from .sharded import update
 
         return update(_update, a, out)  # type: ignore[no-any-return]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._causal.arguments import check_forward, check_sizes, is_tracked
-from .._causal.functions import _apart_from, _is_ordinary, _is_sharded
+from .._causal.routes import apart_from, is_ordinary, is_sharded
 from .._runtime.autograd import expect_no_tangent, forget_history, needs_reference
 from .._runtime.checks import activation_code
 from .._runtime.extension import has_kernels
@@ -79,7 +79,7 @@ def split_conv1d_update(
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is None
         and dilation == 1
-        and _is_ordinary(x, conv_state, None)
+        and is_ordinary(x, conv_state, None)
     ):
         parts: tuple[Tensor, ...] = _decode(x, conv_state, weight, bias, code, sizes, heads, eps)
     else:
@@ -87,7 +87,7 @@ def split_conv1d_update(
             x, conv_state, weight, bias, code, sizes, heads, eps, cache_seqlens,
             conv_state_indices, cu_seqlens, has_initial_state, write_indices, rollback, dilation,
         )  # fmt: skip
-        if not _is_ordinary(x, conv_state, None):
+        if not is_ordinary(x, conv_state, None):
             return _update(SplitUpdateArguments(*fields))
         parts = _update_new(*fields)
     mark_written((conv_state,))
@@ -95,7 +95,7 @@ def split_conv1d_update(
 
 
 def _convolve(a: SplitArguments, wants_states: bool, final_states_out: Tensor | None) -> Any:
-    if _is_sharded(a.x):
+    if is_sharded(a.x):
         from .sharded import convolve
 
         return convolve(_convolve, a, wants_states, final_states_out)
@@ -116,12 +116,12 @@ def _convolve(a: SplitArguments, wants_states: bool, final_states_out: Tensor | 
     # Autograd and the compiler follow a functional op, and a copy of its states.
     shape = check_forward(conv, None, final_states_out)
     if not is_compiling():
-        a = _apart_from(final_states_out, a)
+        a = apart_from(final_states_out, a)
     return reference.copy_states(ops.forward, a, shape, wants_states, final_states_out)
 
 
 def _update(a: SplitUpdateArguments) -> tuple[Tensor, ...]:
-    if _is_sharded(a.x):
+    if is_sharded(a.x):
         from .sharded import update
 
         return tuple(update(_update, a))

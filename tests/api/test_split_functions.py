@@ -200,6 +200,29 @@ def test_states_that_are_advanced_in_place(device, split, seqlen):
         )
 
 
+@each_split
+def test_inputs_and_gradients_that_repeat_an_element(device, split):
+    x, weight = inputs(device, split, 1, 1)
+
+    def run(x):
+        y = joined(x.requires_grad_(), weight, **split)
+        return y, torch.autograd.grad(y.sum(), x)
+
+    repeated = x.expand(3, -1, 20)
+    assert_close(run(repeated), run(lay_out(repeated.detach(), "channel_last")), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["conv_state", "final_states_out"])
+def test_no_gradient_reaches_a_state_that_was_overwritten(device, name):
+    function = split_conv1d_update if name == "conv_state" else split_conv1d_fn
+    (x, weight), source = inputs(device, ODD), randn(2, 32, 3, device=device).requires_grad_()
+    state = source.clone()
+    with torch.no_grad():
+        function(x, weight=weight, **ODD, **{name: state})
+    assert_same_bits(state, x[..., -3:])
+    assert not torch.autograd.grad(state.sum(), source)[0].any()
+
+
 def test_an_update_needs_no_gradient_and_marks_what_it_writes(device):
     x, weight = (tensor.requires_grad_() for tensor in inputs(device, ODD))
     for keywords in ({}, {"conv_state_indices": torch.tensor([1, 0], device=device)}):
