@@ -17,8 +17,9 @@ CC_INLINE TreeNode node_from(const TreeParams& p, int t, int64_t parent, int64_t
                              int64_t next_sibling) {
   if (p.parents) return {static_cast<int>(parent), -1, -1, -1 <= parent && parent < t};
   if (!p.first_child) return {t - 1, -1, -1, true};
+  // A link to the root is none too: SGLang captures its graphs with links that are all 0.
   const auto leads_on = [&](int64_t link) {
-    return link == -1 || (t < link && link < p.chain.seqlen);
+    return link == -1 || link == 0 || (t < link && link < p.chain.seqlen);
   };
   return {-1, static_cast<int>(first_child), static_cast<int>(next_sibling),
           leads_on(first_child) && leads_on(next_sibling)};

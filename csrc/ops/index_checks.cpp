@@ -73,15 +73,16 @@ void check_trees(const TreeParams& p, const TreeArguments& tree) {
                   std::string("a row of ") + tree.windows.name);
     }
     for (int t = 0; t < p.chain.seqlen; ++t) {
-      const auto expect_token = [&](const Argument& given, const View& tokens, int begin, int end,
-                                    const char* meaning) {
-        const int64_t token = tokens ? tokens.integer(index, t) : -1;
-        if (token == -1 || (begin <= token && token < end)) return;
-        fail(given.name, "[", index, ", ", t, "] must be -1 or ", meaning, " token, got ", token);
-      };
-      expect_token(tree.parents, p.parents, 0, t, "an earlier");
-      expect_token(tree.first_child, p.first_child, t + 1, p.chain.seqlen, "a later");
-      expect_token(tree.next_sibling, p.next_sibling, t + 1, p.chain.seqlen, "a later");
+      if (node_at(p, index, t).valid) continue;
+      if (p.parents) {
+        fail(tree.parents.name, "[", index, ", ", t, "] must be -1 or an earlier token, got ",
+             p.parents.integer(index, t));
+      }
+      const int64_t child = p.first_child.integer(index, t);
+      const bool child_is_valid = node_from(p, t, -1, child, -1).valid;
+      fail(child_is_valid ? tree.next_sibling.name : tree.first_child.name, "[", index, ", ", t,
+           "] must be -1 or a later token, got ",
+           child_is_valid ? p.next_sibling.integer(index, t) : child);
     }
   }
 }

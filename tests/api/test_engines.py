@@ -128,6 +128,12 @@ def test_vllms_decode_can_overwrite_x(device):
     assert_follows_the_rules("vllm_decode", arguments | {"out": arguments["x"]})
 
 
+def test_the_links_that_sglang_captures_with_hang_every_token_from_the_root(device):
+    arguments = build("sglang_trees", Tensors(device))
+    arguments["retrieve_next_token"].zero_(), arguments["retrieve_next_sibling"].zero_()
+    assert_follows_the_rules("sglang_trees", arguments)
+
+
 def test_sglangs_windows_need_no_rows(device):
     arguments = build("sglang_trees", Tensors(device))
     assert_follows_the_rules("sglang_trees", arguments | {"intermediate_state_indices": None})
@@ -246,7 +252,7 @@ BAD_VALUES = [
     ("sglang_drafts", "num_accept_tokens", 0, [-1, SPARE + 2]),
     ("sglang_trees", "conv_state_indices", 0, [SLOTS]),
     ("sglang_trees", "intermediate_state_indices", 0, [-1, 6]),
-    ("sglang_trees", "retrieve_next_token", (0, 2), [-2, 0, 2, 6, 2**32 + 3]),
+    ("sglang_trees", "retrieve_next_token", (0, 2), [-2, 1, 2, 6, 2**32 + 3]),
     ("sglang_trees", "retrieve_next_sibling", (0, 5), [5, 6, -(2**63)]),
 ]
 

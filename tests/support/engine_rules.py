@@ -23,9 +23,9 @@ def along_paths(history, tokens, parents, weight, bias, activation):
 
 
 def parents_from_links(first_child, next_sibling):
-    parents = [-1] * len(first_child)
+    parents = [-1] + [0] * (len(first_child) - 1)
     for token, child in enumerate(first_child):
-        while child != -1:
+        while child > 0:
             parents[child] = token
             child = next_sibling[child]
     return parents
