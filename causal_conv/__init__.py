@@ -12,7 +12,7 @@ from ._causal.functions import (
 from ._explain import Explanation, explain
 from ._general.functions import conv1d, conv2d, conv3d, pinned_conv
 from ._light.functions import dynamicconv1d, lightconv1d
-from ._patch import patch
+from ._patch import patch, unpatch
 from ._split.functions import split_conv1d_fn, split_conv1d_update
 from ._tree.functions import tree_conv1d
 from .reference._causal import causal_conv1d_ref, causal_conv1d_update_ref
@@ -47,4 +47,5 @@ __all__ = [
     "split_conv1d_fn",
     "split_conv1d_update",
     "tree_conv1d",
+    "unpatch",
 ]

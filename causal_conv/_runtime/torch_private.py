@@ -30,6 +30,12 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def without_wrapper(name: str) -> Callable[..., Any]:
     """Calls one of our ops in eager mode, without Python's search for `__torch_function__`."""
     op = getattr(torch.ops.causal_conv, name).default

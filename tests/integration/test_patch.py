@@ -1,12 +1,16 @@
-"""`patch` on transformers' LFM2, against the same model unpatched."""
+"""What `patch` takes, lists and leaves alone in transformers' models, and `unpatch`."""
 
-import copy
-import io
+import functools
+import inspect
+import logging
+from types import MethodType
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
-from support.models import OpsRun, assert_agree, build, generate, tokens, train
+from support.models import OpsRun, assert_agree, build, first_mixer, pair, reloaded, train
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 import causal_conv
 
@@ -15,112 +19,31 @@ pytestmark = pytest.mark.not_emulated
 LAYERS = ["model.layers.0.conv", "model.layers.2.conv"]
 
 
-def pair(device, family="lfm2"):
-    plain, patched = build(family, device), build(family, device)
-    assert causal_conv.patch(patched) == LAYERS
-    return plain, patched
+@pytest.fixture
+def log(caplog):
+    """Gives the lines that causal_conv has logged."""
+    caplog.set_level(logging.INFO, "causal_conv")
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "causal_conv"]
 
 
-@pytest.mark.parametrize("family", ["lfm2", "lfm2_moe"])
-@pytest.mark.parametrize("use_cache", [False, True])
-def test_training(device, family, use_cache):
-    plain, patched = pair(device, family)
-    with OpsRun(gated=True) as calls:
-        got = train(patched, use_cache=use_cache)
-    assert calls.names == ["causal_forward"] * 2 + ["causal_backward"] * 2
-    assert_agree(got, train(plain, use_cache=use_cache))
-
-
-@pytest.mark.parametrize("options", [{}, {"seqlen": 1}, {"seqlen": 2}, {"num_beams": 2}], ids=str)
-def test_generation(device, options):
-    plain, patched = pair(device)
-    with OpsRun(gated=True) as calls:
-        got = generate(patched, **options)
-    assert calls.names == ["causal_forward"] * 2 + ["causal_decode"] * 10
-    assert_agree(got, generate(plain, **options))
-
-
-@pytest.mark.parametrize("records", [False, True])
-def test_chunks_leave_the_same_cache(device, records):
-    def run(model):
-        cache, seen = transformers.DynamicCache(config=model.config), {}
-        layer = cache.layers[0]
-        if records:
-            layer.activate_past_recording()
-        for i, chunk in enumerate(tokens(model).split([1, 2, 1, 7, 2], dim=1)):
-            seen[f"logits {i}"] = model(chunk, past_key_values=cache).logits
-            seen[f"state {i}"] = layer.conv_states[0].clone()
-        return {**seen, "count": getattr(layer, "cumulative_length_linear", torch.tensor(0))}
-
-    with torch.no_grad():
-        plain, patched = pair(device)
-        assert_agree(run(patched), run(plain))
-
-
-def test_gradients_flow_through_the_cache(device):
-    def gradients(model, lengths):
-        layer, cache = model.model.layers[0].conv, transformers.DynamicCache(config=model.config)
-        hidden = torch.linspace(-1, 1, 6 * 32, device=device).view(1, 6, 32).requires_grad_()
-        y = torch.cat([layer(chunk, cache) for chunk in hidden.split(lengths, dim=1)], dim=1)
-        return {"y": y, "hidden": torch.autograd.grad(y.square().sum(), hidden)[0]}
-
-    plain, patched = pair(device)
-    assert_agree(gradients(patched, [3, 1, 2]), gradients(plain, [6]))
-
-
-def test_packed_documents_stay_apart(device):
-    plain, patched = (model.model.layers[0].conv for model in pair(device))
-    hidden = torch.randn(1, 9, 32, device=device)
-    packed = patched(hidden, seq_idx=torch.tensor([[0] * 4 + [1] * 5], device=device))
-    apart = torch.cat([plain(part) for part in hidden.split([4, 5], dim=1)], dim=1)
-    assert_agree({"y": packed}, {"y": apart})
-
-
-def test_autocast_and_checkpointing(device):
-    plain, patched = pair(device)
-    patched.gradient_checkpointing_enable()
-    assert_agree(train(patched), train(plain))
-    with torch.autocast(device, torch.bfloat16):
-        assert_agree(train(patched), train(plain), tolerance=0.15)
-
-
-def test_parameters_stay_and_a_second_patch_does_nothing():
-    model = build("lfm2", "cpu")
+@pytest.mark.parametrize(
+    ("family", "names"), [("lfm2", LAYERS), ("qwen3_next", ["model.layers.0.linear_attn"])]
+)
+def test_parameters_stay_and_a_second_patch_does_nothing(family, names, log):
+    model = build(family, "cpu")
     before = dict(model.named_parameters())
-    causal_conv.patch(model)
+    assert causal_conv.patch(model) == names
     assert list(model.state_dict()) == list(before)
     assert all(parameter is before[name] for name, parameter in model.named_parameters())
     assert causal_conv.patch(model) == []
-
-
-def reloaded(model):
-    file = io.BytesIO()
-    torch.save(model, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
-def test_a_copy_is_patched_and_independent(duplicate):
-    plain, patched = pair("cpu")
-    twin = duplicate(patched)
-    for parameter in patched.parameters():
-        parameter.detach().zero_()
-    with OpsRun(gated=True) as calls:
-        assert_agree(train(twin), train(plain))
-    assert len(calls.names) == 4
+    assert len(model.model._forward_pre_hooks) == 1
+    assert log() == []
 
 
 def test_save_pretrained_gives_an_ordinary_checkpoint(tmp_path):
-    plain, patched = pair("cpu")
+    plain, patched = pair("lfm2", "cpu")
     patched.save_pretrained(tmp_path)
     assert_agree(train(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), train(plain))
-
-
-def test_compiles_whole(device):
-    plain, patched = pair(device)
-    patched.compile(fullgraph=True, backend="aot_eager")
-    assert_agree(train(patched), train(plain))
 
 
 def _extra_module(layer):
@@ -140,16 +63,161 @@ def _subclass(layer):
 
 
 @pytest.mark.parametrize("change", [_extra_module, _dilated, _own_forward, _subclass])
-def test_a_layer_that_someone_changed_is_left_alone(change):
+def test_a_layer_that_someone_changed_is_left_alone(change, log):
     model = build("lfm2", "cpu")
     layer = model.get_submodule(LAYERS[0])
     change(layer)
-    kind, changed = type(layer), causal_conv.patch(model)
-    assert LAYERS[0] not in changed
-    assert LAYERS[1] in changed
+    kind = type(layer)
+    assert causal_conv.patch(model) == LAYERS[1:]
     assert type(layer) is kind
+    (line,) = log()
+    assert f"1 layer(s) that it does not recognise (Lfm2ShortConv), first '{LAYERS[0]}'" in line
 
 
-def test_refuses_what_is_no_module():
+@pytest.mark.parametrize("method", ["forward", "fix_query_key_value_ordering"])
+def test_a_wrapped_method_is_not_taken_for_the_known_one(method, monkeypatch, log):
+    model = build("qwen3_next", "cpu")
+    layer = type(first_mixer(model))
+    known = getattr(layer, method)
+    monkeypatch.setattr(layer, method, functools.wraps(known)(lambda *a, **k: 2 * known(*a, **k)))
+    assert causal_conv.patch(model) == []
+    assert len(log()) == 1
+
+
+@pytest.mark.parametrize(
+    ("new", "is_known"), [("(b.sigmoid())  # a comment", True), ("b.tanh()", False)]
+)
+def test_a_release_is_known_by_what_its_forward_computes(new, is_known, tmp_path, monkeypatch):
+    original = inspect.getmodule(type(first_mixer(build("qwen3_5", "cpu"))))
+    source = inspect.getsource(original.Qwen3_5GatedDeltaNet)
+    assert source.count("b.sigmoid()") == 1
+    name = f"release_{is_known}"
+    imports = f"import {original.__name__} as _known\n"
+    imports += "globals().update({k: v for k, v in vars(_known).items() if k[:2] != '__'})\n"
+    (tmp_path / f"{name}.py").write_text(imports + source.replace("b.sigmoid()", new))
+    monkeypatch.syspath_prepend(tmp_path)
+    layer = __import__(name).Qwen3_5GatedDeltaNet(build("qwen3_5", "cpu").config, 0)
+    assert causal_conv.patch(layer) == ([""] if is_known else [])
+
+
+def test_another_activation_is_left_alone():
+    assert causal_conv.patch(build("qwen3_5", "cpu", hidden_act="gelu")) == []
+
+
+@pytest.mark.parametrize("family", ["mamba", "mamba2"])
+def test_a_filter_that_its_parent_never_calls_is_not_listed(family, log):
+    assert causal_conv.patch(build(family, "cpu")) == []
+    (line,) = log()
+    assert "left alone 2 layer(s)" in line
+
+
+class TwoFilters(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read, self.called = (torch.nn.Conv1d(4, 4, 3, groups=4) for _ in range(2))
+
+    def forward(self, x):
+        return F.conv1d(self.called(x.to(self.called.weight.dtype)), self.read.weight, groups=4)
+
+
+def test_a_filter_that_is_read_and_called_is_listed():
+    assert causal_conv.patch(TwoFilters()) == ["called"]
+
+
+def test_pointwise_and_include():
+    def convs():
+        return torch.nn.Sequential(
+            *(torch.nn.Conv1d(4, 4, *a) for a in [(1,), (3,), (3, 1, 0, 1, 4)])
+        )
+
+    assert causal_conv.patch(convs(), pointwise=False) == ["2"]
+    assert causal_conv.patch(convs(), pointwise=False, dense=True) == ["1", "2"]
+    assert causal_conv.patch(convs(), include=lambda _, m: getattr(m, "groups", 0) == 1) == ["0"]
+    model = build("lfm2", "cpu")
+    assert causal_conv.patch(model, include=lambda name, _: ".0." not in name) == LAYERS[1:]
+
+
+def test_a_recurrence_from_the_hub_stays_in_use():
+    def from_hub(self, *arguments, **keywords):
+        calls.append(keywords["use_qk_l2norm_in_kernel"])
+        return type(self).forward(self, *arguments, **keywords)
+
+    (plain, patched), calls = pair("qwen3_5", "cpu"), []
+    if not hasattr(first_mixer(patched), "_kernel_funcs"):
+        pytest.skip("needs the kernels package")
+    wrapper = first_mixer(patched)._kernel_funcs["chunk_gated_delta_rule"]
+    wrapper.forward = MethodType(from_hub, wrapper)  # as kernelize does
+    assert_agree(train(patched), train(plain))
+    assert calls == [False]
+
+
+def snapshot(model):
+    def entry(value):
+        return dict(value) if isinstance(value, dict) else value
+
+    return [(type(m), {k: entry(v) for k, v in vars(m).items()}) for m in model.modules()]
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_next", "inkling", "qwen4_exp"])
+def test_unpatch_puts_back_exactly_what_was_there(family):
+    model = build(family, "cpu")
+    model.add_module("theirs", torch.nn.Conv2d(2, 2, 1))
+    model.add_module("ours", causal_conv.nn.Conv2d(2, 2, 1))
+    layer = first_mixer(model)
+    layer.forward = MethodType(type(layer).forward, layer)  # as a removed hook of accelerate's does
+    model.model.register_forward_pre_hook(lambda *_: None)
+    before, names = snapshot(model), causal_conv.patch(model)
+    with OpsRun() as ops:
+        train(model)
+    assert ops.names
+    model.zero_grad()
+    assert causal_conv.unpatch(model) == names
+    assert snapshot(model) == before
+    assert causal_conv.unpatch(model) == []
+
+
+def test_unpatch_after_loading_lets_modules_be_fused():
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 1), torch.nn.BatchNorm2d(2)).eval()
+    causal_conv.patch(model)
+    model, x = reloaded(model), torch.randn(1, 2, 3, 3)
+    assert causal_conv.unpatch(model) == ["0"]
+    torch.testing.assert_close(torch.ao.quantization.fuse_modules(model, ["0", "1"])(x), model(x))
+
+
+@pytest.fixture
+def mesh():
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    yield torch.distributed.init_device_mesh("cpu", (1,))
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5"])
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_fully_shard(mesh, family, patched_first):
+    def run():
+        with OpsRun() as ops:
+            got = train(model, use_cache=False)
+        assert_agree({k: v.full_tensor() if k != "loss" else v for k, v in got.items()}, expected)
+        return ops.names
+
+    model, expected = build(family, "cpu"), train(build(family, "cpu"))
+    layer = first_mixer(model)
+    names = causal_conv.patch(model) if patched_first else None
+    for module in (layer, model.model, model):
+        fully_shard(module, mesh=mesh)
+    sharded = type(layer)
+    names = names or causal_conv.patch(model)
+    assert model.get_submodule(names[0]) is layer
+    assert len(run()) == 2 * len(names)
+    assert causal_conv.unpatch(model) == names
+    assert run() == []
+    assert isinstance(layer, FSDPModule)
+    assert patched_first or type(layer) is sharded
+
+
+@pytest.mark.parametrize("function", [causal_conv.patch, causal_conv.unpatch])
+def test_refuses_what_is_no_module(function):
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got dict"):
-        causal_conv.patch({})
+        function({})

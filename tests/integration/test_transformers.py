@@ -1,32 +1,15 @@
 """transformers' models, unedited, with and without compat/ to import."""
 
 import functools
-import importlib.util
-import sys
 
 import pytest
 import torch
-from support.models import OpsRun, assert_agree, build, generate, tokens, train
-from support.stand_in import importable
-from transformers.integrations import hub_kernels
+from support.models import OpsRun, assert_agree, build, generate, import_afresh, tokens, train
 
 pytestmark = pytest.mark.not_emulated
 
 CONV_LAYERS = {"mamba": 2, "mamba2": 2, "lfm2": 2, "qwen3_next": 1}
-
-
-@functools.cache
-def model_file(family, with_compat):
-    """A fresh import of a model's file, since that is when transformers binds its convolution."""
-    original = importlib.util.find_spec(f"transformers.models.{family}.modeling_{family}")
-    spec = importlib.util.spec_from_file_location(f"{original.name}_{with_compat}", original.origin)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with importable(with_compat), pytest.MonkeyPatch.context() as patch:
-        # Recent releases send this package only GPU tensors, as the original takes no others.
-        devices = getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {})
-        patch.setitem(devices, "causal_conv1d", ("cpu", "cuda"))
-        spec.loader.exec_module(module)
-    return module
+model_file = functools.cache(import_afresh)
 
 
 def both(family, device, run):

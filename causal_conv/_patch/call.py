@@ -1,0 +1,89 @@
+"""The adapter for transformers' cache and keywords, the same for every layer and release."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._runtime.autograd import needs_gradient
+from .documents import take_documents
+
+
+def masked(hidden: Tensor, mask: Tensor | None) -> Tensor:
+    """`hidden` with zeros at its padding tokens."""
+    return hidden if mask is None else (hidden * mask[:, :, None]).to(hidden.dtype)
+
+
+class Call:
+    """One call of one layer.
+
+    A layer first asks for `state_to_update`. If there is none, it hands `append` the `tail` of
+    its inputs, and convolves them whole from the states that it gets back.
+    """
+
+    def __init__(
+        self, layer: Any, hidden: Tensor, cache: Any, keywords: dict[str, Any], state_index: int = 0
+    ) -> None:
+        """Takes over `keywords`. `state_index` picks one of a layer's several conv states."""
+        for former_name in ("past_key_values", "cache_params"):
+            given = keywords.pop(former_name, None)
+            cache = given if cache is None else cache
+        self.documents = take_documents(keywords, hidden, layer)
+        self.seq_idx = None if self.documents is None else self.documents.ids.to(hidden.device)
+        self.keywords, self.seqlen = keywords, hidden.shape[1]
+        self.cache, self.layer_index, self.state_index = cache, layer.layer_idx, state_index
+        self.slot: Any = None if cache is None else cache.layers[self.layer_index]
+        self.is_warm = self.slot is not None and self.slot.has_previous_state[state_index]
+
+    def state_to_update(self, *inputs: Tensor | None) -> Tensor | None:
+        """The cache's conv state, if this is a step that an update kernel is to advance it by."""
+        if not self.is_warm or self.slot.record_past or self.seq_idx is not None:
+            return None
+        state: Tensor = self.slot.conv_states[self.state_index]
+        if self.seqlen > state.shape[2] or needs_gradient(*inputs):
+            return None
+        self._count_tokens(self.seqlen)
+        return state
+
+    def tail(self, x: Tensor, columns: int) -> Tensor:
+        """The tokens of `x` that the cache keeps: all of them while it records for a rollback."""
+        return x if self.slot.record_past else x[:, :, -columns:]
+
+    def append(self, tail: Tensor, columns: int, history: int) -> Tensor | None:
+        """Stores `tail` in a conv state of `columns`, and returns the `history` that it held."""
+        state, length = self.slot.conv_states[self.state_index], tail.shape[2]
+        # A negative padding cuts. Either way the result is a copy.
+        past = F.pad(state, (history - state.shape[2], 0)) if self.is_warm else None
+        if self.seq_idx is not None:  # what follows continues the last document
+            ids = self.seq_idx[:, None, -length:]
+            tail = tail.masked_fill(ids != ids[:, :, -1:], 0)
+        if self.is_warm and not self.slot.record_past and length == state.shape[2]:
+            state.copy_(tail)
+            self._count_tokens(self.seqlen)
+        else:
+            self.cache.update_conv_state(
+                tail, self.layer_index, state_idx=self.state_index, conv_kernel_size=columns
+            )
+            self._count_tokens(self.seqlen - length)
+        return past
+
+    def recurrent_state(self) -> Tensor | None:
+        return self.slot.recurrent_states[0] if self.is_warm else None
+
+    def recurrent_states_to_keep(self) -> int:
+        """After how many of the last tokens the cache wants the state, to roll a draft back."""
+        if not hasattr(self.cache, "get_recurrent_states_to_keep"):  # before 5.25
+            return 0
+        wanted: int = self.cache.get_recurrent_states_to_keep(self.layer_index)
+        return min(wanted, self.seqlen)
+
+    def store_recurrent(self, states: list[Tensor]) -> None:
+        if self.cache is not None:
+            self.cache.update_recurrent_state(
+                states if len(states) > 1 else states[0], self.layer_index
+            )
+
+    def _count_tokens(self, unseen: int) -> None:
+        # Releases before 5.25 keep no count.
+        if self.state_index == 0 and hasattr(self.slot, "cumulative_length_linear"):
+            self.slot.cumulative_length_linear.add_(unseen)

@@ -1,0 +1,194 @@
+"""The delta nets: conv, SiLU, the split into q, k and v, and the L2 norm in one pass."""
+
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._split.functions import split_conv1d_fn, split_conv1d_update
+from .call import Call
+from .mixer import TokenMixer
+from .recurrence import recur
+
+# The inputs of the convolution (q, k and v, in one tensor or three), the logarithm of the decay,
+# beta, and the output's gate with a head as its last axis.
+Projections = tuple[tuple[Tensor, ...], Tensor, Tensor, Tensor]
+
+
+class DeltaNet(TokenMixer):
+    """A subclass says how its model projects the input. The rest is alike in all."""
+
+    chunked_recurrence = "torch_chunk_gated_delta_rule"
+    stepped_recurrence = "torch_recurrent_gated_delta_rule"
+    output_names = ("o_norm", "o_proj")
+
+    @classmethod
+    def accepts(cls, layer: Any) -> bool:
+        return layer.activation in ("silu", "swish") and super().accepts(layer)
+
+    def project(self: Any, hidden: Tensor) -> Projections:
+        raise NotImplementedError
+
+    def head_shapes(self: Any) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The number and the size of the key heads, and of the value heads."""
+        return (self.num_k_heads, self.head_k_dim), (self.num_v_heads, self.head_v_dim)
+
+    def log_decay(self: Any, a: Tensor) -> Tensor:
+        # It is flattened since AOTAutograd mistakes the strides of softplus's transposed gradient.
+        rate = F.softplus((a.float() + self.dt_bias).flatten()).view(a.shape)
+        decay: Tensor = rate * -self.A_log.float().exp()
+        return decay
+
+    def mix(self, hidden: Tensor, call: Call) -> Tensor:
+        inputs, g, beta, gate = self.project(hidden)
+        q, k, v = self.convolve([x.mT for x in inputs], call)
+        output = recur(self, call, q, k, v, g, beta)
+        norm, out_proj = (getattr(self, name) for name in self.output_names)
+        output = norm(output.reshape(gate.shape), gate)
+        result: Tensor = out_proj(output.reshape(*hidden.shape[:2], -1))
+        return result
+
+    def convolve(self: Any, inputs: list[Tensor], call: Call) -> list[Tensor]:
+        """q, k and v, each a dense (batch, seqlen, heads, head size)."""
+        keys, values = self.head_shapes()
+        shapes = (keys, keys, values)
+        sizes, l2norm = tuple(count * size for count, size in shapes), (keys[1], keys[1], None)
+        weight, bias = self.conv1d.weight, self.conv1d.bias
+        if (state := call.state_to_update(*inputs, weight, bias)) is not None:
+            parts = split_conv1d_update(
+                _joined(inputs), state, weight, bias, sizes=sizes, l2norm=l2norm, activation="silu"
+            )
+        else:
+            past, width = None, weight.shape[2]
+            if call.cache is not None:
+                past = call.append(_joined([call.tail(x, width) for x in inputs]), width, width - 1)
+            parts = _prefill(inputs, weight, bias, past, sizes, l2norm, call.seq_idx)
+        return [part.mT.unflatten(2, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _joined(inputs: list[Tensor]) -> Tensor:
+    return inputs[0] if len(inputs) == 1 else torch.cat([x.mT for x in inputs], dim=2).mT
+
+
+def _prefill(
+    inputs: list[Tensor],
+    weight: Tensor,
+    bias: Tensor | None,
+    past: Tensor | None,
+    sizes: tuple[int, ...],
+    l2norm: tuple[int | None, ...],
+    seq_idx: Tensor | None,
+) -> Any:
+    options: dict[str, Any] = {"activation": "silu", "seq_idx": seq_idx}
+    if len(inputs) == 1:
+        return split_conv1d_fn(
+            inputs[0], weight, bias, sizes=sizes, l2norm=l2norm, initial_states=past, **options
+        )
+    # Channels do not mix, so three projections get a call each, and are never concatenated.
+    biases = [None] * 3 if bias is None else bias.split(sizes)
+    pasts = [None] * 3 if past is None else past.split(sizes, dim=1)
+    calls = zip(inputs, weight.split(sizes), biases, pasts, sizes, l2norm, strict=True)
+    return [
+        split_conv1d_fn(x, w, b, sizes=(size,), l2norm=(head,), initial_states=p, **options)[0]
+        for x, w, b, p, size, head in calls
+    ]
+
+
+class Qwen35(DeltaNet):
+    """Also its MoE, Qwen4 and Lara-Mini."""
+
+    fingerprints: ClassVar = {
+        "5.17": "c0a3745c4c",
+        "5.21": "c496ac1ae9",
+        "5.23": "01c49a4032",
+        "5.24": "ad7e721d66",
+        "5.25": "1ec7a5c6f1",
+        "5.26": "fab480ff40",
+    }
+    output_names = ("norm", "out_proj")
+
+    def project(self: Any, hidden: Tensor) -> Projections:
+        qkv, gate = self.in_proj_qkv(hidden), self.in_proj_z(hidden).reshape(-1, self.head_v_dim)
+        beta, g = self.in_proj_b(hidden).sigmoid(), self.log_decay(self.in_proj_a(hidden))
+        return (qkv,), g, beta, gate
+
+
+class Qwen3Next(DeltaNet):
+    fingerprints: ClassVar = {
+        "5.17": "7f4e223de5",
+        "5.21": "0e31e1c0f7",
+        "5.23": "07eea508cf",
+        "5.24": "47a5087a92",
+        "5.25": "5b7125a7a3",
+        "5.26": "c893e3d074",
+    }
+    replaces = ("forward", "fix_query_key_value_ordering")
+    output_names = ("norm", "out_proj")
+
+    def project(self: Any, hidden: Tensor) -> Projections:
+        # Both projections are laid out by key head. q, k and v are copied out once, and the gate
+        # stays where it is.
+        by_key_head, group = (self.num_k_heads, -1), self.num_v_heads // self.num_k_heads
+        sizes = [self.head_k_dim] * 2 + [group * self.head_v_dim] * 2
+        q, k, v, gate = self.in_proj_qkvz(hidden).unflatten(2, by_key_head).split(sizes, dim=3)
+        b, a = self.in_proj_ba(hidden).unflatten(2, by_key_head).chunk(2, dim=3)
+        inputs = q.flatten(2), k.flatten(2), v.flatten(2)
+        g, beta = self.log_decay(a.flatten(2)), b.sigmoid().flatten(2)
+        return inputs, g, beta, gate.unflatten(3, (group, -1))
+
+
+class OlmoHybrid(DeltaNet):
+    fingerprints: ClassVar = {
+        "5.17": "b2266aa1a8",
+        "5.21": "b1084de519",
+        "5.23": "f2b3a1e4f2",
+        "5.24": "ba6ca5aa13",
+        "5.25": "5e871152b3",
+        "5.26": "b26af45bab",
+    }
+
+    def project(self: Any, hidden: Tensor) -> Projections:
+        inputs = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)
+        beta, g = self.b_proj(hidden).sigmoid(), self.log_decay(self.a_proj(hidden))
+        gate = self.g_proj(hidden).reshape(-1, self.head_v_dim)
+        return inputs, g, 2 * beta if self.allow_neg_eigval else beta, gate
+
+
+class KimiLinear(DeltaNet):
+    """Also GLM5-Next."""
+
+    fingerprints: ClassVar = {
+        "5.17": "f44392aa14",
+        "5.21": "007b2bd842",
+        "5.24": "e50d529297",
+        "5.25": "2590356838",
+        "5.26": "ec19e2a100",
+    }
+    chunked_recurrence = "chunk_kimi_delta_attention"
+    stepped_recurrence = "recurrent_kimi_delta_attention"
+
+    def head_shapes(self: Any) -> tuple[tuple[int, int], tuple[int, int]]:
+        shape = self.qkv_dim // self.head_dim, self.head_dim
+        return shape, shape
+
+    def project(self: Any, hidden: Tensor) -> Projections:
+        inputs = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)
+        g, beta = self.forget_gate(hidden), self.b_proj(hidden).sigmoid()
+        return inputs, g, beta, self.project_gate(hidden).unflatten(2, (-1, self.head_dim))
+
+    def project_gate(self: Any, hidden: Tensor) -> Any:
+        return self.g_b_proj(self.g_a_proj(hidden))
+
+
+class BailingHybrid(KimiLinear):
+    fingerprints: ClassVar = {
+        "5.20": "824f9f5dee",
+        "5.21": "ab040ca30a",
+        "5.24": "3e79d4bb23",
+        "5.25": "98641c4349",
+        "5.26": "58d4ea940c",
+    }
+
+    def project_gate(self: Any, hidden: Tensor) -> Any:
+        return self.g_proj(hidden)
