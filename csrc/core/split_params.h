@@ -36,13 +36,18 @@ inline View from_channel(View view, int channel) {
   return view;
 }
 
-// The convolution of part `i` alone, with the part's output as its `y`.
-inline DepthwiseParams conv_of_part(const SplitParams& p, int i) {
-  DepthwiseParams conv = p.conv;
+// The convolution of `count` channels alone, from `first` on.
+inline DepthwiseParams conv_of_channels(DepthwiseParams conv, int first, int count) {
   for (View* view : {&conv.x, &conv.weight, &conv.bias, &conv.states.initial, &conv.states.final}) {
-    *view = from_channel(*view, p.part[i].first);
+    *view = from_channel(*view, first);
   }
-  conv.dim = p.part[i].size;
+  conv.dim = count;
+  return conv;
+}
+
+// That of part `i`, with the part's output as its `y`.
+inline DepthwiseParams conv_of_part(const SplitParams& p, int i) {
+  DepthwiseParams conv = conv_of_channels(p.conv, p.part[i].first, p.part[i].size);
   conv.y = p.part[i].y;
   return conv;
 }

@@ -18,10 +18,11 @@ Tensor run_engine_call(const CausalInputs& in, Phase phase, const OptionalTensor
   return y;
 }
 
-// Gives (dim / plane_size, tokens, plane_size), by one launch a plane.
+// Gives (dim / plane_size, tokens, plane_size). The planes are the parts of split calls.
 Tensor run_in_planes(const CausalInputs& in, int64_t plane_size) {
   EngineCall call(in, Phase::kPrefill);
-  DepthwiseParams p = call.causal().params;
+  const DepthwiseParams& p = call.causal().params;
+  if (in.gated) fail("a gated call takes no output_split_size");
   if (!in.cu_seqlens || plane_size < 0 || p.dim % plane_size != 0) {
     fail("output_split_size must be 0, or divide the ", p.dim, " channels of a packed x, got ",
          plane_size);
@@ -29,19 +30,19 @@ Tensor run_in_planes(const CausalInputs& in, int64_t plane_size) {
   const int64_t sizes[] = {p.dim / plane_size, p.seqlen, plane_size};
   const Tensor y = empty_contiguous(in.x, sizes);
   const Argument planes("out", y, Access::kWrite);
-  const auto advance = [](View& view, int64_t elements) {
-    if (view) view.data = static_cast<char*>(view.data) + elements * size_of(view.dtype);
-  };
-  p.dim = static_cast<int>(plane_size);
-  p.y = planes.view(-1, 2, 1);
+  const int count = planes.size(0), size = planes.size(2);
+  View plane = planes.view(-1, 2, 1);
   TorchContext context(in.x);
-  for (int plane = 0; plane < planes.size(0); ++plane) {
-    CC_RUN(in.x, depthwise_forward, p, context);
-    advance(p.y, planes.strides[0]);
-    for (View* view :
-         {&p.x, &p.in_gate, &p.out_gate, &p.weight, &p.bias, &p.states.initial, &p.states.final}) {
-      advance(*view, plane_size * view->channel_stride);
+  for (int done = 0; done < count; done += kMaxParts) {
+    SplitParams split;
+    split.parts = lesser(count - done, kMaxParts);
+    split.conv = conv_of_channels(p, done * size, split.parts * size);
+    for (int i = 0; i < split.parts; ++i) {
+      split.part[i] = {.first = i * size, .size = size, .y = plane};
+      if (plane)
+        plane.data = static_cast<char*>(plane.data) + planes.strides[0] * size_of(plane.dtype);
     }
+    CC_RUN(in.x, split_forward, split, context);
   }
   return y;
 }

@@ -49,8 +49,17 @@ def test_a_call_is_one_tuned_launch(gpu_kernels, name, layout):
     arguments = build(name, Tensors(gpu_kernels, pool_layout=layout))
     with kernels_run() as kernels:
         function_of(name)(**arguments)
-    assert len(kernels) == (3 if "planes" in name else 1), kernels
+    assert len(kernels) == 1, kernels
     assert not kernels[0].startswith("generic")
+
+
+@pytest.mark.parametrize(("planes", "launches"), [(1, 1), (4, 1), (6, 2), (12, 3)])
+def test_a_launch_takes_four_planes(device, planes, launches):
+    name = "sglang_prefill_in_planes"
+    arguments = build(name, Tensors(device)) | {"output_split_size": DIM // planes}
+    with guarded_allocations(), kernels_run() as kernels:
+        assert_follows_the_rules(name, arguments)
+    assert len(kernels) == launches, kernels
 
 
 @pytest.mark.parametrize("name", CALLS)
