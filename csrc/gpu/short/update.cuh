@@ -126,7 +126,7 @@ CC_DEVICE void move_state(const States& states, const Sequence& s,
     for (int i = 0; i < kBatch; ++i, age += step) {
       const bool wanted = done + i < count;
       tokens[i] = after_last.load(-age, wanted & (age <= length));
-      from[i] = wanted & (age > length) ? past_column(states, s, age - length) : -1;
+      from[i] = (wanted & (age > length)) ? past_column(states, s, age - length) : -1;
       to[i] = wanted ? final_column(states, s, age) : -1;
     }
     Floats<kChannels> values[kBatch];
