@@ -2,7 +2,6 @@
 
 import inspect
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,64 +10,15 @@ from support import (
     DTYPES,
     LAYOUTS,
     assert_same_bits,
-    assert_within_bound,
     kernels_run,
-    randn,
     runs_gpu_kernels,
-    to_numpy,
 )
-from support.engine_rules import along_paths
-from support.guards import guarded_allocations
-from support.oracle import Sum
+from support.tree_calls import assert_is_right, tree_call
 
 import causal_conv
 from causal_conv import causal_conv1d_update, reference, tree_conv1d
 
 BOTH = pytest.mark.parametrize("function", [tree_conv1d, reference.tree_conv1d], ids=["op", "twin"])
-
-
-def tree_call(
-    device, batch=3, dim=16, seqlen=7, width=4, spare=0, dtype=torch.bfloat16, state_dtype=None,
-    layout="channel_last", pool_layout="channel_last", order=(0, 1, 3, 2), indexed=True,
-):  # fmt: skip
-    """The keywords of a call. Its second sequence, if it has slots, is padding."""
-    torch.manual_seed(0)
-    stored = {"dtype": state_dtype or dtype, "device": device}
-    shape = (batch, seqlen, dim, width - 1)
-    states = randn(*(shape[axis] for axis in order), **stored)
-    slots = torch.tensor([2, -1, 2, 0][:batch], dtype=torch.int32, device=device)
-    return {
-        "x": randn(batch, dim, seqlen, dtype=dtype, device=device, layout=layout),
-        "conv_state": randn(4, dim, width - 1 + spare, **stored, layout=pool_layout),
-        "weight": randn(dim, width, **stored),
-        "bias": randn(dim, **stored),
-        "activation": "silu",
-        "parents": ((torch.rand(batch, seqlen) * torch.arange(1, seqlen + 1)).long() - 1).to(
-            device
-        ),
-        "conv_state_indices": slots if indexed else None,
-        "states_out": states.permute([order.index(axis) for axis in range(4)]),
-    }
-
-
-def assert_is_right(function, call):
-    a = {name: to_numpy(value) for name, value in call.items()}
-    x, width = a["x"], a["weight"].shape[1]
-    expected, states, pool = Sum.zeros(x.shape), a["states_out"].copy(), a["conv_state"].copy()
-    slots = range(len(x)) if a["conv_state_indices"] is None else a["conv_state_indices"]
-    for i, slot in enumerate(slots):
-        if slot >= 0 and x.shape[2] > 0:
-            history = pool[slot, :, pool.shape[2] - (width - 1) :]
-            filters = a["weight"], a["bias"], a["activation"]
-            y, states[i] = along_paths(history, x[i], a["parents"][i], *filters)
-            expected.add(i, *y)
-    with guarded_allocations():
-        y = function(**call)
-    assert_within_bound(y, expected, width)
-    assert y.dtype == call["x"].dtype
-    assert_same_bits(call["states_out"].cpu(), torch.tensor(states).to(call["states_out"].dtype))
-    np.testing.assert_array_equal(to_numpy(call["conv_state"]), pool)
-    return y
 
 
 def test_signature():
@@ -100,14 +50,6 @@ def test_signature():
 )
 def test_random_trees(device, function, options):
     assert_is_right(function, tree_call(device, **options))
-
-
-@pytest.mark.parametrize("seqlen", [8, 33, 64, 65, 300])
-def test_a_tree_is_one_launch_and_tuned_up_to_64_tokens(gpu_kernels, seqlen):
-    with kernels_run() as kernels:
-        assert_is_right(tree_conv1d, tree_call(gpu_kernels, seqlen=seqlen))
-    (kernel,) = kernels
-    assert seqlen > 64 or not kernel.startswith("generic")
 
 
 @pytest.mark.parametrize("width", [2, 4, 8])

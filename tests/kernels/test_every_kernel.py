@@ -9,6 +9,7 @@ from support.calls import Prefill, Update
 from support.conv_calls import Conv
 from support.head_calls import HeadCall
 from support.split_calls import Split, SplitUpdate
+from support.tree_calls import Tree
 
 CF, CL = "channel_first", "channel_last"
 FP32, FP64 = torch.float32, torch.float64
@@ -48,6 +49,8 @@ def calls_in(layout):
     yield Split(**heads, **DOCUMENTS, **STATES)
     yield SplitUpdate(**heads, **POOL, **SLOTS)
     yield SplitUpdate(**heads)
+    yield Tree(layout=layout, pool_layout=layout, order=(0, 1, 2, 3))
+    yield Tree(layout=layout, seqlen=65)
     yield HeadCall(layout=layout, seqlen=24, filter_order="fairseq")
     yield HeadCall(layout=layout, dim=6, filter_order="contiguous")
 
@@ -65,16 +68,45 @@ def convs_in(layout):
     yield Conv((2, 4, 5, 6), 6, (2, 3), groups=2, dtype=FP64, layout=layout)
 
 
-def kernels_in_the_sources():
-    """Launchers name their kernels in quotes. A matrix product adds its units, tile and loader."""
-    sources = (Path(__file__).parents[2] / "csrc/gpu").rglob("*.cu")
-    return {name for path in sources for name in re.findall(r'"([a-z_]+)"', path.read_text())}
+# A matrix product's name goes on with its units, tile and loader, which test_general.py checks.
+KERNELS = {
+    "device": "reduce_partial_sums",
+    "short": """
+        tap_masks decode update update[edges] tree channel_last_forward channel_last_backward
+        channel_first_forward channel_first_forward[masked] channel_first_forward[skewed]
+        channel_first_backward channel_first_backward[masked] channel_first_backward[skewed]
+        channel_first_flat channel_first_any_forward channel_first_any_backward
+        split_decode split_update split_forward split_backward""",
+    "wide": """
+        wide_timeline wide_hidden_taps wide_states wide_step
+        wide_register_forward wide_register_backward wide_tensor_forward wide_tensor_backward""",
+    "dynamic": "tiled_dynamic_forward tiled_dynamic_dx tiled_dynamic_dweight tiled_dynamic_dbias",
+    "direct": "pack_filter_rows direct direct_input_gradient direct_weight_gradient",
+    "gemm": """
+        pack_filters gradient_rows gemm gemm_weight_gradient reduce_weight_gradient
+        copy gather planes""",
+    "generic": """
+        generic_forward generic_edges generic_dz generic_backward generic_edge_gradients
+        generic_filter_gradients generic_tree generic_norm generic_norm_backward generic_copy
+        generic_dynamic_forward generic_dynamic_dx generic_dynamic_dweight generic_dynamic_dbias
+        generic_conv generic_weight_gradient fill_zeros""",
+}
+
+
+def test_the_list_is_that_of_the_sources():
+    """A kernel's name is the only string without a space or a digit in a launcher's file."""
+    found = {}
+    for path in (Path(__file__).parents[2] / "csrc/gpu").glob("*/*.cu"):
+        names = re.findall(r'"([a-z_]+(?:\[[a-z]+\])?)"', path.read_text())
+        found.setdefault(path.parent.name, set()).update(names)
+    assert found == {family: set(names.split()) for family, names in KERNELS.items()}
 
 
 def test_every_kernel(gpu_kernels):
     calls = [*calls_in(CF), *calls_in(CL), *convs_in("contiguous"), *convs_in("channels_last")]
     calls.append(Prefill(layout="time_slice", seqlen=530))
     calls.append(Prefill(layout="time_slice", gated=True, **DOCUMENTS, **STATES))
+    calls.append(Update(layout=CF, seqlen=1 << 15))
     ran = {
         part
         for call in calls
@@ -82,4 +114,4 @@ def test_every_kernel(gpu_kernels):
         for part in re.split(r"_[a-z0-9]+_\d+_", kernel)
     }
     unusable = set() if has_tensor_cores() else {"wide_tensor_forward", "wide_tensor_backward"}
-    assert kernels_in_the_sources() - ran == unusable
+    assert ran == set(" ".join(KERNELS.values()).split()) - unusable
