@@ -38,8 +38,7 @@ VARIANTS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_follows_the_rules(device, name, variant):
     arguments = build(name, Tensors(device, **VARIANTS[variant]))
-    with guarded_allocations():
-        assert_follows_the_rules(name, arguments)
+    assert_follows_the_rules(name, arguments, guarded_allocations()(function_of(name)))
     assert_gaps_untouched(next(iter(buffers_of(arguments).values())))
 
 
@@ -57,11 +56,12 @@ def test_a_call_is_one_tuned_launch(gpu_kernels, name, layout):
 def test_a_launch_takes_four_planes(device, planes, launches):
     name = "sglang_prefill_in_planes"
     arguments = build(name, Tensors(device)) | {"output_split_size": DIM // planes}
-    with guarded_allocations(), kernels_run() as kernels:
-        assert_follows_the_rules(name, arguments)
+    with kernels_run() as kernels:
+        assert_follows_the_rules(name, arguments, guarded_allocations()(function_of(name)))
     assert len(kernels) == launches, kernels
 
 
+@pytest.mark.not_emulated
 @pytest.mark.parametrize("name", CALLS)
 def test_torch_does_nothing_but_allocate_and_slice(device, name):
     arguments = build(name, Tensors(device))

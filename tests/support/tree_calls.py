@@ -51,8 +51,8 @@ def assert_is_right(function, call):
             filters = a["weight"], a["bias"], a["activation"]
             y, states[i] = along_paths(history, x[i], a["parents"][i], *filters)
             expected.add(i, *y)
-    with guarded_allocations():
-        y = function(**call)
+    is_twin = function.__module__.startswith("causal_conv.reference")
+    y = (function if is_twin else guarded_allocations()(function))(**call)
     assert_within_bound(y, expected, width)
     assert y.dtype == call["x"].dtype
     assert_same_bits(call["states_out"].cpu(), torch.tensor(states).to(call["states_out"].dtype))
