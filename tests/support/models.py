@@ -19,7 +19,12 @@ _IMPORTS = itertools.count()
 _COMMON = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}
 _TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 _ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 32}
-_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_EXPERTS = {
+    "experts_implementation": "eager",
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+}
 _SHARED_EXPERT = {**_EXPERTS, "shared_expert_intermediate_size": 16}
 _LFM2 = {**_ATTENTION, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 _HYBRID = {**_ATTENTION, "layer_types": ["linear_attention", "full_attention"]}
