@@ -58,7 +58,7 @@ def test_options(gpu_kernels, dtype, options):
 
 
 # A GPU gives calls this small the shortest tiles, and the emulator gives them the longest.
-@pytest.mark.parametrize("seqlen", [1, 3, 7, 8, 9, 16, 17, 19, 255, 256, 257, 770])
+@pytest.mark.parametrize("seqlen", [1, 3, 7, 8, 9, 16, 17, 19, 127, 128, 129, 386])
 def test_lengths(gpu_kernels, seqlen):
     assert Split(**SMALL, batch=3, seqlen=seqlen).check(gpu_kernels) == TUNED
 

@@ -365,10 +365,13 @@ CC_DEVICE float fast_reciprocal(float x) {
 }
 
 CC_DEVICE float fast_rsqrt(float x) {
-#ifdef CC_EMULATOR
-  return 1 / sqrtf(x);
-#else
+#if defined(CC_CUDA)
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#elif defined(CC_HIP)
   return rsqrtf(x);
+#else
+  return 1 / sqrtf(x);
 #endif
 }
 

@@ -4,7 +4,7 @@
 //   dx[t, c] = sum_lag tap[c, lag] * dz[t + lag, c]
 //   dtap[c, lag] = sum_t dz[t, c] * x[t - lag, c]
 //
-// Grid:    a block for each tile of up to 256 tokens and column of channels (see split_heads.cuh).
+// Grid:    a block for each tile of up to 128 tokens and column of channels (see split_heads.cuh).
 // Thread:  walks each sequence's piece of its tile, with the window, its dx and the taps' sums in
 //          registers. It leaves one part of the partial sums.
 // Memory:  a ring of asynchronous copies, and a byte of masks for each token of the walk.
@@ -27,7 +27,7 @@ constexpr int kResidentBlocks = 3;
 // Groups in the ring: one in use, and the others in flight.
 template <class T>
 constexpr int kStages = sizeof(T) == 2 ? 4 : 3;
-constexpr int kMinTileTokens = 16, kMaxTileTokens = 256;
+constexpr int kMinTileTokens = 16, kMaxTileTokens = 128;
 constexpr int kMaxGroups = ceil_div(kMaxTileTokens + kHalo, kGroup);
 
 // A token's mask has bit `lag` set where that tap counts. If the token is the tile's own, and so
@@ -144,11 +144,13 @@ class Walker {
     }
     sync_warp();
 #pragma unroll
-    for (int i = 0; i < kHalo; ++i) {
-      const int t = piece.begin + i - kHalo;
-      x_[i] =
-          p_.states.initial && t < s.begin ? load_past(p_, s.index, channel_, t) : halo[i].widen();
-      dx_[i] = {};
+    for (int i = 0; i < kHalo; ++i) x_[i] = halo[i].widen(), dx_[i] = {};
+    if (p_.states.initial && piece.begin - kHalo < s.begin) {
+      const Halo past = load_past(p_, s.index, channel_, piece.begin);
+#pragma unroll
+      for (int i = 0; i < kHalo; ++i) {
+        if (piece.begin + i - kHalo < s.begin) x_[i] = past.inputs[i];
+      }
     }
 
     // ---- Walk. Steps count from the piece's first token, and step `i` completes `i - kHalo` ----
@@ -161,7 +163,7 @@ class Walker {
       if (!regular && owned && (step < 0 || step >= first_final)) {
         sum = through_states(p_, g_, s.index, channel_, piece.begin + step, sum);
       }
-      dx.store(0, owned && (regular || step >= 0), Channels::narrow(sum));
+      dx.store(0, owned && step >= 0, Channels::narrow(sum));
       dx.move(1);
     };
     int stage = 0, free_stage = kStages<T> - 1;
@@ -171,8 +173,8 @@ class Walker {
       await_copies<kStages<T> - 1>();
       const uint32_t bits = masks()[group];
       const int step = group * kGroup;
-      const bool regular = bits == kRegularGroup && group > 0 && step < first_final &&
-                           p_.activation == Activation::kSilu;
+      const bool regular = bits == kRegularGroup && (group > 0 || first_owned == 0) &&
+                           step < first_final && p_.activation == Activation::kSilu;
       regular ? run<true>(stage, kRegularGroup, step, store) : run<false>(stage, bits, step, store);
       free_stage = stage;
       stage = stage + 1 == kStages<T> ? 0 : stage + 1;
@@ -301,16 +303,16 @@ __global__ void CC_BOUNDS(kSplitThreads, kResidentBlocks)
   }
 }
 
-// Long tiles spend least on their halo and their sums, and short ones fill the GPU. So this is the
-// longest with which the blocks make whole waves.
+// Long tiles spend least on their halo and their sums, and short ones fill the GPU. Tiles of over
+// 128 tokens lose more at the end, where columns with a norm run on after the others have finished.
 int choose_tile_tokens(const DepthwiseParams& p, int columns, const Context& context) {
-  const int64_t lines = int64_t{p.batch} * columns;
-  const int64_t resident = multiprocessors(context) * kResidentBlocks;
-  const int64_t waves = ceil_div(lines * ceil_div(p.seqlen, kMaxTileTokens), resident);
-  const int64_t tiles_per_row = waves * resident / lines;
-  const auto tokens =
-      static_cast<int>(round_up(ceil_div(int64_t{p.seqlen}, tiles_per_row), kGroup));
-  return greater(tokens, kMinTileTokens);
+  const int half_full = multiprocessors(context) * kResidentBlocks / 2;
+  const auto blocks = [&](int tokens) {
+    return int64_t{p.batch} * columns * ceil_div(p.seqlen, tokens);
+  };
+  int tokens = kMaxTileTokens;
+  while (tokens > kMinTileTokens && blocks(tokens) < half_full) tokens /= 2;
+  return tokens;
 }
 
 }  // namespace

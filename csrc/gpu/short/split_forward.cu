@@ -60,10 +60,13 @@ __global__ void CC_BOUNDS(kSplitThreads, kResidentBlocks<T>)
   const auto compute = [&](bool regular) CC_INLINE_LAMBDA {
     Values u[kHalo + kTileTokens], y[kTileTokens];
 #pragma unroll
-    for (int i = 0; i < kHalo; ++i) {
-      u[i] = !regular && reads_state ? load_past(p, row, warp.own(), i - kHalo) : inputs[i].widen();
+    for (int i = 0; i < kHalo; ++i) u[i] = inputs[i].widen();
+    if (!regular && reads_state) {
+      our_mask = mask_after_state(p, row, threadIdx.x % kTileTokens);
+      const Halo past = load_past(p, row, warp.own(), 0);
+#pragma unroll
+      for (int i = 0; i < kHalo; ++i) u[i] = past.inputs[i];
     }
-    if (!regular && reads_state) our_mask = mask_after_state(p, row, threadIdx.x % kTileTokens);
     const auto mask_of = [&](int i) {
       return regular ? all_taps(kSplitTaps) : shuffle(our_mask, i);
     };

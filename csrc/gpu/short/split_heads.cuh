@@ -172,8 +172,8 @@ class HeadColumns {
   }
 
  private:
+  float eps_;  // beside `count`, which is read first, so that it is in the constant cache in time
   PartLayout layouts_[kMaxParts];
-  float eps_;
 };
 
 // Whether a lane can move its channels of `view` as one pack, and step along the tokens by an int.
@@ -197,18 +197,38 @@ inline Refusal refuse_split(const SplitParams& p, int64_t jobs) {
   return fits ? nullptr : "a tensor this large";
 }
 
-// The input at `t`, which lies before its sequence.
-[[maybe_unused]] CC_RARE HeadWarp::Values load_past(const DepthwiseParams& p, int sequence,
-                                                    int channel, int t) {
+// The inputs before a token, the oldest first.
+struct Halo {
+  HeadWarp::Values inputs[kSplitTaps - 1];
+};
+
+// Those inputs before token `t` that lie in its sequence's initial state. The others are zeros.
+[[maybe_unused]] CC_RARE Halo load_past(const DepthwiseParams& p, int sequence, int channel,
+                                        int t) {
+  constexpr int kHalo = kSplitTaps - 1;
   const Sequence s = sequence_at(p, sequence);
-  const int column = past_column(p.states, s, s.begin - t);
-  HeadWarp::Values past{};
-  if (column < 0) return past;
+  const View& state = p.states.initial;
+  Halo halo{};
+  const auto for_each_column = [&](auto f) CC_INLINE_LAMBDA {
 #pragma unroll
-  for (int c = 0; c < kSplitChannels; ++c) {
-    past[c] = load_any<Math, float>(p.states.initial, s.read_slot, channel + c, column);
-  }
-  return past;
+    for (int i = 0; i < kHalo; ++i) {
+      const int age = s.begin - t + kHalo - i;
+      const int column = age > 0 ? past_column(p.states, s, age) : -1;
+      if (column >= 0) f(i, column);
+    }
+  };
+  // Each load below waits for the one before it, so these hints save round trips to memory.
+  for_each_column([&](int, int column) {
+    const int64_t bytes = size_of(state.dtype);
+    prefetch_if(true, state.at<char>(s.read_slot * bytes, channel * bytes, column * bytes));
+  });
+  for_each_column([&](int i, int column) CC_INLINE_LAMBDA {
+#pragma unroll
+    for (int c = 0; c < kSplitChannels; ++c) {
+      halo.inputs[i][c] = load_any<Math, float>(state, s.read_slot, channel + c, column);
+    }
+  });
+  return halo;
 }
 
 }  // namespace causal_conv::gpu::short_filter

@@ -32,7 +32,7 @@ __global__ void CC_BOUNDS(kSplitThreads, 1)
   Pack<T, kSplitChannels>::narrow(token.filled(y[0])).store_if(warp.active(), out);
 }
 
-// The output of update.cuh that takes the norms of a tile's tokens together.
+// The output of update.cuh that activates and normalises a tile's tokens together.
 template <class T>
 class SplitOutput {
  public:
@@ -42,12 +42,14 @@ class SplitOutput {
   CC_DEVICE void load(int) const {}
 
   CC_DEVICE void store(int step, const Values& z) {
-    y_[step] = activate<Math>(p_.activation, z);
+    z_[step] = z;
     steps_ = step + 1;
   }
 
+  // Decoding and short drafts do not pay for a whole tile.
   CC_DEVICE void finish() const {
-    steps_ <= kFewSteps ? store_first<kFewSteps>() : store_first<kUpdateSteps>();
+    if (steps_ <= 2) return store_first<2>();
+    steps_ <= 4 ? store_first<4>() : store_first<kUpdateSteps>();
   }
 
   CC_DEVICE void fill(int step, float value) const {
@@ -58,14 +60,13 @@ class SplitOutput {
   using Channels = Pack<T, kSplitChannels>;
   using Tokens = PhaseView<T, kSplitChannels>;
 
-  // Decoding and short drafts do not pay for a whole tile's norms.
-  static constexpr int kFewSteps = 2;
-
   template <int N>
   CC_DEVICE void store_first() const {
     Values y[N];
+    with_activation(p_.activation, [&](auto activation) CC_INLINE_LAMBDA {
 #pragma unroll
-    for (int step = 0; step < N; ++step) y[step] = y_[step];
+      for (int step = 0; step < N; ++step) y[step] = activate<Math>(activation.value, z_[step]);
+    });
     warp_.normalize(y);
     Tokens out = tokens();
     const int steps = warp_.active() ? steps_ : 0;
@@ -81,7 +82,7 @@ class SplitOutput {
   const DepthwiseParams& p_;
   const HeadWarp& warp_;
   int row_, token_;
-  Values y_[kUpdateSteps]{};
+  Values z_[kUpdateSteps]{};
   int steps_ = 0;
 };
 
