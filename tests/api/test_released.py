@@ -25,7 +25,7 @@ STORED = torch.load(FOLDER / "tensors.pt")
 @pytest.fixture(scope="module")
 def callables():
     with stand_in.importable(with_compat=True):
-        yield generate.public_callables()
+        return generate.public_callables()
 
 
 def still_takes(released, present):

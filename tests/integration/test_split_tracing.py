@@ -97,7 +97,13 @@ def test_the_function_itself_compiles(device, dynamic):
         return q, v, states, torch.autograd.grad(q.sin().sum() + v.sin().sum(), (x, weight))
 
     for split in (SPLIT | {"eps": 0.5}, SPLIT | {"sizes": torch.Size([2, 4, 6]), "eps": 0.25}):
-        assert_close(run(compiled, **split), run(split_conv1d_fn, **split), rtol=0, atol=0)
+        (*got, gradients), (*expected, eager) = (
+            run(f, **split) for f in (compiled, split_conv1d_fn)
+        )
+        assert_close(got, expected, rtol=0, atol=0)
+        # A compiled backward gives the final states a gradient of zeros, so a GPU adds up the last
+        # tokens' terms in another kernel, and in another order.
+        assert_close(gradients, eager, rtol=0, atol=1e-6)
 
 
 def test_bad_sizes_are_named_while_tracing():
