@@ -16,28 +16,35 @@ inline constexpr int kMostPrefetches = 32;  // of one warp, at a time
 
 struct ColumnLayout : ByteView {
   enum Access : uint8_t { kPacks, kElements, kStaged };
-  // A block is staged in units of this size, and only while all four warps' blocks fit 48 KB.
-  static constexpr int kUnitBytes = 8, kMostLaneUnits = 47;
+  // A block is staged in *rounds* of one unit for each lane, and only while four warps' blocks fit
+  // 48 KB.
+  static constexpr int kUnitBytes = 8, kRoundBytes = kWarp * kUnitBytes, kMostRounds = 47;
 
   DType dtype;
   Access access = kElements;
-  Divisor lane_units;  // of one lane's channels, where they are staged
+  int lane_bytes = 0;  // of one lane's channels, where they are staged
+  // Lanes that lie a power of two apart would share their banks, so each round is then followed by
+  // a spare unit. No lane's channels straddle one.
+  int round_padding = 0;
 
   // A lane takes `channels` channels. With `columns` 0, the tensor is never staged.
   ColumnLayout(const View& view, int channels, int columns) : ByteView(view), dtype(view.dtype) {
-    const int64_t lane_bytes = int64_t{channels} * channel_bytes;
+    const int64_t bytes = int64_t{channels} * channel_bytes;
     if (packs_channels(view, channels)) {
       access = kPacks;
     } else if (columns > 1 && view.time_stride == 1 && view.channel_stride == columns &&
-               (lane_bytes | row_bytes) % kUnitBytes == 0 && is_aligned(data, kUnitBytes) &&
-               lane_bytes <= kMostLaneUnits * kUnitBytes) {
-      access = kStaged, lane_units = Divisor(lane_bytes / kUnitBytes);
+               (bytes | row_bytes) % kUnitBytes == 0 && is_aligned(data, kUnitBytes) &&
+               bytes <= kMostRounds * kUnitBytes) {
+      access = kStaged, lane_bytes = static_cast<int>(bytes);
+      if (kRoundBytes % lane_bytes == 0) round_padding = kUnitBytes;
     }
   }
 
-  // An odd count of units from lane to lane spreads the lanes over the banks.
-  CC_INLINE int lane_pitch() const { return (lane_units.value() | 1) * kUnitBytes; }
-  CC_INLINE int staging_bytes() const { return access == kStaged ? kWarp * lane_pitch() : 0; }
+  // Where byte `offset` of the block is staged.
+  CC_INLINE uint32_t staged(uint32_t offset) const {
+    return offset + offset / kRoundBytes * round_padding;
+  }
+  CC_INLINE int staging_bytes() const { return access == kStaged ? staged(kWarp * lane_bytes) : 0; }
 };
 
 // The channels of a warp: `kChannels` for each of its first `lanes` lanes.
@@ -59,10 +66,10 @@ class Columns {
  public:
   using Values = Floats<kChannels>;
 
-  // `staging` is the warp's `layout.staging_bytes()` of shared memory. The row starts `offset`
-  // bytes further than the layout says. A negative row must not be accessed.
+  // The warp has `layout.staging_bytes()` of shared memory from `staging` on. The row starts
+  // `offset` bytes further than the layout says. A negative row must not be accessed.
   CC_DEVICE Columns(const ColumnLayout& layout, const WarpChannels<kChannels>& warp, int row,
-                    char* staging = nullptr, int64_t offset = 0)
+                    int staging = 0, int64_t offset = 0)
       : layout_(layout),
         warp_(warp),
         own_(layout.at(greater(row, 0), warp.own()) + offset),
@@ -93,13 +100,15 @@ class Columns {
     sync_warp();
   }
 
+  CC_DEVICE void prefetch(int column) const {
+    prefetch_if(column >= 0, offset_by(own_, column, layout_.column_bytes));
+  }
+
   // For a slot: hints that the `count` inputs before the sequence's first token will be read.
   CC_DEVICE void prefetch_newest(const States& states, const Sequence& s, int count) const {
 #pragma unroll 1
-    for (int age = is_staged() ? 0 : lesser(count, kMostPrefetches); age > 0; --age) {
-      const int column = past_column(states, s, age);
-      prefetch_if(column >= 0, offset_by(own_, column, layout_.column_bytes));
-    }
+    for (int age = is_staged() ? 0 : lesser(count, kMostPrefetches); age > 0; --age)
+      prefetch(past_column(states, s, age));
   }
 
   // A negative column gives zeros. The loads are in flight together.
@@ -113,14 +122,14 @@ class Columns {
           packs[i] =
               packs[i].load_if(columns[i] >= 0, offset_by(own_, columns[i], layout_.column_bytes));
       } else if constexpr (kChannels > 1) {
-        const char* first = elements();
+        with_elements<S>([&](auto element) CC_INLINE_LAMBDA {
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-          const char* column = offset_by(first, columns[i], layout_.column_bytes);
-          packs[i] = {};
-          if (columns[i] >= 0)
-            packs[i] = packs[i].gather([&](int c) { return *element<S>(column, c); });
-        }
+          for (int i = 0; i < N; ++i) {
+            packs[i] = {};
+            if (columns[i] >= 0)
+              packs[i] = packs[i].gather([&](int c) { return *element(c, columns[i]); });
+          }
+        });
       }
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = packs[i].widen();
@@ -140,14 +149,14 @@ class Columns {
         for (int i = 0; i < N; ++i)
           packs[i].store_if(columns[i] >= 0, offset_by(own_, columns[i], layout_.column_bytes));
       } else if constexpr (kChannels > 1) {
-        const char* first = elements();
+        with_elements<S>([&](auto element) CC_INLINE_LAMBDA {
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-          if (columns[i] < 0) continue;
-          const char* column = offset_by(first, columns[i], layout_.column_bytes);
+          for (int i = 0; i < N; ++i) {
+            if (columns[i] < 0) continue;
 #pragma unroll
-          for (int c = 0; c < kChannels; ++c) *element<S>(column, c) = packs[i][c];
-        }
+            for (int c = 0; c < kChannels; ++c) *element(c, columns[i]) = packs[i][c];
+          }
+        });
       }
     });
   }
@@ -161,30 +170,41 @@ class Columns {
     layout_.dtype == DType::kFloat ? f(Tag<float>{}) : f(Tag<Half>{});
   }
 
-  // Where the lane's first element is accessed.
-  CC_DEVICE char* elements() const {
-    return is_staged() ? staging_ + lane_index() * layout_.lane_pitch() : own_;
-  }
-
-  template <class S>
-  CC_DEVICE S* element(const char* column, int c) const {
-    return reinterpret_cast<S*>(c ? offset_by(column, c, layout_.channel_bytes)
-                                  : const_cast<char*>(column));
+  // Calls `f` with a function from one of the lane's channels and a column to the element's
+  // address.
+  template <class S, class F>
+  CC_DEVICE void with_elements(F f) const {
+    const int stride = layout_.channel_bytes;
+    if (is_staged()) {
+      char* first =
+          shared_memory<char>() + staging_ + layout_.staged(lane_index() * layout_.lane_bytes);
+      return f(
+          [=](int c, int column) { return reinterpret_cast<S*>(first + c * stride) + column; });
+    }
+    f([=, this](int c, int column) {
+      return reinterpret_cast<S*>(
+          offset_by(offset_by(own_, column, layout_.column_bytes), c, stride));
+    });
   }
 
   template <class F>
   CC_DEVICE void for_each_unit(F copy) const {
-    char* block = offset_by(own_, warp_.first - warp_.own(), layout_.channel_bytes);
+    const int first = lane_index() * kUnitBytes;
+    char* shared = shared_memory<char>() + staging_ + first;
+    char* global = offset_by(own_, warp_.first - warp_.own(), layout_.channel_bytes) + first;
 #pragma unroll 1
-    for (int unit = lane_index(); unit < warp_.lanes * layout_.lane_units.value(); unit += kWarp) {
-      const auto [lane, offset] = layout_.lane_units.divide(unit);
-      copy(staging_ + lane * layout_.lane_pitch() + offset * kUnitBytes, block + unit * kUnitBytes);
+    for (int left = warp_.lanes * layout_.lane_bytes - first; left > 0;
+         left -= ColumnLayout::kRoundBytes) {
+      copy(shared, global);
+      shared += ColumnLayout::kRoundBytes + layout_.round_padding,
+          global += ColumnLayout::kRoundBytes;
     }
   }
 
   const ColumnLayout& layout_;
   WarpChannels<kChannels> warp_;
-  char *own_, *staging_;
+  char* own_;
+  int staging_;
 };
 
 }  // namespace causal_conv::gpu::short_filter

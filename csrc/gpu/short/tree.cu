@@ -8,8 +8,8 @@
 // Why:     an ancestor is chosen at run time, which registers do not allow.
 #include "core/tree.h"
 #include "gpu/short/columns.cuh"
-#include "gpu/short/filter.cuh"
 #include "gpu/short/indices.cuh"
+#include "gpu/short/late_filter.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {
@@ -36,6 +36,7 @@ bool windows_overlap(const TreeParams& tree) {
 struct TreePlan {
   SequenceTensors indices;
   IndexTensor parents, first_child, next_sibling, window_rows;
+  LateFilter filter;
   bool overlapping;
   ColumnLayout x, y, pool, windows;
   int64_t window_token_bytes;
@@ -49,6 +50,7 @@ struct TreePlan {
         first_child(IndexTensor::of(tree.first_child)),
         next_sibling(IndexTensor::of(tree.next_sibling)),
         window_rows(IndexTensor::of(tree.window_rows)),
+        filter(p),
         overlapping(windows_overlap(tree)),
         x(p.x, kChannels, 0),
         y(p.y, kChannels, 0),
@@ -85,10 +87,17 @@ class InputRows {
 
   // Stores the `count` inputs before `end` in the first columns of `state`.
   CC_DEVICE void copy_to(const Columns<kChannels>& state, int end, int count) const {
+    constexpr int kBatch = 3;
 #pragma unroll 1
-    for (int column = 0; column < count; ++column) {
-      const Values values = load(end - count + column);
-      state.store({column}, &values);
+    for (int first = 0; first < count; first += kBatch) {
+      int columns[kBatch];
+      Values values[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        columns[i] = first + i < count ? first + i : -1;
+        values[i] = load(lesser(end - count + first + i, end - 1));
+      }
+      state.store(columns, values);
     }
     state.flush();
   }
@@ -108,36 +117,37 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
   SharedTree& shared = *shared_memory<SharedTree>();
   const InputRows inputs(p.width - 1);
 
-  // ---- The first round trip: the indices and the tokens ----
+  // ---- The first round trip: the indices, with the tokens and the filter on their way ----
   const IndexTensor own_tensor = plan.indices.own_tensor();
   await_prior_kernels();
+  admit_next_kernel();
   const auto entry = own_tensor.load(index);
   const auto window_row = plan.window_rows.load(index);
   const IndexTensor::Entry links[] = {plan.parents.load(index, node),
                                       plan.first_child.load(index, node),
                                       plan.next_sibling.load(index, node)};
+  plan.filter.prefetch(warp.own());
+  const Columns<kChannels> x(plan.x, warp, index);
   int tokens[kWarpTokens];
 #pragma unroll
-  for (int i = 0; i < kWarpTokens; ++i) tokens[i] = first + i < p.seqlen ? first + i : -1;
-  Values x[kWarpTokens];
-  Columns<kChannels>(plan.x, warp, index).load(tokens, x);
-#pragma unroll
-  for (int i = 0; i < kWarpTokens; ++i) {
-    if (tokens[i] >= 0) inputs.store(tokens[i], x[i]);
-  }
+  for (int i = 0; i < kWarpTokens; ++i)
+    x.prefetch(tokens[i] = first + i < p.seqlen ? first + i : -1);
+  Sequence s = sequence_from(p, index, SequenceTensors::Values(p.states, entry).sequence());
+
+  // ---- The second: the history ----
+  const Columns<kChannels> slot(plan.pool, warp, s.read_slot, plan.pool_staging);
+  if (warp_index == 0 && s.read_slot >= 0)
+    slot.stage(), slot.prefetch_newest(p.states, s, p.width - 1);
   if (node == static_cast<int>(threadIdx.x))
     shared.nodes[node] = node_from(tree, node, links[0].get(), links[1].get(), links[2].get());
-
-  // ---- The second: the history and the filter ----
-  Sequence s = sequence_from(p, index, SequenceTensors::Values(p.states, entry).sequence());
-  const Columns<kChannels> slot(plan.pool, warp, s.read_slot,
-                                shared_memory<char>() + plan.pool_staging);
-  int columns[kTaps - 1];
-  if (warp_index == 0) {
-    if (s.read_slot >= 0) slot.stage();
-    slot.prefetch_newest(p.states, s, p.width - 1);
+  Values values[kWarpTokens];
+  x.load(tokens, values);
+#pragma unroll
+  for (int i = 0; i < kWarpTokens; ++i) {
+    if (tokens[i] >= 0) inputs.store(tokens[i], values[i]);
   }
-  const Filter<kTaps, kChannels> filter(p, warp.own());
+  const Filter<kTaps, kChannels> filter(p, warp.own(), plan.filter.dense);
+  int columns[kTaps - 1];
   if (warp_index == 0) {
     Values history[kTaps - 1];
 #pragma unroll
@@ -171,7 +181,7 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
   __syncthreads();
 
   // ---- The outputs and their windows ----
-  char* staging = shared_memory<char>() + plan.window_staging;
+  const int staging = plan.window_staging;
 #pragma unroll
   for (int lag = 0; lag < kTaps - 1; ++lag) columns[lag] = p.width - 2 - lag;
 #pragma unroll 1

@@ -20,9 +20,9 @@ constexpr int kPackChannels = 4;
 // As many blocks as fit a multiprocessor before registers spill.
 template <class T, int kTaps, int kChannels, bool kFused>
 constexpr int resident_blocks() {
-  if (kChannels == 1) return 6;
+  if (kChannels == 1) return kTaps == 4 ? 8 : 6;
   if (kTaps == 8) return sizeof(T) == 4 && kFused ? 2 : 3;
-  return sizeof(T) == 2 ? (kFused ? 4 : 6) : (kFused ? 3 : 4);
+  return sizeof(T) == 2 ? (kFused ? 4 : 8) : (kFused ? 3 : 4);
 }
 
 struct OutputViews {

@@ -10,6 +10,7 @@
 #include "gpu/short/channel_last.cuh"
 #include "gpu/short/columns.cuh"
 #include "gpu/short/indices.cuh"
+#include "gpu/short/late_filter.cuh"
 
 namespace causal_conv::gpu::short_filter {
 
@@ -20,7 +21,7 @@ struct UpdatePlan {
   ByteView x, in_gate;
   ColumnLayout initial, final;
   int staging_bytes;  // of one warp
-  bool dense_filter;
+  LateFilter filter;
   bool slots_like_tokens;  // whether a slot's columns are packs of x's dtype, in the order of time
 
   int first_tokens;  // those of a sequence that its own job computes
@@ -39,7 +40,7 @@ struct UpdatePlan {
         initial(p.states.initial, channels, p.states.initial_len),
         final(p.states.final, channels, may_stage_final(p.states) ? p.states.final_len : 0),
         staging_bytes(greater(initial.staging_bytes(), final.staging_bytes())),
-        dense_filter(has_dense_filter(p, p.width <= 4 ? 4 : kMaxShortWidth)),
+        filter(p),
         slots_like_tokens(p.dilation == 1 && !p.states.ring_counts && is_like_x(p, initial) &&
                           is_like_x(p, final)),
         first_tokens(edges_only ? prefix_length(p) : kUpdateSteps * p.dilation),
@@ -90,6 +91,11 @@ struct UpdateInputs {
   CC_DEVICE Floats<kChannels> widen(const Raw& raw) const {
     return gated ? raw.widen() : raw.x.widen();
   }
+
+  // What a state of x's dtype holds of the input.
+  CC_DEVICE Pack<T, kChannels> rounded(const Raw& raw) const {
+    return gated ? Pack<T, kChannels>::narrow(raw.widen()) : raw.x;
+  }
 };
 
 // The last sequence that starts by token `t`, by a search in which each lane tests one boundary.
@@ -109,31 +115,40 @@ CC_DEVICE int find_sequence(const DepthwiseParams& p, const UpdatePlan& plan, in
   return low;
 }
 
-// Stores a sequence's final state, a few columns at a time, each from an old column or a token. The
-// two slots may be one, so the order is that in which no column is overwritten before it is read.
+// Stores a sequence's final state, a few columns at a time: first the old columns that it keeps,
+// and then the tokens. The two slots may be one, so no column is overwritten before it is read.
 template <class T, int kChannels, bool kFused>
 CC_DEVICE void move_state(const States& states, const Sequence& s,
-                          const UpdateInputs<T, kChannels, kFused>& after_last,
+                          const UpdateInputs<T, kChannels, kFused>& tokens,
                           const Columns<kChannels>& initial, const Columns<kChannels>& final) {
   constexpr int kBatch = 4;
   const int count = columns_to_store(states, s), length = s.length();
+  Floats<kChannels> values[kBatch];
+  int from[kBatch], to[kBatch];
+
   const int step = columns_move_right(s) ? 1 : -1;
 #pragma unroll 1
-  for (int done = 0, age = step > 0 ? 1 : count; done < count; done += kBatch) {
-    Input<T, kChannels, kFused> tokens[kBatch];
-    int from[kBatch], to[kBatch];
+  for (int left = count - length, age = step > 0 ? 1 : left; left > 0; left -= kBatch) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i, age += step) {
-      const bool wanted = done + i < count;
-      tokens[i] = after_last.load(-age, wanted & (age <= length));
-      from[i] = (wanted & (age > length)) ? past_column(states, s, age - length) : -1;
-      to[i] = wanted ? final_column(states, s, age) : -1;
+      const int source = past_column(states, s, age),
+                target = final_column(states, s, length + age);
+      from[i] = i < left ? source : -1, to[i] = i < left ? target : -1;
     }
-    Floats<kChannels> values[kBatch];
     initial.load(from, values);
+    final.store(to, values);
+  }
+
+#pragma unroll 1
+  for (int age = lesser(count, length); age > 0; age -= kBatch) {
+    Input<T, kChannels, kFused> raw[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      values[i] = from[i] < 0 ? after_last.widen(tokens[i]) : values[i];
+    for (int i = 0; i < kBatch; ++i) {
+      const int target = final_column(states, s, age - i);
+      raw[i] = tokens.load(length - age + i, i < age), to[i] = i < age ? target : -1;
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) values[i] = tokens.widen(raw[i]);
     final.store(to, values);
   }
   final.flush();
@@ -163,18 +178,17 @@ struct SlidingWindow {
 template <class T, bool kFused, int kTaps, int kChannels, class MakeOutput>
 CC_DEVICE void advance_slot(const DepthwiseParams& p, const UpdatePlan& plan, const Sequence& s,
                             int end, const WarpChannels<kChannels>& warp,
-                            const Filter<kTaps, kChannels>& filter,
                             SlidingWindow<kTaps, kChannels>& window, MakeOutput make_output) {
   const States& states = p.states;
   // A staged block is written back whole, so columns that must stay are read even where the
   // sequence starts from zeros.
   const int slot = states.aligned_left ? greater(s.read_slot, s.write_slot) : s.read_slot;
-  char* staging = shared_memory<char>() + threadIdx.x / kWarp * plan.staging_bytes;
+  const int staging = threadIdx.x / kWarp * plan.staging_bytes;
   const Columns<kChannels> initial(plan.initial, warp, slot, staging);
   if (slot >= 0) initial.stage();
 
   // These hints turn the round trips below into one.
-  UpdateInputs<T, kChannels, kFused> tokens(plan, s.row, warp.own(), s.begin, 1);
+  const UpdateInputs<T, kChannels, kFused> tokens(plan, s.row, warp.own(), s.begin, 1);
   const int count = end - s.begin, moved = columns_to_store(states, s) - s.length();
 #pragma unroll 1
   for (int i = 0; i < lesser(count, kMostPrefetches); ++i) tokens.x.prefetch_if(true, i);
@@ -192,6 +206,7 @@ CC_DEVICE void advance_slot(const DepthwiseParams& p, const UpdatePlan& plan, co
     }
     initial.load(columns, window.past);
     if (phase == 0) break;
+    const Filter<kTaps, kChannels> filter(p, warp.own(), plan.filter.dense);
 #pragma unroll 1
     for (int i = phase; i < count; i += p.dilation) {
       auto output = make_output(s.row, s.begin + i);
@@ -203,7 +218,6 @@ CC_DEVICE void advance_slot(const DepthwiseParams& p, const UpdatePlan& plan, co
   }
 
   if (s.write_slot < 0) return;
-  tokens.x.move(s.length()), tokens.gate.move(s.length());
   move_state(states, s, tokens, initial, {plan.final, warp, s.write_slot, staging});
 }
 
@@ -217,20 +231,23 @@ CC_DEVICE void run_update(const DepthwiseParams& p, const UpdatePlan& plan, int 
   const bool has_state = job < p.sequences;
   const IndexTensor own_tensor = plan.indices.own_tensor();
   await_prior_kernels();
+  admit_next_kernel();
 
   // ---- Find the sequence, while the filter is on its way ----
   int index = job, first = 0;
   if (!has_state) {
     const PhaseTiling::Tile tile = plan.tiling.tile(job - p.sequences, p.dilation);
     first = tile.first_token;
-    const Inputs inputs(plan, tile.row, warp.own(), first, p.dilation);
-    const int steps = plan.prefetches ? plan.steps_before(first, p.seqlen) : 0;
+    if (plan.prefetches) {
+      const Inputs inputs(plan, tile.row, warp.own(), first, p.dilation);
+      const int steps = plan.steps_before(first, p.seqlen);
 #pragma unroll
-    for (int step = 0; step < kUpdateSteps; ++step) inputs.x.prefetch_if(step < steps, step);
+      for (int step = 0; step < kUpdateSteps; ++step) inputs.x.prefetch_if(step < steps, step);
+    }
     index = p.cu_seqlens ? find_sequence(p, plan, first) : tile.row;
   }
   const IndexTensor::Entry entry = own_tensor.load(index);
-  const Filter<kTaps, kChannels> filter(p, warp.own(), plan.dense_filter);
+  plan.filter.prefetch(warp.own());
   const SequenceTensors::Values indices(states, entry);
   const Sequence s = sequence_from(p, index, indices.sequence());
 
@@ -238,7 +255,6 @@ CC_DEVICE void run_update(const DepthwiseParams& p, const UpdatePlan& plan, int 
   int end = s.end;
   if (has_state) {
     first = s.begin, end = s.begin + lesser(plan.first_tokens, s.length());
-
   } else {
     const int packed_begin = indices[SequenceTensors::kFirstBoundary];
     const int packed_end = p.cu_seqlens ? indices[SequenceTensors::kLastBoundary] : p.seqlen;
@@ -266,13 +282,16 @@ CC_DEVICE void run_update(const DepthwiseParams& p, const UpdatePlan& plan, int 
   }
 
   // ---- Advance the slot, before `y`, which may be `x`, is written ----
-  // In a step of drafts, the new state is just the history and the tile. Those pass through
-  // registers anyway, and are stored from there.
-  const int first_column = s.final_next_column - s.length();  // where the first token goes
-  const bool from_registers = plan.slots_like_tokens & (end == s.end) & (first_column < p.width);
+  // Most new states are the history and the tile, or else the last few tokens of a long sequence.
+  // Those are stored from registers, where most of them are anyway.
+  // `column` is the one after those that come from the history, or from the last tokens.
+  const bool is_long = end < s.end;
+  const int column = s.final_next_column - (is_long ? 0 : s.length());
+  const bool from_registers =
+      has_state & plan.slots_like_tokens & (column < p.width) & (!is_long | (column <= s.length()));
   SlidingWindow<kTaps, kChannels> window;
   if (has_state && !from_registers)
-    advance_slot<T, kFused>(p, plan, s, end, warp, filter, window, make_output);
+    advance_slot<T, kFused>(p, plan, s, end, warp, window, make_output);
 
   // ---- Load the tile, and the inputs before it ----
   const int steps = plan.steps_before(first, end);
@@ -284,33 +303,41 @@ CC_DEVICE void run_update(const DepthwiseParams& p, const UpdatePlan& plan, int 
     if (step == steps) break;
     tokens[step] = inputs.load(step, true), output.load(step);
   }
-  if (!has_state) {
-    typename Inputs::Raw halo[kTaps - 1];
+  typename Inputs::Raw halo[kTaps - 1]{}, tail[kTaps - 1]{};
+  const PhaseView<T, kChannels> initial(plan.initial, s.read_slot, warp.own(), s.next_column, 1);
+  const auto load_halo = [&](auto& to, auto load) CC_INLINE_LAMBDA {
 #pragma unroll
-    for (int lag = 1; lag < kTaps; ++lag)
-      halo[lag - 1] = inputs.load(-lag, has_tap<kTaps>(p.width, lag));
-#pragma unroll
-    for (int lag = 1; lag < kTaps; ++lag) window.past[lag - 1] = inputs.widen(halo[lag - 1]);
-  } else if (from_registers) {
-    using Channels = Pack<T, kChannels>;
-    const PhaseView<T, kChannels> initial(plan.initial, s.read_slot, warp.own(), s.next_column, 1);
-    const PhaseView<T, kChannels> final(plan.final, s.write_slot, warp.own(), first_column, 1);
-    const int least = warp.active() && s.write_slot >= 0 ? -first_column : kUpdateSteps;
-    Channels history[kTaps - 1];
-#pragma unroll
-    for (int lag = 1; lag < kTaps; ++lag)
-      history[lag - 1] = initial.load(-lag, has_tap<kTaps>(p.width, lag) & (s.read_slot >= 0));
+    for (int lag = 1; lag < kTaps; ++lag) to[lag - 1] = load(lag, has_tap<kTaps>(p.width, lag));
+  };
+  if (from_registers) {
+    load_halo(halo, [&](int lag, bool wanted) {
+      return typename Inputs::Raw{initial.load(-lag, wanted & (s.read_slot >= 0)), {}};
+    });
+    if (is_long)
+      load_halo(tail, [&](int lag, bool wanted) {
+        return inputs.load(s.length() - lag, wanted & (lag <= s.final_next_column));
+      });
+  } else if (!has_state) {
+    load_halo(halo, [&](int lag, bool wanted) { return inputs.load(-lag, wanted); });
+  }
+  const Filter<kTaps, kChannels> filter(p, warp.own(), plan.filter.dense);
+
+  if (from_registers) {
+    const PhaseView<T, kChannels> final(plan.final, s.write_slot, warp.own(), column, 1);
+    const int least = warp.active() && s.write_slot >= 0 ? -column : kUpdateSteps;
 #pragma unroll
     for (int lag = 1; lag < kTaps; ++lag) {
-      final.store(-lag, -lag >= least, history[lag - 1]);
-      window.past[lag - 1] = history[lag - 1].widen();
+      final.store(-lag, -lag >= least, is_long ? inputs.rounded(tail[lag - 1]) : halo[lag - 1].x);
+      window.past[lag - 1] = halo[lag - 1].x.widen();
     }
 #pragma unroll
     for (int step = 0; step < kUpdateSteps; ++step) {
-      if (step == steps) break;
-      final.store(step, step >= least,
-                  inputs.gated ? Channels::narrow(tokens[step].widen()) : tokens[step].x);
+      if (is_long || step == steps) break;
+      final.store(step, step >= least, inputs.rounded(tokens[step]));
     }
+  } else if (!has_state) {
+#pragma unroll
+    for (int lag = 1; lag < kTaps; ++lag) window.past[lag - 1] = inputs.widen(halo[lag - 1]);
   }
 
   // ---- Slide the filter down the tile ----
