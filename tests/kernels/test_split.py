@@ -139,7 +139,7 @@ def test_a_packed_update(gpu_kernels, heads, state_layout):
 @pytest.mark.parametrize(
     "options",
     [
-        {"state_dtype": FP32, "width": 2},
+        {"state_dtype": FP32, "width": 2, "seqlen": 2},
         {"seqlen": 3, "state_spare": 4, "rollback": [2, 0]},
         {"seqlen": 2, "state_spare": 5, "cache_seqlens": [7, 1]},
         {"seqlen": 21, "dilation": 2},

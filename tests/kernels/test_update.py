@@ -41,10 +41,28 @@ def packed(lengths, before=0, after=0):
     "slots", [{}, {"slots": 5, "conv_state_indices": [4, -1, 0]}], ids=["own", "pool"]
 )
 def test_decode_as_models_call_it(device, slots, state_layout, dtype, fusion):
-    for width, spare in [(4, 1), (4, 0), (3, 1), (3, 0)]:
+    for width, spare in [(4, 1), (4, 0), (3, 1), (3, 0), (2, 1), (2, 0)]:
         shape = {"batch": 3, "dim": 520, "width": width, "state_spare": spare}
         call = Update(**shape, state_layout=state_layout, dtype=dtype, **slots, **fusion)
         check(call, device, "decode")
+
+
+@each_fusion
+@pytest.mark.parametrize("state_layout", ["channel_first", "channel_last"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight_dtype": FP32},
+        {"state_dtype": FP32},
+        {"weight_dtype": FP32, "state_dtype": FP32, "dtype": torch.float16},
+    ],
+    ids=str,
+)
+def test_decode_with_flags_and_fp32(device, options, state_layout, fusion):
+    slots = {"slots": 5, "conv_state_indices": [4, -1, 0], "has_initial_state": [0, 1, 1]}
+    for width, spare in [(4, 1), (4, 0), (3, 0), (2, 1)]:
+        shape = {"batch": 3, "width": width, "state_spare": spare, "state_layout": state_layout}
+        check(Update(**shape, **slots, **options, **fusion), device, "decode")
 
 
 @each_fusion
@@ -80,9 +98,10 @@ OPTIONS = {
         "write_indices": [5, 0, 3, 1, -1, 8, 7, 6],
     },
     "fp32_taps": {"weight_dtype": FP32},
-    "fp32_states": {"state_dtype": FP32, "state_spare": 0},
+    "fp32_states": {"state_dtype": FP32},
+    "no_spare_columns": {"state_spare": 0, "write_indices": [5, 0, 3, 1, -1, 8, 7, 6]},
     "other_16_bit_states": {"state_dtype": torch.float16},
-    "gated": {"gated": True, "width": 3, "state_spare": 0},
+    "gated": {"gated": True, "width": 3, "state_spare": 0, "rollback": [0] * 8},
     "odd_channels": {"dim": 35, "residual": True},
     "channel_first": {"layout": "channel_first"},
 }
@@ -104,8 +123,6 @@ def test_options(device, tokens, options, state_layout):
     call = Update(
         **{"dim": 136, "state_spare": 2, "state_layout": state_layout, **tokens, **SLOTS, **options}
     )
-    if call.seqlen == 1 and call.has_initial_state is None:
-        call.has_initial_state = [1] * 8  # or else the decode kernel might take it
     check(call, device, "update")
 
 

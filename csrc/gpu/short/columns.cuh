@@ -16,16 +16,12 @@ inline constexpr int kMostPrefetches = 32;  // of one warp, at a time
 
 struct ColumnLayout : ByteView {
   enum Access : uint8_t { kPacks, kElements, kStaged };
-  // A block is staged in *rounds* of one unit for each lane, and only while four warps' blocks fit
-  // 48 KB.
-  static constexpr int kUnitBytes = 8, kRoundBytes = kWarp * kUnitBytes, kMostRounds = 47;
+  // A block is staged in units of this size, and only while four warps' blocks fit 48 KB.
+  static constexpr int kUnitBytes = 8, kMostLaneUnits = 47;
 
   DType dtype;
   Access access = kElements;
-  int lane_bytes = 0;  // of one lane's channels, where they are staged
-  // Lanes that lie a power of two apart would share their banks, so each round is then followed by
-  // a spare unit. No lane's channels straddle one.
-  int round_padding = 0;
+  Divisor lane_units;  // of one lane's channels, where they are staged
 
   // A lane takes `channels` channels. With `columns` 0, the tensor is never staged.
   ColumnLayout(const View& view, int channels, int columns) : ByteView(view), dtype(view.dtype) {
@@ -34,17 +30,14 @@ struct ColumnLayout : ByteView {
       access = kPacks;
     } else if (columns > 1 && view.time_stride == 1 && view.channel_stride == columns &&
                (bytes | row_bytes) % kUnitBytes == 0 && is_aligned(data, kUnitBytes) &&
-               bytes <= kMostRounds * kUnitBytes) {
-      access = kStaged, lane_bytes = static_cast<int>(bytes);
-      if (kRoundBytes % lane_bytes == 0) round_padding = kUnitBytes;
+               bytes <= kMostLaneUnits * kUnitBytes) {
+      access = kStaged, lane_units = Divisor(bytes / kUnitBytes);
     }
   }
 
-  // Where byte `offset` of the block is staged.
-  CC_INLINE uint32_t staged(uint32_t offset) const {
-    return offset + offset / kRoundBytes * round_padding;
-  }
-  CC_INLINE int staging_bytes() const { return access == kStaged ? staged(kWarp * lane_bytes) : 0; }
+  // An odd count of units from lane to lane spreads the lanes over the banks.
+  CC_INLINE int lane_pitch() const { return (lane_units.value() | 1) * kUnitBytes; }
+  CC_INLINE int staging_bytes() const { return access == kStaged ? kWarp * lane_pitch() : 0; }
 };
 
 // The channels of a warp: `kChannels` for each of its first `lanes` lanes.
@@ -176,8 +169,7 @@ class Columns {
   CC_DEVICE void with_elements(F f) const {
     const int stride = layout_.channel_bytes;
     if (is_staged()) {
-      char* first =
-          shared_memory<char>() + staging_ + layout_.staged(lane_index() * layout_.lane_bytes);
+      char* first = shared_memory<char>() + staging_ + lane_index() * layout_.lane_pitch();
       return f(
           [=](int c, int column) { return reinterpret_cast<S*>(first + c * stride) + column; });
     }
@@ -189,15 +181,13 @@ class Columns {
 
   template <class F>
   CC_DEVICE void for_each_unit(F copy) const {
-    const int first = lane_index() * kUnitBytes;
-    char* shared = shared_memory<char>() + staging_ + first;
-    char* global = offset_by(own_, warp_.first - warp_.own(), layout_.channel_bytes) + first;
+    char* shared = shared_memory<char>() + staging_;
+    char* global = offset_by(own_, warp_.first - warp_.own(), layout_.channel_bytes);
+    const int padding = layout_.lane_pitch() - layout_.lane_units.value() * kUnitBytes;
 #pragma unroll 1
-    for (int left = warp_.lanes * layout_.lane_bytes - first; left > 0;
-         left -= ColumnLayout::kRoundBytes) {
-      copy(shared, global);
-      shared += ColumnLayout::kRoundBytes + layout_.round_padding,
-          global += ColumnLayout::kRoundBytes;
+    for (int unit = lane_index(); unit < warp_.lanes * layout_.lane_units.value(); unit += kWarp) {
+      const int lane = layout_.lane_units.divide(unit).quotient;
+      copy(shared + unit * kUnitBytes + lane * padding, offset_by(global, unit, kUnitBytes));
     }
   }
 

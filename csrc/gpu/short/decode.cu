@@ -16,12 +16,13 @@ namespace {
 
 constexpr int kThreads = 128;
 
-template <class T, int kWidth, int kColumns, bool kByColumn>
+template <class Shape>
 __global__ void CC_BOUNDS(kThreads, 1) decode_kernel(CC_PARAM DecodeParams p) {
+  using T = typename Shape::T;
   const auto [row, pack] = p.packs.divide(blockIdx.x * kThreads + threadIdx.x);
   if (row >= p.batch) return;
   const uint32_t channel = pack * kDecodeChannels;
-  const Decoded token = decode_token<T, kWidth, kColumns, kByColumn, true>(p, row, channel, true);
+  const Decoded token = decode_token<Shape, true>(p, row, channel, true);
   Pack<T, kDecodeChannels>::narrow(token.filled(token.y))
       .store_if(true, p.y.at(row, channel * sizeof(T)));
 }
@@ -40,28 +41,28 @@ Refusal Decode::refuse(const DepthwiseParams& p, const DepthwiseGrads&) {
   const bool in_place =
       pool && pool.data == states.final.data && states.initial_len == states.final_len;
   if (p.seqlen != 1 || !in_place) return "anything but an update of one token";
-  if ((p.width != 3 && p.width != 4) || columns_in_use(p) > p.width)
+  if (p.width < 2 || p.width > 4 || columns_in_use(p) > p.width)
     return "this width or length of state";
   if (p.dim > 1 << 24 || p.batch > kMaxGridThreads / p.dim) return "a tensor this large";
   const auto fits = [&](const View& view) {
-    return !view ||
-           (view.dtype == p.x.dtype && greater(view.batch_stride, view.time_stride) <= kMaxStride);
+    return (view.dtype == p.x.dtype || view.dtype == DType::kFloat) &&
+           greater(view.batch_stride, view.time_stride) <= kMaxStride;
   };
   const auto packs = [&](const View& view) {
     return fits(view) && packs_channels(view, kDecodeChannels);
   };
   const bool dense = p.dim % kDecodeChannels == 0 && all_token_views(p, {}, packs) &&
-                     packs(p.bias) && fits(p.weight) && is_dense(p.weight, p.width) && fits(pool) &&
-                     (is_dense(pool, columns_in_use(p)) || packs_channels(pool, kDecodeChannels));
+                     fits(p.weight) && is_dense(p.weight, p.width) &&
+                     (!p.bias || (p.bias.dtype == p.weight.dtype && packs(p.bias))) && fits(pool) &&
+                     (is_dense(pool, columns_in_use(p)) || packs(pool));
   return dense ? nullptr : "this layout or mix of dtypes";
 }
 
 void Decode::forward(const DepthwiseParams& p, Context& context) {
   const DecodeParams params = decode_params(p);
   const Grid grid{ceil_div(int64_t{p.batch} * params.packs.value(), kThreads), kThreads};
-  dispatch_decode(p, [&]<class T>(Tag<T>, auto width, auto columns, auto by_column) {
-    launch(context, "decode", decode_kernel<T, width.value, columns.value, by_column.value>, grid,
-           params);
+  dispatch_decode(p, [&]<class Shape>(Shape) {
+    launch(context, "decode", decode_kernel<Shape>, grid, params);
   });
 }
 

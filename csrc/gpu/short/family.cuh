@@ -9,7 +9,8 @@ namespace causal_conv::gpu::short_filter {
 // One token a sequence, in the layouts that models and servers use.
 struct Decode {
   static constexpr const char* kName = "decode";
-  static constexpr Features kSupports = kFusions | kStates | kReadSlots | kEngineSlots;
+  static constexpr Features kSupports =
+      kFusions | kStates | kReadSlots | kFreshSequences | kEngineSlots;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
   static void forward(const DepthwiseParams& p, Context& context);
 };

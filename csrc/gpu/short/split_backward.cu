@@ -306,13 +306,15 @@ __global__ void CC_BOUNDS(kSplitThreads, kResidentBlocks)
 // Long tiles spend least on their halo and their sums, and short ones fill the GPU. Tiles of over
 // 128 tokens lose more at the end, where columns with a norm run on after the others have finished.
 int choose_tile_tokens(const DepthwiseParams& p, int columns, const Context& context) {
-  const int half_full = multiprocessors(context) * kResidentBlocks / 2;
+  const int wave = multiprocessors(context) * kResidentBlocks;
   const auto blocks = [&](int tokens) {
     return int64_t{p.batch} * columns * ceil_div(p.seqlen, tokens);
   };
   int tokens = kMaxTileTokens;
-  while (tokens > kMinTileTokens && blocks(tokens) < half_full) tokens /= 2;
-  return tokens;
+  while (tokens > kMinTileTokens && blocks(tokens) < wave / 2) tokens /= 2;
+  // A last wave that is nearly empty takes a whole tile's time, so the tiles are then cut shorter.
+  const bool sparse_end = blocks(tokens) > wave && blocks(tokens) % wave < wave / 3;
+  return tokens == kMaxTileTokens && sparse_end ? tokens * 3 / 4 : tokens;
 }
 
 }  // namespace

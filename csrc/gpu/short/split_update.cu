@@ -17,7 +17,7 @@ using Values = HeadWarp::Values;
 template <class T>
 [[maybe_unused]] constexpr int kResidentBlocks = sizeof(T) == 2 ? 5 : 4;
 
-template <class T, int kWidth, int kColumns, bool kByColumn>
+template <class Shape>
 __global__ void CC_BOUNDS(kSplitThreads, 1)
     split_decode_kernel(CC_PARAM DecodeParams p, CC_PARAM HeadColumns columns) {
   const auto [row, column] = columns.count.divide(blockIdx.x);
@@ -25,11 +25,10 @@ __global__ void CC_BOUNDS(kSplitThreads, 1)
   if (warp.may_leave()) return;
   char* out = warp.layout.y.at(row, warp.own_in_part());
 
-  const Decoded token =
-      decode_token<T, kWidth, kColumns, kByColumn, false>(p, row, warp.own(), warp.active());
+  const Decoded token = decode_token<Shape, false>(p, row, warp.own(), warp.active());
   Values y[] = {token.y};
   warp.normalize(y);
-  Pack<T, kSplitChannels>::narrow(token.filled(y[0])).store_if(warp.active(), out);
+  Pack<typename Shape::T, kSplitChannels>::narrow(token.filled(y[0])).store_if(warp.active(), out);
 }
 
 // The output of update.cuh that activates and normalises a tile's tokens together.
@@ -90,7 +89,7 @@ template <class T>
 __global__ void CC_BOUNDS(kSplitThreads, kResidentBlocks<T>)
     split_update_kernel(CC_PARAM DepthwiseParams p, CC_PARAM UpdatePlan plan,
                         CC_PARAM HeadColumns columns) {
-  const auto [job, column] = columns.count.divide(blockIdx.x);
+  const auto [job, column] = columns.count.divide(prefetch_parameters(blockIdx.x, p, plan));
   const HeadWarp warp = columns.warp(column, kSplitWarps * plan.staging_bytes);
   if (warp.may_leave()) return;
   run_update<T, kSplitTaps, kSplitChannels, false>(
@@ -109,10 +108,9 @@ void SplitDecode::forward(const SplitParams& p, Context& context) {
   const HeadColumns columns(p);
   const Grid grid{int64_t{p.conv.batch} * columns.count.value(), kSplitThreads,
                   HeadWarp::kExchangeBytes};
-  dispatch_decode(p.conv, [&]<class T>(Tag<T>, auto width, auto in_use, auto by_column) {
-    launch(context, "split_decode",
-           split_decode_kernel<T, width.value, in_use.value, by_column.value>, grid,
-           decode_params(p.conv), columns);
+  dispatch_decode(p.conv, [&]<class Shape>(Shape) {
+    launch(context, "split_decode", split_decode_kernel<Shape>, grid, decode_params(p.conv),
+           columns);
   });
 }
 

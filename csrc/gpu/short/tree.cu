@@ -7,6 +7,7 @@
 // Memory:  a row of fp32 for each input, and the staged blocks of the slot and the windows.
 // Why:     an ancestor is chosen at run time, which registers do not allow.
 #include "core/tree.h"
+#include "gpu/device/parameters.cuh"
 #include "gpu/short/columns.cuh"
 #include "gpu/short/indices.cuh"
 #include "gpu/short/late_filter.cuh"
@@ -14,10 +15,10 @@
 namespace causal_conv::gpu::short_filter {
 namespace {
 
-constexpr int kChannels = 4;
+constexpr int kChannels = 4, kRowFloats = kWarp * kChannels;
 constexpr int kWarpTokens = 4, kMaxTokens = 64;
 constexpr int kMaxThreads = kMaxTokens / kWarpTokens * kWarp;
-constexpr int kRowFloats = kWarp * kChannels;
+
 constexpr int kMaxSharedBytes = 64 << 10;  // what every GPU has
 
 using Values = Floats<kChannels>;
@@ -33,9 +34,12 @@ bool windows_overlap(const TreeParams& tree) {
   return !tree.parents && !tree.first_child && tree.window_token_stride == tree.windows.time_stride;
 }
 
+// A tree is never packed, so the row of its windows takes a boundary's lane.
+constexpr auto kWindowRow = SequenceTensors::kFirstBoundary;
+
 struct TreePlan {
   SequenceTensors indices;
-  IndexTensor parents, first_child, next_sibling, window_rows;
+  IndexTensor links, next_sibling;  // the first has the parents, or else the first children
   LateFilter filter;
   bool overlapping;
   ColumnLayout x, y, pool, windows;
@@ -46,10 +50,8 @@ struct TreePlan {
 
   TreePlan(const TreeParams& tree, const DepthwiseParams& p)
       : indices(p),
-        parents(IndexTensor::of(tree.parents)),
-        first_child(IndexTensor::of(tree.first_child)),
+        links(IndexTensor::of(tree.parents ? tree.parents : tree.first_child)),
         next_sibling(IndexTensor::of(tree.next_sibling)),
-        window_rows(IndexTensor::of(tree.window_rows)),
         filter(p),
         overlapping(windows_overlap(tree)),
         x(p.x, kChannels, 0),
@@ -60,6 +62,7 @@ struct TreePlan {
         groups(ceil_div(p.dim, kRowFloats)),
         warps(ceil_div(p.seqlen, kWarpTokens)),
         pool_staging(sizeof(SharedTree) + (p.history() + p.seqlen) * kRowFloats * sizeof(float)) {
+    indices.tensors[kWindowRow] = IndexTensor::of(tree.window_rows);
     // Every token's window must be as aligned as the first.
     const int alignment = windows.access == ColumnLayout::kStaged
                               ? ColumnLayout::kUnitBytes
@@ -111,9 +114,14 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
     tree_kernel(CC_PARAM TreeParams tree, CC_PARAM TreePlan plan) {
   const DepthwiseParams& p = tree.chain;
   const auto [index, group] = plan.groups.divide(blockIdx.x);
-  const WarpChannels<kChannels> warp(group * kRowFloats, p.dim - group * kRowFloats);
-  const int warp_index = threadIdx.x / kWarp, first = warp_index * kWarpTokens;
-  const int node = lesser<int>(threadIdx.x, p.seqlen - 1);
+  const int first_channel = group * kWarp * kChannels;
+  const WarpChannels<kChannels> warp(first_channel, p.dim - first_channel);
+  const int warp_index = prefetch_parameters(threadIdx.x / kWarp, tree, plan);
+  const int first = warp_index * kWarpTokens;
+  // No warp leaves here, but the test keeps the set-up above ahead of the wait below.
+  if (first >= p.seqlen) return;
+  const int node = threadIdx.x;
+  const bool branches = plan.links.data, has_node = branches && node < p.seqlen;
   SharedTree& shared = *shared_memory<SharedTree>();
   const InputRows inputs(p.width - 1);
 
@@ -122,24 +130,22 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
   await_prior_kernels();
   admit_next_kernel();
   const auto entry = own_tensor.load(index);
-  const auto window_row = plan.window_rows.load(index);
-  const IndexTensor::Entry links[] = {plan.parents.load(index, node),
-                                      plan.first_child.load(index, node),
-                                      plan.next_sibling.load(index, node)};
+  IndexTensor::Entry link{}, sibling{};
+  if (has_node) link = plan.links.load(index, node), sibling = plan.next_sibling.load(index, node);
   plan.filter.prefetch(warp.own());
   const Columns<kChannels> x(plan.x, warp, index);
   int tokens[kWarpTokens];
 #pragma unroll
   for (int i = 0; i < kWarpTokens; ++i)
     x.prefetch(tokens[i] = first + i < p.seqlen ? first + i : -1);
-  Sequence s = sequence_from(p, index, SequenceTensors::Values(p.states, entry).sequence());
+  const SequenceTensors::Values indices(p.states, entry);
+  Sequence s = sequence_from(p, index, indices.sequence());
 
   // ---- The second: the history ----
   const Columns<kChannels> slot(plan.pool, warp, s.read_slot, plan.pool_staging);
   if (warp_index == 0 && s.read_slot >= 0)
     slot.stage(), slot.prefetch_newest(p.states, s, p.width - 1);
-  if (node == static_cast<int>(threadIdx.x))
-    shared.nodes[node] = node_from(tree, node, links[0].get(), links[1].get(), links[2].get());
+  if (has_node) shared.nodes[node] = node_from(tree, node, link.get(), link.get(), sibling.get());
   Values values[kWarpTokens];
   x.load(tokens, values);
 #pragma unroll
@@ -163,10 +169,11 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
   __syncthreads();
 
   // ---- The tree ----
-  bool bad = false;
-  for (int t = lane_index(); t < p.seqlen; t += kWarp) bad |= !shared.nodes[t].valid;
-  const int row = tree.window_rows ? narrow_index(window_row.get()) : index;
-  s = checked_tree(tree, s, !in_any_lane(bad), row);
+  static_assert(kMaxTokens == 2 * kWarp, "a lane checks two nodes");
+  const auto is_bad = [&](int t) { return t < p.seqlen && !shared.nodes[t].valid; };
+  const bool bad = branches && in_any_lane(is_bad(lane_index()) || is_bad(kWarp + lane_index()));
+  const int row = tree.window_rows ? indices[kWindowRow] : index;
+  s = checked_tree(tree, s, !bad, row);
   const Columns<kChannels> y(plan.y, warp, index);
   if (s.kind != Sequence::kLive) {
     const Values value = splat<kChannels>(filler(s.kind));
@@ -174,24 +181,31 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
     for (int t = first; t < lesser(first + kWarpTokens, p.seqlen); ++t) y.store({t}, &value);
     return;
   }
-  if (node == static_cast<int>(threadIdx.x)) {
+  if (has_node) {
     shared.parents[node] = parent_of(tree, node, [&](int t) { return shared.nodes[t]; });
     if (tree.parents_out && group == 0) store_parent(tree, index, node, shared.parents[node]);
   }
-  __syncthreads();
+  if (branches) __syncthreads();
 
   // ---- The outputs and their windows ----
   const int staging = plan.window_staging;
 #pragma unroll
   for (int lag = 0; lag < kTaps - 1; ++lag) columns[lag] = p.width - 2 - lag;
+  Values u[kTaps]{};
 #pragma unroll 1
   for (int t = first; t < lesser(first + kWarpTokens, p.seqlen); ++t) {
-    Values u[kTaps]{}, z = filter.bias;
+    if (branches || t == first) {
 #pragma unroll
-    for (int lag = 0, from = t; lag < kTaps; ++lag) {
-      if (has_tap<kTaps>(p.width, lag)) u[lag] = inputs.load(from);
-      from = from < 0 ? from - 1 : shared.parents[from];
+      for (int lag = 0, from = t; lag < kTaps; ++lag) {
+        if (has_tap<kTaps>(p.width, lag)) u[lag] = inputs.load(from);
+        if (lag + 1 < kTaps) from = branches && from >= 0 ? shared.parents[from] : from - 1;
+      }
+    } else {  // along a chain the window only slides
+#pragma unroll
+      for (int lag = kTaps - 1; lag > 0; --lag) u[lag] = u[lag - 1];
+      u[0] = inputs.load(t);
     }
+    Values z = filter.bias;
 #pragma unroll
     for (int lag = kTaps - 1; lag >= 0; --lag)
       z = fma_if(has_tap<kTaps>(p.width, lag), filter.taps[lag], u[lag], z);

@@ -22,7 +22,7 @@ template <class T, int kTaps, int kChannels, bool kFused>
 constexpr int resident_blocks() {
   if (kChannels == 1) return kTaps == 4 ? 8 : 6;
   if (kTaps == 8) return sizeof(T) == 4 && kFused ? 2 : 3;
-  return sizeof(T) == 2 ? (kFused ? 4 : 8) : (kFused ? 3 : 4);
+  return sizeof(T) == 2 ? (kFused ? 4 : 6) : (kFused ? 3 : 4);
 }
 
 struct OutputViews {
@@ -71,9 +71,8 @@ template <class T, int kTaps, int kChannels, bool kFused>
 __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kChannels, kFused>()))
     update_kernel(CC_PARAM DepthwiseParams p, CC_PARAM UpdatePlan plan, CC_PARAM OutputViews views,
                   CC_PARAM Divisor groups) {
-  // The shuffle shows the compiler that the warp agrees on its job.
   const auto [job, group] =
-      groups.divide(shuffle<int>(blockIdx.x * kWarps + threadIdx.x / kWarp, 0));
+      groups.divide(prefetch_parameters(blockIdx.x * kWarps + threadIdx.x / kWarp, p, plan));
   if (job >= plan.jobs) return;
   const int first_channel = group * kWarp * kChannels;
   const WarpChannels<kChannels> warp(first_channel, p.dim - first_channel);

@@ -7,6 +7,7 @@
 //   fill(step, value)   stores 0 or NaN instead
 #pragma once
 
+#include "gpu/device/parameters.cuh"
 #include "gpu/short/channel_last.cuh"
 #include "gpu/short/columns.cuh"
 #include "gpu/short/indices.cuh"
