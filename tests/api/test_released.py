@@ -80,9 +80,11 @@ def test_op_schemas(text):
     assert re.fullmatch(pattern, str(present._schema))
 
 
-def test_pickled_functions_and_classes(callables):
-    for name, value in torch.load(FOLDER / "callables.pt", weights_only=False).items():
-        assert value is callables[name], name
+def test_pickled_functions_and_classes():
+    with stand_in.importable(with_compat=True):
+        present = generate.public_callables()
+        for name, value in torch.load(FOLDER / "callables.pt", weights_only=False).items():
+            assert value is present[name], name
 
 
 def loaded_layer(name):
