@@ -66,9 +66,24 @@ def is_tracked(a: ForwardArguments, out: Tensor | None, final_states_out: Tensor
     return tracked
 
 
+def _check_packed(a: ForwardArguments | UpdateArguments, name: str) -> None:
+    """Other libraries pack tokens in other shapes, which must not pass for a fault of `weight`."""
+    if isinstance(a, ForwardArguments) and a.seq_idx is not None:
+        raise RuntimeError("causal_conv: give seq_idx or cu_seqlens, got both")
+    if a.weight.dim() < 2:
+        return
+    channels = a.weight.shape[0] * (3 if a.gated else 1)
+    if a.x.dim() != 3 or a.x.shape[0] != 1 or a.x.shape[1] != channels:
+        meaning = f"(1, {'3 * dim' if a.gated else 'dim'}, tokens)"
+        expected = f"have shape {meaning}, which for this weight is (1, {channels}, tokens)"
+        raise refuse(f"with cu_seqlens, {name}", expected, tuple(a.x.shape))
+
+
 def check_sizes(a: ForwardArguments | UpdateArguments) -> StateShape:
     """Checks the arguments from which the shapes of the results follow."""
     x, weight, name = a.x, a.weight, "bcx" if a.gated else "x"
+    if a.cu_seqlens is not None:
+        _check_packed(a, name)
     if x.dim() != 3 and not (x.dim() == 2 and isinstance(a, UpdateArguments)):
         raise refuse(name, "have shape (batch, channels, seqlen)", tuple(x.shape))
     if a.gated and x.shape[1] % 3 != 0:
@@ -84,11 +99,6 @@ def check_sizes(a: ForwardArguments | UpdateArguments) -> StateShape:
     if a.cu_seqlens is None:
         return batch, dim, history
     expect("cu_seqlens", a.cu_seqlens, x, (1,), INTEGERS, or_longer=True)
-    if isinstance(a, ForwardArguments) and a.seq_idx is not None:
-        raise RuntimeError("causal_conv: give seq_idx or cu_seqlens, got both")
-    if x.dim() != 3 or batch != 1:
-        expected = "have a batch of 1 and a token axis"
-        raise refuse(f"with cu_seqlens, {name}", expected, tuple(x.shape))
     return a.cu_seqlens.shape[0] - 1, dim, history
 
 

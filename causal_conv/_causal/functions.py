@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from .._runtime.allocation import raise_if_allocation
 from .._runtime.autograd import (
     expect_no_tangent,
     forget_history,
@@ -141,7 +142,11 @@ def causal_conv1d_update(
         and dilation == 1
         and is_ordinary(x, conv_state, None)
     ):
-        y: Tensor = _decode(x, conv_state, weight, bias, code, False)
+        try:
+            y: Tensor = _decode(x, conv_state, weight, bias, code, False)
+        except RuntimeError as error:
+            raise_if_allocation(error)
+            raise
         mark_written((conv_state,))
         return y
     fields = (
@@ -175,7 +180,11 @@ def gated_conv1d_update(
         and dilation == 1
         and is_ordinary(bcx, conv_state, None)
     ):
-        y: Tensor = _decode(bcx, conv_state, weight, bias, 0, True)
+        try:
+            y: Tensor = _decode(bcx, conv_state, weight, bias, 0, True)
+        except RuntimeError as error:
+            raise_if_allocation(error)
+            raise
         mark_written((conv_state,))
         return y
     fields = (
@@ -219,11 +228,15 @@ def _convolve(
 
 def _update_directly(fields: tuple[Any, ...], conv_state: Tensor, out: Tensor | None) -> Tensor:
     """Takes the fields of `UpdateArguments`, since making the record would cost a tenth more."""
-    if out is None:
-        y: Tensor = _update_new(*fields)
-        mark_written((conv_state,))
-        return y
-    _update_into(*fields, out)
+    try:
+        if out is None:
+            y: Tensor = _update_new(*fields)
+            mark_written((conv_state,))
+            return y
+        _update_into(*fields, out)
+    except RuntimeError as error:
+        raise_if_allocation(error)
+        raise
     mark_written((conv_state, out))
     return out
 

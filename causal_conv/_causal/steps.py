@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from .._runtime.allocation import raise_if_allocation
 from .._runtime.autograd import Record, expect_no_tangent, forget_history, needs_gradient
 from .._runtime.checks import expect, refuse
 from .._runtime.extension import has_kernels
@@ -71,11 +72,16 @@ def register_step(
         x, is_eager = a[0], True
         if type(x) is not Tensor or is_dynamo_compiling() or is_transformed() or not has_kernels(x):
             y, is_eager = otherwise(a, out), not is_compiling()
-        elif out is None:
-            y = allocating(*a)
         else:
-            into(*a, out)
-            y = out
+            try:
+                if out is None:
+                    y = allocating(*a)
+                else:
+                    into(*a, out)
+                    y = out
+            except RuntimeError as error:
+                raise_if_allocation(error)
+                raise
         buffers = [] if out is None else [out]
         for position in written:
             if a[position] is not None:

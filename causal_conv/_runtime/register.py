@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
+from .allocation import raise_if_allocation
 from .autograd import Gradients, Incoming, Record, differentiate, has_tangent, needs_gradient
 from .checks import refuse
 from .torch_private import (
@@ -103,7 +104,11 @@ def register(
     def call(a: Record, /, *rest: Rest.args, **_: Rest.kwargs) -> Any:
         values = (*a, *rest)
         if not is_compiling():
-            return eager(*in_schema_order(values))
+            try:
+                return eager(*in_schema_order(values))
+            except RuntimeError as error:
+                raise_if_allocation(error)
+                raise
         if reference is not None and is_transformed():
             return reference(a, *rest)
         return op(*[values[position] for position in positions])

@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 
 from .._causal.arguments import check_forward, check_sizes, is_tracked
 from .._causal.routes import apart_from, is_ordinary, is_sharded
+from .._runtime.allocation import raise_if_allocation
 from .._runtime.autograd import expect_no_tangent, forget_history, needs_reference
 from .._runtime.checks import activation_code
 from .._runtime.extension import has_kernels
@@ -15,6 +16,8 @@ from .._runtime.torch_private import in_functorch_transform, mark_written, witho
 from ..reference import _split as reference
 from . import ops
 from .arguments import SplitArguments, SplitUpdateArguments, read_parts
+
+_Parts = tuple[Tensor, ...]
 
 # Decoding is bound by host time, so an update counts its Python frames and its arguments.
 _decode, _update_new = without_wrapper("split_decode"), without_wrapper("split_update")
@@ -81,7 +84,11 @@ def split_conv1d_update(
         and dilation == 1
         and is_ordinary(x, conv_state, None)
     ):
-        parts: tuple[Tensor, ...] = _decode(x, conv_state, weight, bias, code, sizes, heads, eps)
+        try:
+            parts: _Parts = _decode(x, conv_state, weight, bias, code, sizes, heads, eps)
+        except RuntimeError as error:
+            raise_if_allocation(error)
+            raise
     else:
         fields = (
             x, conv_state, weight, bias, code, sizes, heads, eps, cache_seqlens,
@@ -89,7 +96,11 @@ def split_conv1d_update(
         )  # fmt: skip
         if not is_ordinary(x, conv_state, None):
             return _update(SplitUpdateArguments(*fields))
-        parts = _update_new(*fields)
+        try:
+            parts = _update_new(*fields)
+        except RuntimeError as error:
+            raise_if_allocation(error)
+            raise
     mark_written((conv_state,))
     return parts[: len(sizes)]
 

@@ -1,5 +1,7 @@
 #include "ops/allocate.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <array>
 
@@ -48,15 +50,26 @@ Tensor empty_in_order(const Argument& like, Sizes sizes, const Axes& order) {
   return empty_strided(like, sizes, {strides.data(), sizes.size()}, like.torch_dtype);
 }
 
+// What torch said when an allocation on this thread last failed.
+std::string cause_of_failure(const Argument& on) {
+  if (void* what = dlsym(RTLD_DEFAULT, "torch_exception_get_what_without_backtrace")) {
+    return reinterpret_cast<const char* (*)()>(what)();
+  }
+  // Before 2.13 torch only logs it. Programs that shrink their batch look for these words.
+  return std::string("torch has logged the cause, which most often is: ") +
+         (on.is_cpu() ? "DefaultCPUAllocator: can't allocate memory." : "CUDA out of memory.");
+}
+
 }  // namespace
 
 Tensor empty_strided(const Argument& on, Sizes sizes, Sizes strides, int32_t torch_dtype) {
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(static_cast<int64_t>(sizes.size()), sizes.data(), strides.data(),
                                torch_dtype, on.device_type, on.device_index, &handle)) {
-    // The stable ABI returns no more than a failure. Programs look for the last words.
-    fail("could not allocate a tensor of shape ", describe(sizes), " on ", on.device_name(),
-         on.is_cpu() ? ": " : ": CUDA ", "out of memory.");
+    // The stable ABI cannot carry an exception's type. _runtime/allocation.py reads these words.
+    fail("could not allocate a tensor of shape ", describe(sizes), " with ",
+         aoti_torch_dtype_element_size(torch_dtype), "-byte elements on ", on.device_name(), ": ",
+         cause_of_failure(on));
   }
   return Tensor(handle);
 }

@@ -10,6 +10,7 @@ namespace causal_conv::ops {
 
 CausalCall::CausalCall(const CausalInputs& inputs) : in_(inputs) {
   tensors_.reserve(sizeof(inputs) / sizeof(Argument));  // so that most calls allocate once
+  if (in_.cu_seqlens) expect_packed();
   read_filter();
   read_packing();
   if (in_.residual && in_.gated) fail("a gated call takes no residual");
@@ -18,6 +19,18 @@ CausalCall::CausalCall(const CausalInputs& inputs) : in_(inputs) {
   if (in_.initial_states) {
     params.states.initial = read_like_states(in_.initial_states, params.history());
     params.states.initial_len = in_.initial_states.size(2);
+  }
+}
+
+// Other libraries pack tokens in other shapes, which must not pass for a fault of `weight`.
+void CausalCall::expect_packed() const {
+  const Argument &x = in_.x, &weight = in_.weight;
+  if (in_.seq_idx) fail("give seq_idx or cu_seqlens, got both");
+  if (weight.rank() < 2) return;  // `read_filter` refuses it.
+  const int64_t channels = weight.sizes[0] * (in_.gated ? 3 : 1);
+  if (x.rank() != 3 || x.size(0) != 1 || x.size(1) != channels) {
+    fail("with cu_seqlens, ", x.name, " must have shape (1, ", in_.gated ? "3 * dim" : "dim",
+         ", tokens), which for this weight is (1, ", channels, ", tokens), got ", x.shape());
   }
 }
 
@@ -87,17 +100,12 @@ void CausalCall::read_packing() {
   DepthwiseParams& p = params;
   p.sequences = p.batch;
   if (seq_idx) {
-    if (cu_seqlens) fail("give seq_idx or cu_seqlens, got both");
     seq_idx.expect_shape({p.batch, p.seqlen}, "one id a token");
     seq_idx.expect_integer();
     note(seq_idx);
     p.seq_idx = seq_idx.view(0, -1, 1);
   }
   if (cu_seqlens) {
-    if (in_.x.rank() != 3 || p.batch != 1) {
-      fail("with cu_seqlens, ", in_.x.name, " must have a batch of 1 and a token axis, got batch ",
-           p.batch, " in shape ", in_.x.shape());
-    }
     if (cu_seqlens.rank() != 1 || cu_seqlens.size(0) < 1) {
       fail("cu_seqlens must have shape (sequences + 1,), got ", cu_seqlens.shape());
     }

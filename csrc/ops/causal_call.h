@@ -56,6 +56,7 @@ class CausalCall {
   std::array<View, 3> thirds(const Argument& bcx) const;
 
  private:
+  void expect_packed() const;
   void read_filter();
   void read_packing();
   void read_state_pool();

@@ -39,9 +39,14 @@ int64_t EngineCall::count_sequences() const {
     if (is_prefill && x.rank() == 2) fail(boundaries.name, " must be a tensor, got None");
     return x.rank() >= 2 ? x.size(0) : 0;  // CausalCall refuses the other ranks.
   }
+  const char* packed = is_prefill ? "(dim, tokens)" : "(tokens, dim)";
   if (x.rank() != 2) {
-    fail("with ", boundaries.name, ", x must have shape ",
-         is_prefill ? "(dim, tokens)" : "(tokens, dim)", ", got ", x.shape());
+    fail("with ", boundaries.name, ", x must have shape ", packed, ", got ", x.shape());
+  }
+  const Argument& weight = given_.weight;
+  if (weight.rank() >= 2 && x.sizes[channel_axis()] != weight.sizes[0] * (given_.gated ? 3 : 1)) {
+    fail("with ", boundaries.name, ", x must have shape ", packed, " and the channels of weight, ",
+         weight.shape(), ", got ", x.shape());
   }
   if (boundaries.rank() != 1 || boundaries.size(0) < 1) {
     fail(boundaries.name, " must have shape (sequences + 1,), got ", boundaries.shape());

@@ -1,11 +1,14 @@
 """Bad input raises before anything is written, and names the argument and its fault."""
 
+import re
+
 import pytest
 import torch
 from support import assert_same_bits, randn
 
 import causal_conv
 from causal_conv import causal_conv1d_fn, causal_conv1d_update, reference
+from causal_conv.engines import vllm
 
 pytestmark = pytest.mark.not_emulated
 each_implementation = pytest.mark.parametrize("functions", [causal_conv, reference])
@@ -33,7 +36,7 @@ SHARED_FAULTS = [
     ({"residual": zeros(2, 8, 5, dtype=torch.float16)}, r"residual must .*float32.* got .*float16"),
     ({"out": zeros(2, 8, 6)}, r"out must have shape \(2, 8, 5\).* got \(2, 8, 6\)"),
     ({"out": zeros(2, 8, 5, dtype=torch.float64)}, r"out must .*float32.* got .*float64"),
-    ({"cu_seqlens": ints(0, 5)}, r"cu_seqlens, x must have a batch of 1.* got .*2"),
+    ({"cu_seqlens": ints(0, 5)}, r"cu_seqlens, x must have shape \(1, dim, tokens.* got \(2, 8"),
 ]
 FN_FAULTS = [
     ({"x": zeros(2, 8)}, r"x must have shape .*\(2, 8\)"),
@@ -134,6 +137,31 @@ def test_other_faults(functions):
         functions.causal_conv1d_fn(x, weight, None, "silu", activation="silu")
     with pytest.raises(RuntimeError, match=r"bcx must have 3 \* dim channels"):
         functions.gated_conv1d_fn(x, weight)
+
+
+@pytest.mark.parametrize("shape", [(24, 5), (5, 24), (1, 5, 24), (1, 24)], ids=str)
+@pytest.mark.parametrize("family", ["causal", "gated", "split"])
+@pytest.mark.parametrize("kind", ["fn", "update"])
+@pytest.mark.parametrize("route", ["op", "fake", "reference"])
+def test_packed_tokens_in_another_shape(route, kind, family, shape):
+    name, dim = ("bcx", 8) if family == "gated" else ("x", 24)
+    tensors = [zeros(*shape), *[zeros(1, dim, 3)] * (kind == "update"), zeros(dim, 4)]
+    device = "meta" if route == "fake" else "cpu"
+    function = getattr(
+        reference if route == "reference" else causal_conv, f"{family}_conv1d_{kind}"
+    )
+    options = {"sizes": [8, 16]} if family == "split" else {}
+    message = rf"with cu_seqlens, {name} must .* \(1, 24, tokens\), got {re.escape(str(shape))}"
+    with pytest.raises(RuntimeError, match=message):
+        function(*[t.to(device) for t in tensors], cu_seqlens=ints(0, 5).to(device), **options)
+
+
+def test_an_engine_given_its_packed_tokens_transposed():
+    x, weight, pool, boundaries = zeros(8, 5), zeros(8, 4), zeros(2, 8, 8), ints(0, 5)
+    with pytest.raises(RuntimeError, match=r"x must have shape \(dim, tokens\).* got \(5, 8\)"):
+        vllm.causal_conv1d_fn(x.T, weight, None, pool, boundaries)
+    with pytest.raises(RuntimeError, match=r"x must have shape \(tokens, dim\).* got \(8, 5\)"):
+        vllm.causal_conv1d_update(x, pool, weight, query_start_loc=boundaries)
 
 
 def test_a_dimension_of_2_to_the_31(device):
