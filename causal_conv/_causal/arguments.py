@@ -47,14 +47,20 @@ class UpdateArguments(NamedTuple):
 
 
 def split_legacy_activation(
-    fourth: Tensor | str | None, activation: str | None
-) -> tuple[Tensor | None, str | None]:
-    """causal-conv1d 1.0 took the activation as its fourth argument."""
-    if not isinstance(fourth, str):
-        return fourth, activation
-    if activation is not None:
-        raise TypeError(f"causal_conv: got two activations, {fourth!r} and {activation!r}")
-    return None, fourth
+    seq_idx: Tensor | str | None, initial_states: Tensor | str | None, activation: str | None
+) -> tuple[Tensor | None, Tensor | None, str | None]:
+    """causal-conv1d 1.0 took the activation as its fourth argument, and 1.1 as its fifth."""
+    if not isinstance(seq_idx, str) and not isinstance(initial_states, str):
+        return seq_idx, initial_states, activation
+    first, *others = [name for name in (seq_idx, initial_states) if isinstance(name, str)]
+    if others or activation is not None:
+        second = others[0] if others else activation
+        raise TypeError(f"causal_conv: got two activations, {first!r} and {second!r}")
+    return (
+        None if isinstance(seq_idx, str) else seq_idx,
+        None if isinstance(initial_states, str) else initial_states,
+        first,
+    )
 
 
 def is_tracked(a: ForwardArguments, out: Tensor | None, final_states_out: Tensor | None) -> bool:

@@ -42,7 +42,7 @@ def causal_conv1d_fn(
     weight: Tensor,
     bias: Tensor | None = None,
     seq_idx: Tensor | str | None = None,
-    initial_states: Tensor | None = None,
+    initial_states: Tensor | str | None = None,
     return_final_states: bool = False,
     final_states_out: Tensor | None = None,
     activation: str | None = None,
@@ -73,7 +73,9 @@ def causal_conv1d_fn(
     Returns:
         y, laid out like x; or (y, final_states).
     """
-    seq_idx, activation = split_legacy_activation(seq_idx, activation)
+    seq_idx, initial_states, activation = split_legacy_activation(
+        seq_idx, initial_states, activation
+    )
     code = activation_code(activation)
     a = ForwardArguments(
         x, weight, bias, initial_states, residual, seq_idx, cu_seqlens, dilation, code

@@ -30,7 +30,7 @@ def causal_conv1d_fn(
     weight: Tensor,
     bias: Tensor | None = None,
     seq_idx: Tensor | str | None = None,
-    initial_states: Tensor | None = None,
+    initial_states: Tensor | str | None = None,
     return_final_states: bool = False,
     final_states_out: Tensor | None = None,
     activation: str | None = None,
@@ -41,7 +41,9 @@ def causal_conv1d_fn(
     out: Tensor | None = None,
 ) -> Any:
     """The twin of `causal_conv.causal_conv1d_fn`."""
-    seq_idx, activation = split_legacy_activation(seq_idx, activation)
+    seq_idx, initial_states, activation = split_legacy_activation(
+        seq_idx, initial_states, activation
+    )
     code = activation_code(activation)
     a = ForwardArguments(
         x, weight, bias, initial_states, residual, seq_idx, cu_seqlens, dilation, code
@@ -129,7 +131,6 @@ def causal_conv1d_ref(
     seq_idx: Tensor | None = None,
 ) -> Any:
     """`reference.causal_conv1d_fn`, in the argument order of causal-conv1d's reference."""
-    initial_states, activation = split_legacy_activation(initial_states, activation)
     return causal_conv1d_fn(
         x, weight, bias, seq_idx, initial_states, return_final_states, final_states_out, activation
     )

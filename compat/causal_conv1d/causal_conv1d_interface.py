@@ -1,5 +1,7 @@
 """The differentiable functions, and their plain-PyTorch twins."""
 
+import causal_conv1d_cuda
+
 from causal_conv import (
     causal_conv1d_fn,
     causal_conv1d_ref,
@@ -9,6 +11,7 @@ from causal_conv import (
 
 __all__ = [
     "CausalConv1dFn",
+    "causal_conv1d_cuda",
     "causal_conv1d_fn",
     "causal_conv1d_ref",
     "causal_conv1d_update",

@@ -17,6 +17,31 @@ def _activation(silu: bool) -> str | None:
     return "silu" if silu else None
 
 
+def _or_zeros(initial_states: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
+    """Absent states are zeros, whose gradient a caller may still ask for."""
+    if initial_states is not None:
+        return initial_states
+    return x.new_zeros(x.shape[0], weight.shape[-1] - 1, x.shape[1]).mT
+
+
+def _expect_buffer(name: str, buffer: Tensor | None, like: Tensor | None) -> None:
+    """A result that is only written to a buffer would be lost without one, or broadcast into it."""
+    got: object
+    if like is None or buffer is None:
+        if like is buffer:
+            return
+        expected, got = "be None" if like is None else "be a tensor", type(buffer).__name__
+    elif buffer.shape != like.shape:
+        expected, got = f"have shape {tuple(like.shape)}", tuple(buffer.shape)
+    elif buffer.device != like.device:
+        expected, got = f"be on {like.device}", buffer.device
+    elif not buffer.is_floating_point():
+        expected, got = "have a floating-point dtype", buffer.dtype
+    else:
+        return
+    raise RuntimeError(f"causal_conv: {name} must {expected}, got {got}")
+
+
 @torch.no_grad()
 def causal_conv1d_fwd_function(
     x: Tensor,
@@ -51,6 +76,7 @@ def _causal_conv1d_fwd_cpp(
     final_states_out: Tensor | None,
     silu_activation: bool,
 ) -> None:
+    _expect_buffer("out", out, x)
     activation = _activation(silu_activation)
     causal_conv.causal_conv1d_fn(
         x, weight, bias, seq_idx, initial_states, False, final_states_out, activation, out=out
@@ -71,8 +97,8 @@ def causal_conv1d_bwd_function(
     silu_activation: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Returns (dx, dweight, dbias, dinitial_states). A given `dx` is written in place."""
-    if return_dinitial_states and initial_states is None:  # the gradient of the implied zeros
-        initial_states = x.new_zeros(x.shape[0], weight.shape[-1] - 1, x.shape[1]).mT
+    if return_dinitial_states:
+        initial_states = _or_zeros(initial_states, x, weight)
     dx, dweight, dbias, dinitial_states = causal_conv1d_backward(
         dout,
         dfinal_states,

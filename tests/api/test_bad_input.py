@@ -135,6 +135,8 @@ def test_other_faults(functions):
         functions.causal_conv1d_update(x, randn(2, 8, 3), weight, None, True)
     with pytest.raises(TypeError, match="two activations"):
         functions.causal_conv1d_fn(x, weight, None, "silu", activation="silu")
+    with pytest.raises(TypeError, match="two activations, 'silu' and 'swish'"):
+        functions.causal_conv1d_fn(x, weight, None, "silu", "swish")
     with pytest.raises(RuntimeError, match=r"bcx must have 3 \* dim channels"):
         functions.gated_conv1d_fn(x, weight)
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 COMPAT = Path(__file__).parents[2] / "compat"
+TOP_LEVEL = ("causal_conv1d", "causal_conv1d_cuda")
 
 
 def _take_out_modules():
-    names = [name for name in sys.modules if name.partition(".")[0] == "causal_conv1d"]
+    names = [name for name in sys.modules if name.partition(".")[0] in TOP_LEVEL]
     return {name: sys.modules.pop(name) for name in names}
 
 
@@ -22,7 +23,7 @@ def importable(with_compat):
             if with_compat:
                 patch.syspath_prepend(COMPAT)
             else:
-                sys.modules["causal_conv1d"] = None
+                sys.modules.update(dict.fromkeys(TOP_LEVEL))
             yield
     finally:
         _take_out_modules()
