@@ -2,7 +2,7 @@
 
 import sys
 
-from . import _causal, _general, _light, distributed, engines, nn, reference
+from . import _causal, _flops, _general, _light, distributed, engines, nn, reference
 from ._causal.functions import (
     causal_conv1d_fn,
     causal_conv1d_update,
@@ -10,7 +10,8 @@ from ._causal.functions import (
     gated_conv1d_update,
 )
 from ._explain import Explanation, explain
-from ._general.functions import conv1d, conv2d, conv3d, pinned_conv
+from ._general.functions import conv1d, conv2d, conv3d
+from ._general.modules import pinned_conv
 from ._light.functions import dynamicconv1d, lightconv1d
 from ._patch import patch, unpatch
 from ._split.functions import split_conv1d_fn, split_conv1d_update
@@ -19,8 +20,11 @@ from .reference._causal import causal_conv1d_ref, causal_conv1d_update_ref
 
 # A pickled model names a function by the module that held it then, so the former paths still work.
 sys.modules[f"{__name__}._conv"] = _general.functions
+vars(_general.functions)["pinned_conv"] = pinned_conv
 for _family in (_causal, _light):
     vars(_family)["__getattr__"] = _family.functions.__getattribute__
+
+_flops.register_formulas()
 
 __version__ = "0.1.0"
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.fx.node import has_side_effect
 
 from .._runtime.allocation import raise_if_allocation
 from .._runtime.autograd import (
@@ -11,11 +12,11 @@ from .._runtime.autograd import (
     forget_history,
     needs_gradient,
     needs_reference,
+    update_needs_reference,
 )
 from .._runtime.checks import activation_code, expect, refuse
-from .._runtime.extension import has_kernels
+from .._runtime.tools import is_symbolic, record_call
 from .._runtime.torch_private import (
-    in_functorch_transform,
     mark_written,
     without_wrapper,
 )
@@ -142,7 +143,7 @@ def causal_conv1d_update(
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is residual is out is None
         and dilation == 1
-        and is_ordinary(x, conv_state, None)
+        and is_ordinary(x, conv_state, weight, None)
     ):
         try:
             y: Tensor = _decode(x, conv_state, weight, bias, code, False)
@@ -155,7 +156,7 @@ def causal_conv1d_update(
         x, conv_state, weight, bias, code, cache_seqlens, conv_state_indices, False,
         cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual,
     )  # fmt: skip
-    if is_ordinary(x, conv_state, out):
+    if is_ordinary(x, conv_state, weight, out):
         return _update_directly(fields, conv_state, out)
     return _update(UpdateArguments(*fields), out)
 
@@ -180,7 +181,7 @@ def gated_conv1d_update(
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is out is None
         and dilation == 1
-        and is_ordinary(bcx, conv_state, None)
+        and is_ordinary(bcx, conv_state, weight, None)
     ):
         try:
             y: Tensor = _decode(bcx, conv_state, weight, bias, 0, True)
@@ -193,19 +194,22 @@ def gated_conv1d_update(
         bcx, conv_state, weight, bias, 0, cache_seqlens, conv_state_indices, True,
         cu_seqlens, has_initial_state, write_indices, rollback, dilation, None,
     )  # fmt: skip
-    if is_ordinary(bcx, conv_state, out):
+    if is_ordinary(bcx, conv_state, weight, out):
         return _update_directly(fields, conv_state, out)
     return _update(UpdateArguments(*fields), out)
 
 
+@has_side_effect
 def _convolve(
     a: ForwardArguments, wants_states: bool, final_states_out: Tensor | None, out: Tensor | None
 ) -> Any:
+    if is_symbolic(a.x, a.weight):
+        return record_call(_convolve, a, wants_states, final_states_out, out)
     if is_sharded(a.x):
         from .sharded import convolve
 
         return convolve(_convolve, a, wants_states, final_states_out, out)
-    if needs_reference(a.x):
+    if needs_reference(a.x, a.weight, a.bias):
         return reference.convolve(a, wants_states, final_states_out, out)
     if out is None and final_states_out is None and not wants_states:
         return ops.forward(a, 0, None)[0]
@@ -243,7 +247,10 @@ def _update_directly(fields: tuple[Any, ...], conv_state: Tensor, out: Tensor | 
     return out
 
 
+@has_side_effect
 def _update(a: UpdateArguments, out: Tensor | None) -> Tensor:
+    if is_symbolic(a.x, a.weight):
+        return record_call(_update, a, out)  # type: ignore[no-any-return]
     if needs_gradient(out):
         raise refuse("out", "not require a gradient", "a tensor that does")
     if is_sharded(a.x):
@@ -251,7 +258,7 @@ def _update(a: UpdateArguments, out: Tensor | None) -> Tensor:
 
         return update(_update, a, out)  # type: ignore[no-any-return]
     expect_no_tangent(a.x, a.conv_state, a.weight, a.bias, a.residual)
-    if in_functorch_transform() or not has_kernels(a.x):
+    if update_needs_reference(a.x, a.weight, a.bias):
         return reference.update(a, out)
     if out is not None:
         expect("out", out, a.x, tuple(ops.empty_output(a.x, a.gated).shape), (a.x.dtype,))

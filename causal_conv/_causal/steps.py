@@ -8,12 +8,20 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._runtime.allocation import raise_if_allocation
-from .._runtime.autograd import Record, expect_no_tangent, forget_history, needs_gradient
+from .._runtime.autograd import (
+    Record,
+    expect_no_tangent,
+    forget_history,
+    needs_gradient,
+    update_needs_reference,
+)
 from .._runtime.checks import expect, refuse
 from .._runtime.extension import has_kernels
 from .._runtime.register import register
 from .._runtime.torch_private import (
+    CAN_REWRITE,
     in_functorch_transform,
+    is_jit_tracing,
     is_transformed,
     mark_written,
     without_wrapper,
@@ -57,10 +65,12 @@ def register_step(
         expect_no_tangent(*[value for value in a if isinstance(value, Tensor)])
         if out is not None:
             expect("out", out, a.x, tuple(fake(a).shape), (a.x.dtype,))
-        if has_kernels(a.x) and not in_functorch_transform():
-            y = traced(a)
-        elif reference is not None:
+        if reference is not None and update_needs_reference(a.x, a.weight, a.bias):
             y = reference(a)
+        elif not CAN_REWRITE and is_compiling():
+            raise RuntimeError(f"causal_conv: {name} cannot be compiled on this release of torch")
+        elif has_kernels(a.x) and not in_functorch_transform():
+            y = traced(a)
         else:
             expected = "be on a device that this build has kernels for, and outside torch.func"
             raise refuse("x", expected, f"a tensor on {a.x.device}")
@@ -70,7 +80,8 @@ def register_step(
         if out is not None and needs_gradient(out):
             raise refuse("out", "not require a gradient", "a tensor that does")
         x, is_eager = a[0], True
-        if type(x) is not Tensor or is_dynamo_compiling() or is_transformed() or not has_kernels(x):
+        is_traced = type(x) is not Tensor or is_dynamo_compiling() or is_jit_tracing()
+        if is_traced or is_transformed() or not has_kernels(x):
             y, is_eager = otherwise(a, out), not is_compiling()
         else:
             try:

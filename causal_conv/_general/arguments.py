@@ -19,9 +19,9 @@ class ConvArguments(NamedTuple):
 
     input: Tensor
     weight: Tensor
-    stride: list[int]
-    padding: list[int]  # before each axis, then after each
-    dilation: list[int]
+    stride: Sequence[int]
+    padding: Sequence[int]  # before each axis, then after each
+    dilation: Sequence[int]
     groups: int
     channels_last: bool
     bias: Tensor | None = None
@@ -37,6 +37,8 @@ def _integer(name: str, value: Any, given: Any) -> int:
 
 def per_axis(name: str, given: Sizes, rank: int, least: int) -> list[int]:
     """One integer for each axis, from one for all or one for each."""
+    if type(given) is int and least <= given <= MAX_SIZE:
+        return [given] * rank
     values = given if isinstance(given, tuple | list) else (given,)
     if len(values) != rank and len(values) != 1:
         raise refuse(name, f"be an integer, or a sequence of {rank}", given)
@@ -47,16 +49,29 @@ def per_axis(name: str, given: Sizes, rank: int, least: int) -> list[int]:
     return integers if len(integers) == rank else integers * rank
 
 
-def _padding(padding: str | Sizes, spans: list[int], stride: list[int]) -> list[int]:
+def _padding(padding: str | Sizes, weight: Tensor, stride: list[int], gaps: list[int]) -> list[int]:
     if not isinstance(padding, str):
-        return per_axis("padding", padding, len(spans), 0) * 2
+        return per_axis("padding", padding, len(gaps), 0) * 2
     if padding == "valid":
-        return [0] * (2 * len(spans))
+        return [0] * (2 * len(gaps))
     if padding != "same":
         raise refuse("padding", 'be "same", "valid" or numbers', repr(padding))
     if max(stride) != 1:
         raise refuse("stride", 'be 1 with padding="same"', tuple(stride))
+    spans = _spans(weight, gaps)
     return [(span - 1) // 2 for span in spans] + [span // 2 for span in spans]
+
+
+def _spans(weight: Tensor, gaps: Sequence[int]) -> list[int]:
+    return [(weight.shape[2 + i] - 1) * gap + 1 for i, gap in enumerate(gaps)]
+
+
+def read_options(
+    rank: int, weight: Tensor, stride: Sizes, padding: str | Sizes, dilation: Sizes
+) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+    """(stride, padding, dilation) as the ops take them."""
+    steps, gaps = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
+    return steps, _padding(padding, weight, steps, gaps), gaps
 
 
 def _check_tensors(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
@@ -95,14 +110,12 @@ def check_conv(
     padding: str | Sizes,
     dilation: Sizes,
     groups: int,
-) -> tuple[list[int], list[int], list[int], int]:
+) -> tuple[Sequence[int], Sequence[int], Sequence[int], int]:
     """Returns (stride, padding, dilation, groups). Padding is before each axis, then after."""
     groups = _integer("groups", groups, groups)
     _check_tensors(rank, x, weight, bias, groups)
-    steps, gaps = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
-    sizes, taps = x.shape[-rank:], weight.shape[2:]
-    spans = [(taps[i] - 1) * gaps[i] + 1 for i in range(rank)]
-    pads = _padding(padding, spans, steps)
+    steps, pads, gaps = read_options(rank, weight, stride, padding, dilation)
+    sizes, spans = x.shape[-rank:], _spans(weight, gaps)
     for i in range(rank):
         padded = sizes[i] + pads[i] + pads[rank + i]
         if padded < spans[i]:

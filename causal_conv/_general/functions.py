@@ -1,15 +1,23 @@
 """General convolution, with torch.nn.functional's meaning and the same numbers in every process."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
 
-from .._runtime.autograd import needs_reference
-from .._runtime.checks import refuse
-from .._runtime.extension import _C
+from .._runtime.autograd import needs_gradient, needs_reference
+from .._runtime.extension import _C, HAS_GPU_KERNELS
+from .._runtime.tools import PLAIN_TYPES, needs_torch_function
+from .._runtime.torch_private import (
+    is_jit_tracing,
+    is_transformed,
+    may_autocast,
+    may_have_dispatch_mode,
+)
 from . import ops
-from .arguments import ConvArguments, Sizes, check_conv, expect_tensors
-
-TorchConv = torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d
+from .arguments import ConvArguments, Sizes, check_conv, expect_tensors, read_options
 
 _EMULATED = _C.backend == "emulator"
 
@@ -67,61 +75,6 @@ def conv3d(
     return _convolve(3, input, weight, bias, stride, padding, dilation, groups)
 
 
-def pinned_conv(module: TorchConv, x: Tensor) -> Tensor:
-    """The forward of a `torch.nn.Conv1d`, `Conv2d` or `Conv3d` on our kernels. It runs no hooks."""
-    if not isinstance(module, (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)):
-        raise TypeError(
-            "causal_conv: module must be a torch.nn.Conv1d, Conv2d or Conv3d, "
-            f"got {type(module).__name__}"
-        )
-    rank, weight, bias = len(module.kernel_size), module.weight, module.bias
-    padding = module.padding
-    if module.padding_mode != "zeros":
-        x, padding = _pad(module, x), (0,)
-    return _convolve(rank, x, weight, bias, module.stride, padding, module.dilation, module.groups)
-
-
-def _pad(module: TorchConv, x: Tensor) -> Tensor:
-    """Pads by slices, whose gradients add up in a fixed order. Those of F.pad use atomics."""
-    rank, mode = len(module.kernel_size), module.padding_mode
-    if x.dim() != rank + 1 and x.dim() != rank + 2:
-        raise refuse("input", f"have {rank + 1} or {rank + 2} dimensions", tuple(x.shape))
-    channels_last = x.stride(-rank - 1) == 1
-    x = x.movedim(-rank - 1, -1) if channels_last else x
-    for i in range(rank):
-        axis = i - rank - channels_last
-        before, after = _module_padding(module, i)
-        size = x.shape[axis]
-        most = {"reflect": size - 1, "circular": size}.get(mode, max(before, after) * size)
-        if max(before, after) > most:
-            expected = f"fit {mode} padding of an axis of size {size}"
-            raise refuse("padding", expected, module.padding)
-        if before == after == 0:
-            continue
-        if mode == "reflect":
-            head = x.narrow(axis, 1, before).flip(axis)
-            tail = x.narrow(axis, size - 1 - after, after).flip(axis)
-        elif mode == "circular":
-            head, tail = x.narrow(axis, size - before, before), x.narrow(axis, 0, after)
-        else:
-            head, tail = _repeat(x, axis, 0, before), _repeat(x, axis, size - 1, after)
-        x = torch.cat([head, x, tail], axis)
-    return x.movedim(-1, -rank - 1) if channels_last else x
-
-
-def _repeat(x: Tensor, axis: int, index: int, count: int) -> Tensor:
-    shape = list(x.shape)
-    shape[axis] = count
-    return x.narrow(axis, index, 1).expand(shape)
-
-
-def _module_padding(module: TorchConv, axis: int) -> tuple[int, int]:
-    if not isinstance(module.padding, str):
-        return module.padding[axis], module.padding[axis]
-    total = (module.kernel_size[axis] - 1) * module.dilation[axis] * (module.padding == "same")
-    return total // 2, total - total // 2
-
-
 def runs_our_kernels(x: Tensor) -> bool:
     return (x.is_cuda or (_EMULATED and x.is_cpu)) and not needs_reference(x)
 
@@ -135,12 +88,24 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.get_autocast_dtype(device)) if eligible else tensor
 
 
-def _is_channels_last(x: Tensor, weight: Tensor) -> bool:
-    def says_so(tensor: Tensor) -> bool:
-        return tensor.stride(1) == 1 and any(size > 1 for size in tensor.shape[2:])
+def is_left_to_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether a call goes to torch as it is, without our checks."""
+    if needs_torch_function(x, weight, bias):
+        return True
+    expect_tensors(x, weight, bias)
+    is_strided = x.layout == weight.layout == torch.strided and not x.is_nested
+    return not is_strided or weight.is_complex()
 
+
+def _has_adjacent_channels(tensor: Tensor) -> bool:
+    return tensor.stride(1) == 1 and any(size > 1 for size in tensor.shape[2:])
+
+
+def _is_channels_last(x: Tensor, weight: Tensor) -> bool:
+    if _has_adjacent_channels(x):
+        return True
     # An image of one channel has both layouts at once. The weight then decides, as in torch.
-    return says_so(x) or (x.shape[1] == 1 and x.dim() > 3 and says_so(weight))
+    return x.shape[1] == 1 and x.dim() > 3 and _has_adjacent_channels(weight)
 
 
 def _convolve(
@@ -153,7 +118,76 @@ def _convolve(
     dilation: Sizes,
     groups: int,
 ) -> Tensor:
-    expect_tensors(x, weight, bias)
+    y = convolve_directly(rank, x, weight, bias, stride, padding, dilation, groups)
+    if y is not None:
+        return y
+    if is_left_to_torch(x, weight, bias):
+        return ops.TORCH_CONVS[rank](x, weight, bias, stride, padding, dilation, groups)
+    return convolve_checked(rank, x, weight, bias, stride, padding, dilation, groups)
+
+
+def convolve_directly(
+    rank: int,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: str | Sizes,
+    dilation: Sizes,
+    groups: int,
+) -> Tensor | None:
+    """An ordinary eager call, which leaves its checks to the op. None for any other, or a bad one.
+
+    Small convolutions are bound by host time, so this counts its Python frames.
+    """
+    if (
+        is_dynamo_compiling()
+        or type(x) is not Tensor
+        or not (x.is_cpu if _EMULATED else x.is_cuda and HAS_GPU_KERNELS)
+        or weight is None
+        or type(weight) not in PLAIN_TYPES
+        or type(bias) not in PLAIN_TYPES
+        or type(groups) is not int
+        or has_torch_function_unary(x)
+        or may_have_dispatch_mode()
+        or is_jit_tracing()
+        or is_transformed()
+        or x.dim() != rank + 2
+        or x.numel() == 0
+        or weight.numel() == 0
+    ):
+        return None
+    if may_autocast():
+        x, weight, bias = autocast(x), autocast(weight), None if bias is None else autocast(bias)
+    steps: Sequence[int]
+    pads: Sequence[int]
+    gaps: Sequence[int]
+    try:
+        if type(stride) is type(padding) is type(dilation) is tuple and len(stride) == rank:
+            steps, pads, gaps = stride, padding * 2, dilation
+        else:
+            steps, pads, gaps = read_options(rank, weight, stride, padding, dilation)
+        channels_last = _is_channels_last(x, weight)
+        if needs_gradient(x, weight, bias):
+            a = ConvArguments(x, weight, steps, pads, gaps, groups, channels_last, bias)
+            return ops.forward(a)
+        return ops.forward_kernels(  # type: ignore[no-any-return]
+            x, weight, bias, steps, pads, gaps, groups, channels_last, ops.allows_tf32(x)
+        )
+    except (RuntimeError, IndexError, TypeError):
+        return None  # the route with the checks says what is wrong
+
+
+def convolve_checked(
+    rank: int,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: str | Sizes,
+    dilation: Sizes,
+    groups: int,
+) -> Tensor:
     x, weight, bias = autocast(x), autocast(weight), None if bias is None else autocast(bias)
     steps, pads, gaps, groups = check_conv(rank, x, weight, bias, stride, padding, dilation, groups)
     # Without channels there is nothing to compute, and torch has its own rule for the shape.

@@ -1,6 +1,7 @@
 """The Python half of csrc/ops/general_ops.cpp: the TF32 switch, shapes, and gradients."""
 
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,10 +9,10 @@ from torch import Tensor
 
 from .._runtime.autograd import Gradients, Incoming
 from .._runtime.register import library, register
-from .._runtime.torch_private import without_wrapper
+from .._runtime.torch_private import fp32_precision, is_cudnn_enabled, without_wrapper
 from .arguments import ConvArguments
 
-TORCH_CONVS: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+TORCH_CONVS: dict[int, Callable[..., Tensor]] = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 
 # The compiled ops cannot see torch's TF32 switch. These two read it as they run, so a compiled or
 # exported graph follows it just as torch's own convolutions do.
@@ -23,17 +24,27 @@ library.define(
 )
 
 
-def _allows_tf32(x: Tensor) -> bool:
-    return x.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+def allows_tf32(x: Tensor) -> bool:
+    if x.dtype is not torch.float32:
+        return False
+    # Without cuDNN torch convolves by matrix products, which have a switch of their own.
+    return fp32_precision("cuda", "conv" if is_cudnn_enabled() else "matmul") == "tf32"
 
 
-for _name in ("conv_forward", "conv_backward"):
-    _kernels = without_wrapper(f"{_name}_kernels")
+def _implement(name: str) -> Callable[..., Any]:
+    kernels = without_wrapper(f"{name}_kernels")
     library.impl(
-        _name,
-        lambda first, *rest, kernels=_kernels: kernels(first, *rest, _allows_tf32(first)),
+        name,
+        lambda first, *rest: kernels(first, *rest, allows_tf32(first)),
         "CompositeExplicitAutograd",
     )
+    # Only calls that need no gradient come here, and torch's default would search them for one.
+    library.impl(f"{name}_kernels", torch.library.fallthrough_kernel, "Autograd")
+    return kernels
+
+
+forward_kernels = _implement("conv_forward")
+_implement("conv_backward")
 
 
 def _empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
@@ -62,8 +73,21 @@ def _gradients(a: ConvArguments, incoming: Incoming, wanted: Collection[str]) ->
     if incoming[0] is None:
         return {}
     wants_dweight = "weight" in wanted or "bias" in wanted  # one kernel sums both
-    found = _backward(a, incoming[0], "input" in wanted, wants_dweight, "bias" in wanted)
-    return dict(zip(("input", "weight", "bias"), found, strict=True))
+    dx, dweight, dbias = _backward(
+        a, incoming[0], "input" in wanted, wants_dweight, "bias" in wanted
+    )
+    if "weight" in wanted:
+        dweight = _with_strides_of(a.weight, dweight)
+    return {"input": dx, "weight": dweight, "bias": dbias}
+
+
+def _with_strides_of(weight: Tensor, dweight: Tensor) -> Tensor:
+    """DDP and fused optimisers compare all strides, even those of axes of size 1."""
+    if dweight.stride() == weight.stride():
+        return dweight
+    if weight.is_contiguous():
+        return dweight.as_strided(weight.shape, weight.stride())
+    return torch.empty_like(weight).copy_(dweight) if weight.stride(1) == 1 else dweight
 
 
 def _reference(a: ConvArguments) -> Tensor:

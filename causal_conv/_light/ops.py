@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._runtime.autograd import Gradients, Incoming
-from .._runtime.extension import has_kernels
+from .._runtime.autograd import Gradients, Incoming, needs_reference
 from .._runtime.register import register
+from .._runtime.tools import is_symbolic, record_call
 from ..reference._light import convolve_heads
 from .arguments import HeadArguments, check_heads
 
@@ -31,7 +31,16 @@ def _register(kind: str) -> Callable[[HeadArguments], Tensor]:
     twin = partial(convolve_heads, dynamic=kind == "dynamic")
     backward = register(f"{kind}_backward", HeadArguments, fake=_fake_backward)
     op = register(f"{kind}_forward", HeadArguments, fake=fake, gradient=gradients, reference=twin)
-    return lambda a: op(a) if has_kernels(a.x) else twin(a)
+    return lambda a: twin(a) if needs_reference(a.x, a.weight, a.bias) else op(a)
 
 
-light, dynamic = _register("light"), _register("dynamic")
+_OPS = {kind: _register(kind) for kind in ("light", "dynamic")}
+
+
+def convolve(kind: str, a: HeadArguments) -> Tensor:
+    if is_symbolic(a.x, a.weight):
+        return record_call(convolve, kind, a)  # type: ignore[no-any-return]
+    return _OPS[kind](a)
+
+
+light, dynamic = partial(convolve, "light"), partial(convolve, "dynamic")

@@ -13,6 +13,9 @@ from . import conv, delta_net, inkling, lfm2, mixer, packing, qwen4, source  # n
 
 __all__ = ["patch", "unpatch"]
 
+_log = logging.getLogger("causal_conv")
+_NOT_INCLUDED = "include is false for it"
+
 
 def patch(
     model: Module,
@@ -23,11 +26,13 @@ def patch(
 ) -> list[str]:
     """Switches `model` to our kernels in place, and returns the names of the modules changed.
 
-    It takes transformers' gated, delta-net and other short convolution layers, and torch's own
-    Conv1d, Conv2d and Conv3d where they have one input channel a group or a 1x1 filter.
+    It takes transformers' gated, delta-net and other short convolution layers, and torch's Conv1d,
+    Conv2d and Conv3d where they have one input channel a group or a 1x1 filter. Those may be
+    parametrised, or of a subclass that ends in torch's `_conv_forward`.
 
-    Parameters, hooks and the state dict stay as they are. A layer that is not recognised is left
-    alone, and one log line says so. Neither it nor a module that is patched already is listed.
+    Parameters, hooks and the state dict stay as they are. The logger "causal_conv" gives the reason
+    for each convolution that is left, at level INFO, and warns of layers that are not recognised.
+    Neither these nor modules that are patched already are listed.
 
     Args:
         dense: take the other convolutions too: the same numbers in every process, at times slower
@@ -36,17 +41,25 @@ def patch(
         include: take only the modules for which `include(name, module)` is true.
     """
     modules = _named_modules(model)
-    never_called = {child for _, module in modules for child in _bypassed_filters(module)}
     wanted = [(name, module) for name, module in modules if not include or include(name, module)]
-    changed = [
-        name
-        for name, module in wanted
-        if module not in never_called
-        and (mixer.switch(module) or conv.switch(module, dense, pointwise))
-    ]
+    included = {module for _, module in wanted}
+    fused = {module for _, module in wanted if mixer.switch(module)}
+    read_only = {child for _, module in modules for child in _bypassed_filters(module)}
+    changed = []
+    for name, module in modules:
+        if module in fused:
+            changed.append(name)
+        elif conv.is_on_torch(module) and module not in read_only:
+            is_included = module in included
+            reason = conv.obstacle(module, dense, pointwise) if is_included else _NOT_INCLUDED
+            if reason is None:
+                conv.switch(module)
+                changed.append(name)
+            else:
+                _log.info("causal_conv: patch left %r to torch: %s", name, reason)
     unfused = {module for _, module in modules if _is_unfused(module)}
     packing.install(model, unfused)
-    _report([(name, module) for name, module in wanted if module in unfused])
+    _report(modules, unfused, included)
     return changed
 
 
@@ -76,12 +89,22 @@ def _is_unfused(module: Module) -> bool:
     return not isinstance(module, mixer.Mixer) and bool(_bypassed_filters(module))
 
 
-def _report(unrecognised: list[tuple[str, Module]]) -> None:
-    if unrecognised:
-        kinds = ", ".join(dict.fromkeys(type(module).__name__ for _, module in unrecognised))
-        logging.getLogger("causal_conv").warning(
-            "causal_conv: patch left alone %d layer(s) that it does not recognise (%s), first %r",
-            len(unrecognised),
-            kinds,
-            unrecognised[0][0],
+def _report(modules: list[tuple[str, Module]], unfused: set[Module], included: set[Module]) -> None:
+    """One line for the layers that only read their filters: a warning, if any was wanted."""
+    if not unfused:
+        return
+    level = logging.WARNING if unfused & included else logging.INFO
+    layers = [(name, module) for name, module in modules if module in unfused]
+    unknown = [(name, module) for name, module in layers if module in included]
+    message = f"causal_conv: patch left alone {len(layers)} layer(s) that include is false for"
+    if unknown:
+        kinds = ", ".join(dict.fromkeys(type(module).__name__ for _, module in unknown))
+        message = (
+            f"causal_conv: patch left alone {len(unknown)} layer(s) that it does not recognise "
+            f"({kinds}), first {unknown[0][0]!r}"
         )
+    if _log.isEnabledFor(logging.INFO):
+        filters = {child for _, module in layers for child in _bypassed_filters(module)}
+        names = ", ".join(repr(name) for name, module in modules if module in filters)
+        message += f". It left these convolutions, which are read but never called: {names}"
+    _log.log(level, message)

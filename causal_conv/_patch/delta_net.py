@@ -42,7 +42,7 @@ class DeltaNet(TokenMixer):
 
     def mix(self, hidden: Tensor, call: Call) -> Tensor:
         inputs, g, beta, gate = self.project(hidden)
-        q, k, v = self.convolve([x.mT for x in inputs], call)
+        q, k, v = self.convolve([x.transpose(1, 2) for x in inputs], call)
         output = recur(self, call, q, k, v, g, beta)
         norm, out_proj = (getattr(self, name) for name in self.output_names)
         output = norm(output.reshape(gate.shape), gate)
@@ -64,11 +64,18 @@ class DeltaNet(TokenMixer):
             if call.cache is not None:
                 past = call.append(_joined([call.tail(x, width) for x in inputs]), width, width - 1)
             parts = _prefill(inputs, weight, bias, past, sizes, l2norm, call.seq_idx)
-        return [part.mT.unflatten(2, shape) for part, shape in zip(parts, shapes, strict=True)]
+        return [
+            part.transpose(1, 2).unflatten(2, shape)
+            for part, shape in zip(parts, shapes, strict=True)
+        ]
 
 
 def _joined(inputs: list[Tensor]) -> Tensor:
-    return inputs[0] if len(inputs) == 1 else torch.cat([x.mT for x in inputs], dim=2).mT
+    return (
+        inputs[0]
+        if len(inputs) == 1
+        else torch.cat([x.transpose(1, 2) for x in inputs], dim=2).transpose(1, 2)
+    )
 
 
 def _prefill(

@@ -30,15 +30,18 @@ class ResidualConv(Mixer):
         if isinstance(conv_mask, tuple):
             conv_mask, keywords[KEYWORD] = conv_mask
         call = Call(self, hidden_states, cache, keywords, self.conv_idx)
-        x, residual = masked(hidden_states, conv_mask).mT, hidden_states.mT
+        x, residual = (
+            masked(hidden_states, conv_mask).transpose(1, 2),
+            hidden_states.transpose(1, 2),
+        )
         weight, bias = self.conv1d.weight, self.conv1d.bias
         if (state := call.state_to_update(x, weight, bias)) is not None:
-            return causal_conv1d_update(x, state, weight, bias, residual=residual).mT
+            return causal_conv1d_update(x, state, weight, bias, residual=residual).transpose(1, 2)
         past, width = None, weight.shape[2]
         if call.cache is not None:
             past = call.append(call.tail(x, width).float(), width, width - 1)
         y: Tensor = causal_conv1d_fn(x, weight, bias, call.seq_idx, past, residual=residual)
-        return y.mT
+        return y.transpose(1, 2)
 
 
 def send_documents_with_mask(

@@ -32,7 +32,7 @@ class FusedGate(TokenMixer):
         return parts.keys() == {"in_proj", "conv", "out_proj"} and super().accepts(layer)
 
     def mix(self, hidden: Tensor, call: Call) -> Tensor:
-        bcx, weight, bias = self.in_proj(hidden).mT, self.conv.weight, self.conv.bias
+        bcx, weight, bias = self.in_proj(hidden).transpose(1, 2), self.conv.weight, self.conv.bias
         if (state := call.state_to_update(bcx, weight, bias)) is not None:
             y = gated_conv1d_update(bcx, state, weight, bias)
         else:
@@ -41,7 +41,7 @@ class FusedGate(TokenMixer):
                 in_gate, _, x = call.tail(bcx, width).chunk(3, dim=1)
                 past = call.append(in_gate * x, width, width - 1)
             y = gated_conv1d_fn(bcx, weight, bias, seq_idx=call.seq_idx, initial_states=past)
-        result: Tensor = self.out_proj(y.mT)
+        result: Tensor = self.out_proj(y.transpose(1, 2))
         return result
 
     # A stored layer that accelerate once hooked names its bound forward so.

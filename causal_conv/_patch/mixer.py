@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ..nn._conv import ShownAsOurs
 from .call import Call, masked
 from .retype import own_class, retype, runs_own_methods
 from .source import fingerprint
@@ -15,7 +16,7 @@ from .source import fingerprint
 _KINDS: list[type["Mixer"]] = []
 
 
-class Mixer:
+class Mixer(ShownAsOurs):
     """Mixed into a layer's class, ahead of it. There is a subclass for each kind of layer.
 
     A layer is of a kind if the methods that the kind `replaces` have one of its `fingerprints`,

@@ -1,18 +1,24 @@
-"""Changes the class of a live module, beneath whatever FSDP and accelerate have put around it."""
+"""Changes the class of a live module, beneath what torch and accelerate have put around it."""
 
 from types import MethodType
 from typing import Any
 
 # accelerate moves a module's forward to `_old_forward`. Once its hook is removed, the former one
-# stays bound as `forward`.
-_BOUND_FORWARDS = ("forward", "_old_forward")
+# stays bound as `forward`, and code that swaps `_conv_forward` for a while leaves it bound too.
+_BOUND_METHODS = {"forward": "forward", "_old_forward": "forward", "_conv_forward": "_conv_forward"}
 
 
 def own_class(module: Any) -> Any:
-    """The class of `module` before `fully_shard` derived one from it."""
-    *others, last = type(module).__bases__
-    is_sharded = any(base.__name__ == "FSDPModule" for base in others)
-    return last if is_sharded else type(module)
+    """The class of `module` before `fully_shard` or a parametrisation derived one from it."""
+    kind = type(module)
+    while _is_derived_by_torch(kind):
+        kind = kind.__bases__[-1]
+    return kind
+
+
+def _is_derived_by_torch(kind: type) -> bool:
+    is_sharded = any(base.__name__ == "FSDPModule" for base in kind.__bases__[:-1])
+    return is_sharded or kind.__module__ == "torch.nn.utils.parametrize"
 
 
 def runs_own_methods(module: Any, names: tuple[str, ...]) -> bool:
@@ -29,9 +35,10 @@ def runs_own_methods(module: Any, names: tuple[str, ...]) -> bool:
 def retype(module: Any, old: Any, new: Any) -> None:
     """Puts `new` in the place of `old`, which is the class of `module` or one of its bases."""
     module.__class__ = _with_base(type(module), old, new)
-    for name in _BOUND_FORWARDS:
-        if getattr(vars(module).get(name), "__func__", None) is old.forward:
-            vars(module)[name] = MethodType(new.forward, module)
+    for name, method in _BOUND_METHODS.items():
+        function = getattr(vars(module).get(name), "__func__", None)
+        if function is not None and function is getattr(old, method, None):
+            vars(module)[name] = MethodType(getattr(new, method), module)
 
 
 def _with_base(kind: Any, old: type, new: type) -> Any:
@@ -39,8 +46,14 @@ def _with_base(kind: Any, old: type, new: type) -> Any:
         return new
     if not issubclass(kind, old):
         return kind
-    if "_made_from" in vars(kind):  # the second change undoes the first
-        return kind._made_from
     bases = tuple(_with_base(base, old, new) for base in kind.__bases__)
+    # The second change undoes the first, unless a parametrisation has come or gone since.
+    former = vars(kind).get("_made_from")
+    if former and former.__bases__ == bases and _properties(former) == _properties(kind):
+        return former
     name = kind.__name__.replace(old.__name__, new.__name__)
     return type(name, bases, {**vars(kind), "_made_from": kind})
+
+
+def _properties(kind: type) -> set[str]:
+    return {name for name, value in vars(kind).items() if isinstance(value, property)}

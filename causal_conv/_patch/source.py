@@ -41,6 +41,37 @@ def bypassed_children(layer: type) -> set[str]:
     return {use.attr for use in uses} - {use.attr for use in uses if use not in only_read}
 
 
+@functools.lru_cache(maxsize=1024)
+def ends_in(layer: type, base: type, target: str) -> bool:
+    """Whether the `forward` of a subclass of `base` leads to `base`'s method `target`.
+
+    `base`'s own `forward` is taken to do so. Only calls on `self` and `super()` are followed.
+    """
+    classes, seen, pending = layer.__mro__, set(), [(0, "forward")]
+    while pending:
+        start, name = pending.pop()
+        at = next((i for i in range(start, len(classes)) if name in vars(classes[i])), None)
+        if at is None or (at, name) in seen:
+            continue
+        seen.add((at, name))
+        if classes[at] is base:
+            if name == target:
+                return True
+            pending.append((0, target))
+            continue
+        code = getattr(inspect.unwrap(vars(classes[at])[name]), "__code__", None)
+        for node in ast.walk(_tree(code)):
+            if isinstance(node, ast.Call) and isinstance(method := node.func, ast.Attribute):
+                owner, first = ast.unparse(method.value), [*map(ast.unparse, node.args[:1])]
+                # `Base.forward(self, x)` goes on to `self`'s target; `Base.target` would not.
+                is_explicit = first == ["self"] and method.attr == "forward"
+                if owner == "self":
+                    pending.append((0, method.attr))
+                elif owner.startswith("super(") or is_explicit:
+                    pending.append((at + 1, method.attr))
+    return False
+
+
 def _undecorated(function: Any) -> Any:
     """Looks through the decorators that transformers applies. Anyone else's may change a result."""
 

@@ -9,15 +9,29 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from .extension import has_kernels
-from .torch_private import base_of, in_forward_mode, in_functorch_transform, is_transformed
+from .tools import needs_torch_ops
+from .torch_private import (
+    CAN_REWRITE,
+    base_of,
+    in_forward_mode,
+    in_functorch_transform,
+    is_transformed,
+)
 
 Record = TypeVar("Record", bound=NamedTuple)  # the arguments of an op, by name
 Incoming = Sequence[Tensor | None]  # the gradients of its results
 Gradients = Mapping[str, Tensor | None]  # those of its arguments
 
 
-def needs_reference(x: Tensor) -> bool:
-    return is_transformed() or not has_kernels(x)
+def needs_reference(x: Tensor, *parameters: Tensor | None) -> bool:
+    return is_transformed() or not has_kernels(x) or needs_torch_ops(x, *parameters)
+
+
+def update_needs_reference(x: Tensor, *parameters: Tensor | None) -> bool:
+    """Forward mode does not count, as an update refuses tangents."""
+    if in_functorch_transform() or not has_kernels(x) or needs_torch_ops(x, *parameters):
+        return True
+    return not CAN_REWRITE and is_compiling()  # the compiler could misplace a view of a pool
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

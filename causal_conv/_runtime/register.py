@@ -12,18 +12,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.overrides import has_torch_function
 
 from .allocation import raise_if_allocation
 from .autograd import Gradients, Incoming, Record, differentiate, has_tangent, needs_gradient
 from .checks import refuse
-from .torch_private import (
-    any_requires_grad,
-    arguments_of,
-    below_autograd,
-    is_transformed,
-    without_wrapper,
-)
+from .tools import is_exporting_onnx
+from .torch_private import any_requires_grad, arguments_of, below_autograd, is_transformed
 
 Rest = ParamSpec("Rest")
 Result = TypeVar("Result")
@@ -63,15 +57,11 @@ def register(
     positions = [[*record._fields, *others].index(name) for name in names]
     defaults = record._field_defaults
     in_record_order = itemgetter(*map([*names, *defaults].index, [*record._fields, *others]))
-    in_schema_order, bare = itemgetter(*positions), without_wrapper(name)
+    in_schema_order, run = itemgetter(*positions), below_autograd(name)
 
     def by_name(values: Collection[Any]) -> tuple[Any, ...]:
         everything = in_record_order((*values, *defaults.values()))
         return record._make(everything[: len(record._fields)]), *everything[len(record._fields) :]
-
-    def run(*values: Any) -> Any:
-        with below_autograd():
-            return op(*values) if has_torch_function(values) else bare(*values)
 
     def run_or_refuse(*values: Any) -> Any:
         tensors = [value for value in values if isinstance(value, Tensor)]
@@ -85,7 +75,12 @@ def register(
     eager, traced = (op, torch.library.fallthrough_kernel) if constant else (run, run_or_refuse)
     if gradient is not None:
         assert reference is not None, f"{name} has a gradient, so it needs a reference"
-        eager = traced = _with_autograd(op, run, by_name, gradient, reference, unsaved)
+        eager = _with_autograd(op, run, by_name, gradient, reference, unsaved)
+
+        def traced(*values: Any) -> Any:
+            # The ONNX exporter may be given a program that was exported with our ops in it.
+            return reference(*by_name(values)) if is_exporting_onnx() else eager(*values)
+
     # Traced and exported graphs hold the bare op, and reach autograd through the dispatcher.
     # `register_autograd` would drop their tangents. Eager calls save that trip.
     library.impl(op, traced, "Autograd")

@@ -5,14 +5,20 @@ from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.fx.node import has_side_effect
 
 from .._causal.arguments import check_forward, check_sizes, is_tracked
 from .._causal.routes import apart_from, is_ordinary, is_sharded
 from .._runtime.allocation import raise_if_allocation
-from .._runtime.autograd import expect_no_tangent, forget_history, needs_reference
+from .._runtime.autograd import (
+    expect_no_tangent,
+    forget_history,
+    needs_reference,
+    update_needs_reference,
+)
 from .._runtime.checks import activation_code
-from .._runtime.extension import has_kernels
-from .._runtime.torch_private import in_functorch_transform, mark_written, without_wrapper
+from .._runtime.tools import is_symbolic, record_call
+from .._runtime.torch_private import mark_written, without_wrapper
 from ..reference import _split as reference
 from . import ops
 from .arguments import SplitArguments, SplitUpdateArguments, read_parts
@@ -82,7 +88,7 @@ def split_conv1d_update(
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is None
         and dilation == 1
-        and is_ordinary(x, conv_state, None)
+        and is_ordinary(x, conv_state, weight, None)
     ):
         try:
             parts: _Parts = _decode(x, conv_state, weight, bias, code, sizes, heads, eps)
@@ -94,7 +100,7 @@ def split_conv1d_update(
             x, conv_state, weight, bias, code, sizes, heads, eps, cache_seqlens,
             conv_state_indices, cu_seqlens, has_initial_state, write_indices, rollback, dilation,
         )  # fmt: skip
-        if not is_ordinary(x, conv_state, None):
+        if not is_ordinary(x, conv_state, weight, None):
             return _update(SplitUpdateArguments(*fields))
         try:
             parts = _update_new(*fields)
@@ -105,12 +111,15 @@ def split_conv1d_update(
     return parts[: len(sizes)]
 
 
+@has_side_effect
 def _convolve(a: SplitArguments, wants_states: bool, final_states_out: Tensor | None) -> Any:
+    if is_symbolic(a.x, a.weight):
+        return record_call(_convolve, a, wants_states, final_states_out)
     if is_sharded(a.x):
         from .sharded import convolve
 
         return convolve(_convolve, a, wants_states, final_states_out)
-    if needs_reference(a.x):
+    if needs_reference(a.x, a.weight, a.bias):
         return reference.convolve(a, wants_states, final_states_out)
     if final_states_out is None and not wants_states:
         return ops.forward(a, 0, None)[: len(a.sizes)]
@@ -131,13 +140,16 @@ def _convolve(a: SplitArguments, wants_states: bool, final_states_out: Tensor | 
     return reference.copy_states(ops.forward, a, shape, wants_states, final_states_out)
 
 
+@has_side_effect
 def _update(a: SplitUpdateArguments) -> tuple[Tensor, ...]:
+    if is_symbolic(a.x, a.weight):
+        return record_call(_update, a)  # type: ignore[no-any-return]
     if is_sharded(a.x):
         from .sharded import update
 
         return tuple(update(_update, a))
     expect_no_tangent(a.x, a.conv_state, a.weight, a.bias)
-    if in_functorch_transform() or not has_kernels(a.x):
+    if update_needs_reference(a.x, a.weight, a.bias):
         return reference.update(a)
     parts = ops.update(a)[: len(a.sizes)]
     if not is_compiling():

@@ -1,8 +1,10 @@
 """The function that verifies a tree of draft tokens."""
 
 from torch import Tensor
+from torch.fx.node import has_side_effect
 
 from .._runtime.checks import activation_code
+from .._runtime.tools import is_symbolic, record_call
 from . import ops
 from .arguments import TreeArguments, expect_untracked
 
@@ -30,8 +32,15 @@ def tree_conv1d(
 
     The other arguments are those of `causal_conv1d_fn`. The result never requires a gradient.
     """
-    expect_untracked(states_out)
     code = activation_code(activation)
-    return ops.forward(
+    return _convolve(
         TreeArguments(x, conv_state, weight, bias, code, parents, conv_state_indices, states_out)
     )
+
+
+@has_side_effect
+def _convolve(a: TreeArguments) -> Tensor:
+    if is_symbolic(a.x, a.weight):
+        return record_call(_convolve, a)  # type: ignore[no-any-return]
+    expect_untracked(a.states_out)
+    return ops.forward(a)

@@ -4,9 +4,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from .._causal.functions import causal_conv1d_fn, causal_conv1d_update
 from .._runtime.checks import MAX_WIDTH, activation_code, refuse
+from .._runtime.tools import record_call
+
+
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    dilation: int,
+    keywords: dict[str, Any],
+) -> Any:
+    return causal_conv1d_fn(x, weight, bias, activation=activation, dilation=dilation, **keywords)
 
 
 class CausalConv1d(torch.nn.Module):
@@ -52,9 +65,9 @@ class CausalConv1d(torch.nn.Module):
     def forward(self, x: Tensor, **keywords: Any) -> Any:
         """`causal_conv1d_fn`, with any of its other keywords."""
         weight, bias, activation, dilation = self.weight, self.bias, self.activation, self.dilation
-        return causal_conv1d_fn(
-            x, weight, bias, activation=activation, dilation=dilation, **keywords
-        )
+        if isinstance(keywords, Proxy):  # fx has one value for all the keywords of its root
+            return record_call(_forward, x, weight, bias, activation, dilation, keywords)
+        return _forward(x, weight, bias, activation, dilation, keywords)
 
     def step(self, x: Tensor, conv_state: Tensor, **keywords: Any) -> Tensor:
         """`causal_conv1d_update`, with any of its other keywords."""

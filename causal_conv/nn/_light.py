@@ -9,10 +9,12 @@ from weakref import WeakValueDictionary
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from .._light.arguments import HeadArguments
 from .._light.ops import dynamic, light
 from .._runtime.checks import MAX_WIDTH, refuse
+from .._runtime.tools import record_call
 
 IncrementalState = dict[str, Any]
 
@@ -72,6 +74,8 @@ class _HeadConv(nn.Module):
 
     def _buffer(self, x: Tensor, incremental_state: IncrementalState | None) -> Tensor | None:
         """Checks a call, and returns the inputs that came before `x`: kernel_size - 1 at most."""
+        if isinstance(x, Proxy) and incremental_state is None:
+            return None  # fx has no shapes, and the op checks them when its graph runs
         if x.dim() != 3 or x.shape[2] != self.input_size:
             raise refuse("x", f"have shape (T, B, {self.input_size})", tuple(x.shape))
         if incremental_state is None:
@@ -222,17 +226,28 @@ class DynamicConv(_HeadConv):
         """Filters are made from `query`, (T, B, query_size), or else from `x`."""
         buffer = self._buffer(x, incremental_state)
         query = x if query is None else query
-        if query.shape != (expected := (*x.shape[:2], self.query_size)):
-            raise refuse("query", f"have shape {expected}", tuple(query.shape))
-        weight = self.weight_linear(query).unflatten(2, (self.num_heads, self.kernel_size))
+        if not isinstance(x, Proxy):
+            self._check_query(x, query)
+        weight = self.weight_linear(query).view(
+            x.shape[0], x.shape[1], self.num_heads, self.kernel_size
+        )
         if self.weight_softmax and self.renorm_padding:
-            on_padding = self._taps_on_padding(x, 0 if buffer is None else buffer.shape[0])
-            weight = weight.masked_fill(on_padding[:, None, None], -torch.inf)
+            past = 0 if buffer is None else buffer.shape[0]
+            weight = _without_padding(weight, self.padding_l, past)
         weight = self._normalized(weight).permute(1, 2, 3, 0)
         return self._convolve(dynamic, x, weight, self.conv_bias, buffer, incremental_state)
 
-    def _taps_on_padding(self, x: Tensor, past: int) -> Tensor:
-        """(T, K)"""
-        taps = torch.arange(self.kernel_size, device=x.device) - self.padding_l
-        source = torch.arange(x.shape[0], device=x.device)[:, None] + taps
-        return (source < -past) | (source >= x.shape[0])
+    def _check_query(self, x: Tensor, query: Tensor) -> None:
+        if query.shape != (expected := (*x.shape[:2], self.query_size)):
+            raise refuse("query", f"have shape {expected}", tuple(query.shape))
+
+
+def _without_padding(weight: Tensor, padding_l: int, past: int) -> Tensor:
+    """`weight`, (T, B, H, K), with -inf for the taps that fall on padding."""
+    if isinstance(weight, Proxy):
+        return record_call(_without_padding, weight, padding_l, past)
+    tokens, width = weight.shape[0], weight.shape[3]
+    taps = torch.arange(width, device=weight.device) - padding_l
+    source = torch.arange(tokens, device=weight.device)[:, None] + taps
+    on_padding = (source < -past) | (source >= tokens)
+    return weight.masked_fill(on_padding[:, None, None], -torch.inf)

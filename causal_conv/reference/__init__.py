@@ -1,4 +1,8 @@
-"""Plain-PyTorch twins of the 1-D functions. They run on any device, and are slow."""
+"""Plain-PyTorch twins of the 1-D functions. They run on any device, and are slow.
+
+They also stand for our ops in TorchScript and ONNX graphs. Torch's older ONNX exporter lacks `mT`,
+and mistranslates `movedim` and `unflatten`.
+"""
 
 from ._causal import causal_conv1d_fn, causal_conv1d_update, gated_conv1d_fn, gated_conv1d_update
 from ._light import dynamicconv1d, lightconv1d

@@ -18,6 +18,8 @@ from .._causal.arguments import (
 )
 from .._runtime.autograd import Record, forget_history
 from .._runtime.checks import ACTIVATIONS, activation_code, refuse
+from .._runtime.tools import needs_torch_ops
+from ._conv1d import convolve_rows, last_columns
 from ._slots import Slots, can_read_values
 from ._timeline import Timeline, live_tokens
 
@@ -154,33 +156,54 @@ def causal_forward(
     """The op `causal_forward`, without its checks."""
     x, past = a.x, a.initial_states
     real = torch.promote_types(x.dtype, torch.float32)
-    live = live_tokens(x, a.seq_idx, a.cu_seqlens)
-    u = torch.where(live[:, None], x, 0).to(real)
+    is_packed = a.seq_idx is not None or a.cu_seqlens is not None
+    as_conv1d = not is_packed and needs_torch_ops(x, a.weight, a.bias) and x.numel() > 0
+    live = None if as_conv1d else live_tokens(x, a.seq_idx, a.cu_seqlens)
+    u = _masked(x, live).to(real)
     if a.gated:
-        in_gate, out_gate, u = u.tensor_split(3, dim=1)
+        dim = int(a.weight.shape[0])
+        in_gate, out_gate, u = u[:, :dim], u[:, dim : 2 * dim], u[:, 2 * dim :]
         u = _round_value(in_gate * u, x.dtype)
-    if past is None:
-        sequences = x.shape[0] if a.cu_seqlens is None else a.cu_seqlens.shape[0] - 1
-        past = u.new_zeros(sequences, u.shape[1], 0)
-    exact = torch.promote_types(real, past.dtype)
-    timeline = Timeline(u.to(exact), past.to(exact), a.seq_idx, a.cu_seqlens)
-
-    taps = a.weight.flatten(1).to(real)
-    y = torch.zeros_like(u, dtype=real) + (0 if a.bias is None else a.bias.to(real)[:, None])
-    for k in range(taps.shape[1]):
-        distance = (taps.shape[1] - 1 - k) * a.dilation
-        y = y + taps[:, k, None] * timeline.tap(distance, live).to(real)
+    if live is None:
+        y = convolve_rows(u, past, a.weight, a.bias, a.dilation)
+        final_states = last_columns(u, past, int(final_len))
+    else:
+        y, final_states = _sum_taps(a, u, live, final_len)
     y = _FORMULAS[ACTIVATIONS[a.activation]](y)
     if a.gated:
         y = y * out_gate
     if a.residual is not None:
         y = y + a.residual
-    y = torch.where(live[:, None], y, 0).to(x.dtype)
-    return laid_out_like(y, x), timeline.last(final_len).to(final_dtype or x.dtype)
+    return laid_out_like(_masked(y, live).to(x.dtype), x), final_states.to(final_dtype or x.dtype)
+
+
+def _masked(tokens: Tensor, live: Tensor | None) -> Tensor:
+    return tokens if live is None else torch.where(live[:, None], tokens, 0)
+
+
+def _sum_taps(
+    a: ForwardArguments, u: Tensor, live: Tensor, final_len: int
+) -> tuple[Tensor, Tensor]:
+    """The sums before the activation, and the final states."""
+    past, real = a.initial_states, u.dtype
+    if past is None:
+        sequences = u.shape[0] if a.cu_seqlens is None else a.cu_seqlens.shape[0] - 1
+        past = u.new_zeros(sequences, u.shape[1], 0)
+    exact = torch.promote_types(real, past.dtype)
+    timeline = Timeline(u.to(exact), past.to(exact), a.seq_idx, a.cu_seqlens)
+
+    taps = a.weight.flatten(1).to(real)
+    y = torch.zeros_like(u) + (0 if a.bias is None else a.bias.to(real)[:, None])
+    for k in range(taps.shape[1]):
+        distance = (taps.shape[1] - 1 - k) * a.dilation
+        y = y + taps[:, k, None] * timeline.tap(distance, live).to(real)
+    return y, timeline.last(final_len)
 
 
 def _round_value(u: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds `u` but not its gradient, as a cast there and back would."""
+    if u.dtype == dtype:
+        return u
     excess = (u - u.to(dtype)).detach()
     return u - torch.where(excess.isnan(), 0, excess)
 
@@ -189,6 +212,8 @@ def laid_out_like(y: Tensor, x: Tensor) -> Tensor:
     """`y` with its axes in memory in the order of those of `torch.empty_like(x)`."""
     strides = torch.empty_like(x).stride()
     order = sorted(range(x.dim()), key=lambda axis: -strides[axis])
+    if order == sorted(order):
+        return y.contiguous()
     return y.permute(order).contiguous().permute([order.index(axis) for axis in range(x.dim())])
 
 

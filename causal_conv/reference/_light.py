@@ -25,12 +25,13 @@ def dynamicconv1d(
 def convolve_heads(a: HeadArguments, dynamic: bool) -> Tensor:
     heads, width, padding_l = check_heads(a, dynamic)
     x, weight, bias, past = a.x, a.weight, a.bias, a.past
-    _, dim, seqlen = x.shape
+    batch, dim, seqlen = x.shape
     real = torch.promote_types(x.dtype, torch.float32)
     by_head = (heads, dim // heads)
-    padded = F.pad(x.to(real), (padding_l, width - 1 - padding_l)).unflatten(1, by_head)
+    padded = F.pad(x.to(real), (padding_l, width - 1 - padding_l))
+    padded = padded.reshape(batch, *by_head, padded.shape[2])
     filters = (weight if dynamic else weight[None, :, :, None]).to(real)
     y = padded.new_zeros(()) if bias is None else bias.to(real).view(*by_head, 1)
     for tap in range(width):
         y = y + filters[:, :, tap, None] * padded[..., past + tap : seqlen + tap]
-    return laid_out_like(y.flatten(1, 2).to(x.dtype), x)
+    return laid_out_like(y.reshape(batch, dim, seqlen - past).to(x.dtype), x)

@@ -5,12 +5,14 @@ from torch import Tensor
 
 from .._causal.arguments import StateShape, UpdateArguments
 from .._runtime.checks import refuse
+from .._runtime.tools import needs_torch_ops
 from .._runtime.torch_private import in_functorch_transform
 
 
 def can_read_values(indices: Tensor) -> bool:
     """Whether checking them would neither stall a device nor break a trace."""
-    return indices.is_cpu and not torch.compiler.is_compiling() and not in_functorch_transform()
+    is_traced = torch.compiler.is_compiling() or in_functorch_transform()
+    return indices.is_cpu and not is_traced and not needs_torch_ops(indices)
 
 
 class Slots:
@@ -64,8 +66,8 @@ class Slots:
             column = (column + self.counts[:, None] % self.length) % self.length
         wanted = self.reads[:, None] & (column >= 0)
         slot = torch.where(self.reads, self.read_slots, 0)
-        past = self.pool.mT[slot[:, None], torch.where(wanted, column, 0)]
-        return torch.where(wanted[..., None], past, 0).mT
+        past = self.pool.transpose(1, 2)[slot[:, None], torch.where(wanted, column, 0)]
+        return torch.where(wanted[..., None], past, 0).transpose(1, 2)
 
     def write(self, states: Tensor, tokens: Tensor | int) -> None:
         if self.pool.numel() == 0 or states.shape[0] == 0:

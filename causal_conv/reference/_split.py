@@ -85,12 +85,12 @@ def _widened(x: Tensor) -> Tensor:
 
 def _parts_of(y: Tensor, a: SplitArguments | SplitUpdateArguments) -> tuple[Tensor, ...]:
     parts = []
-    for part, head in zip(y.movedim(1, -1).split(list(a.sizes), -1), a.l2norm, strict=True):
+    for part, head in zip(y.transpose(1, -1).split(list(a.sizes), -1), a.l2norm, strict=True):
         if head != 0:
-            heads = part.contiguous().unflatten(-1, (part.shape[-1] // head, head))
-            part = (heads / (heads.square().sum(-1, keepdim=True) + a.eps).sqrt()).flatten(-2)
+            heads = part.contiguous().view(-1, head)
+            part = (heads / (heads.square().sum(1, keepdim=True) + a.eps).sqrt()).view(part.shape)
         part = part.to(a.x.dtype, memory_format=torch.contiguous_format, copy=True)
-        parts.append(part.movedim(-1, 1))
+        parts.append(part.transpose(1, -1))
     return tuple(parts)
 
 

@@ -37,7 +37,9 @@ class Timeline:
         self.starts, self.lengths = boundaries, boundaries[1:] - boundaries[:-1]
         self.ids = None if seq_idx is None or seqlen == 0 else seq_idx.flatten()
         self.tokens, self.zero_row = batch * seqlen, batch * seqlen + sequences * self.columns
-        rows = [u.mT.reshape(self.tokens, dim), past.mT.reshape(sequences * self.columns, dim)]
+        # To ONNX a size of 0 in a reshape means "as it was", so an empty part is left out.
+        parts = (u, past) if self.columns > 0 else (u,)
+        rows = [inputs.transpose(1, 2).flatten(0, 1) for inputs in parts]
         self.table = torch.cat([*rows, u.new_zeros(1, dim)])
 
     def read(self, sequence: Tensor, position: Tensor, reader: Tensor, wanted: Tensor) -> Tensor:
@@ -55,7 +57,9 @@ class Timeline:
 
     def tap(self, distance: int, live: Tensor) -> Tensor:
         """(batch, dim, seqlen): the input `distance` before each live token."""
-        return self.read(self.sequence, self.position - distance, self.position, live).mT
+        return self.read(self.sequence, self.position - distance, self.position, live).transpose(
+            1, 2
+        )
 
     def last(self, columns: int) -> Tensor:
         """(sequences, dim, columns): the newest inputs of each sequence, channel-last."""
@@ -64,4 +68,4 @@ class Timeline:
         position = lengths - columns + torch.arange(columns, device=lengths.device)
         return self.read(
             sequence, position, lengths - 1, torch.ones_like(position, dtype=torch.bool)
-        ).mT
+        ).transpose(1, 2)

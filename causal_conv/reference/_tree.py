@@ -53,7 +53,7 @@ def tree_forward(a: TreeArguments) -> Tensor:
             rows[..., history:].to(x.dtype), a.weight, a.bias, rows[..., :history],
             activation=a.activation,
         )  # fmt: skip
-        y = causal_forward(step, 0, None)[0].reshape(batch, seqlen, dim).mT
+        y = causal_forward(step, 0, None)[0].reshape(batch, seqlen, dim).transpose(1, 2)
         if a.states_out is not None:
             unserved = (slots.padding | slots.invalid)[:, None, None, None]
             states = windows[..., 1:].to(a.states_out.dtype)
@@ -72,5 +72,7 @@ def _windows(inputs: Tensor, parents: Tensor, history: int) -> Tensor:
     path = [own[:, history:]]
     for _ in range(history):
         path.insert(0, previous.gather(1, path[0]))
-    taps = [inputs.mT.gather(1, column[..., None].expand(-1, -1, dim)) for column in path]
+    taps = [
+        inputs.transpose(1, 2).gather(1, column[..., None].expand(-1, -1, dim)) for column in path
+    ]
     return torch.stack(taps, -1)

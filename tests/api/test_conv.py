@@ -273,7 +273,7 @@ def front_end(device):
 def test_patch_takes_the_dense_convolutions_only_when_asked(device):
     model, x = front_end(device), randn(2, 1, 9, 8, device=device)
     original, parameters, seen = copy.deepcopy(model), list(model.parameters()), []
-    assert patch(model) == ["0", "1", "2"]
+    assert patch(model) == ["0", "1", "2", "4"]
     assert patch(model) == []
     assert patch(model, dense=True) == ["3"]
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
@@ -283,10 +283,10 @@ def test_patch_takes_the_dense_convolutions_only_when_asked(device):
     with kernels_run() as kernels:
         close(model(x), original(x))
     assert seen == [True]
-    assert len(kernels) == (8 if runs_gpu_kernels(device) else 0)
+    assert len(kernels) == (10 if runs_gpu_kernels(device) else 0)
 
 
 def test_patch_leaves_a_replaced_forward_alone():
     model = front_end("cpu")
     model[1].forward = lambda x: x
-    assert patch(model) == ["0", "2"]
+    assert patch(model) == ["0", "2", "4"]

@@ -55,7 +55,8 @@ def layer_of(module):
     if parts[:1] == ["reference"]:
         return 2
     if parts[:1] in (["_causal"], ["_split"], ["_tree"], ["_light"], ["_general"]):
-        return {"arguments": 1, "functions": 4}.get(parts[1] if parts[1:] else "arguments", 3)
+        layers = {"arguments": 1, "functions": 4, "modules": 4}
+        return layers.get(parts[1] if parts[1:] else "arguments", 3)
     return 5
 
 

@@ -109,6 +109,9 @@ def test_a_filter_that_its_parent_never_calls_is_not_listed(family, log):
     assert causal_conv.patch(build(family, "cpu")) == []
     (line,) = log()
     assert "left alone 2 layer(s)" in line
+    assert (
+        "never called: 'backbone.layers.0.mixer.conv1d', 'backbone.layers.1.mixer.conv1d'" in line
+    )
 
 
 class TwoFilters(torch.nn.Module):

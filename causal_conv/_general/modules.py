@@ -1,0 +1,118 @@
+"""The forward of torch's convolution modules on our kernels, in every padding mode."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._runtime.checks import refuse
+from .functions import (
+    convolve_checked,
+    convolve_directly,
+    is_left_to_torch,
+)
+from .ops import TORCH_CONVS
+
+TorchConv = torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d
+
+TORCH_MODULES: dict[int, Any] = {1: torch.nn.Conv1d, 2: torch.nn.Conv2d, 3: torch.nn.Conv3d}
+_FUNCTION_NAMES = {1: "conv1d", 2: "conv2d", 3: "conv3d"}
+_COPYING_MODES = ("reflect", "replicate", "circular")
+
+
+def is_replaced_in_torch(rank: int) -> bool:
+    """Whether a program has put code of its own in the place of torch's, for all its modules."""
+    method = TORCH_MODULES[rank]._conv_forward
+    return (
+        getattr(method, "__module__", None) != "torch.nn.modules.conv"
+        or hasattr(method, "__wrapped__")
+        or getattr(F, _FUNCTION_NAMES[rank]) is not TORCH_CONVS[rank]
+    )
+
+
+def conv_forward(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Stands in for the `_conv_forward` of torch's module."""
+    if is_replaced_in_torch(rank):
+        return _by_torch(rank, module, x, weight, bias)
+    return _convolve(rank, module, x, weight, bias)
+
+
+def pinned_conv(module: TorchConv, x: Tensor) -> Tensor:
+    """The forward of a `torch.nn.Conv1d`, `Conv2d` or `Conv3d` on our kernels. It runs no hooks."""
+    if not isinstance(module, (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)):
+        raise TypeError(
+            "causal_conv: module must be a torch.nn.Conv1d, Conv2d or Conv3d, "
+            f"got {type(module).__name__}"
+        )
+    return _convolve(len(module.kernel_size), module, x, module.weight, module.bias)
+
+
+def _by_torch(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y: Tensor = TORCH_MODULES[rank]._conv_forward(module, x, weight, bias)
+    return y
+
+
+def _convolve(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    stride, padding, dilation, groups = (
+        module.stride,
+        module.padding,
+        module.dilation,
+        module.groups,
+    )
+    pads_with_zeros = module.padding_mode == "zeros"
+    if pads_with_zeros:
+        y = convolve_directly(rank, x, weight, bias, stride, padding, dilation, groups)
+        if y is not None:
+            return y
+    if is_left_to_torch(x, weight, bias) or not weight.is_floating_point():
+        return _by_torch(rank, module, x, weight, bias)
+    if not pads_with_zeros:
+        # Tiling code sets these by hand. Torch reads the amounts here, and not from `padding`.
+        amounts = getattr(module, "_reversed_padding_repeated_twice", ())
+        if (
+            module.padding_mode not in _COPYING_MODES
+            or len(amounts) != 2 * rank
+            or min(amounts) < 0
+        ):
+            return _by_torch(rank, module, x, weight, bias)
+        _check_padding(rank, module, x, amounts)
+        x, padding = _pad(rank, module.padding_mode, x, amounts), 0
+    return convolve_checked(rank, x, weight, bias, stride, padding, dilation, groups)
+
+
+def _check_padding(rank: int, module: TorchConv, x: Tensor, amounts: Sequence[int]) -> None:
+    if x.dim() != rank + 1 and x.dim() != rank + 2:
+        raise refuse("input", f"have {rank + 1} or {rank + 2} dimensions", tuple(x.shape))
+    for i in range(rank):
+        size, wider = x.shape[-1 - i], max(amounts[2 * i], amounts[2 * i + 1])
+        if wider > {"reflect": size - 1, "circular": size}.get(module.padding_mode, wider * size):
+            expected = f"fit {module.padding_mode} padding of an axis of size {size}"
+            raise refuse("padding", expected, module.padding)
+
+
+def _pad(rank: int, mode: str, x: Tensor, amounts: Sequence[int]) -> Tensor:
+    """Pads by slices, whose gradients add up in a fixed order. Those of F.pad use atomics."""
+    channels_last = x.stride(-rank - 1) == 1
+    x = x.movedim(-rank - 1, -1) if channels_last else x
+    for i in reversed(range(rank)):
+        axis, before, after = -1 - i - channels_last, amounts[2 * i], amounts[2 * i + 1]
+        size = x.shape[axis]
+        if before == after == 0:
+            continue
+        if mode == "reflect":
+            head = x.narrow(axis, 1, before).flip(axis)
+            tail = x.narrow(axis, size - 1 - after, after).flip(axis)
+        elif mode == "circular":
+            head, tail = x.narrow(axis, size - before, before), x.narrow(axis, 0, after)
+        else:
+            head, tail = _repeat(x, axis, 0, before), _repeat(x, axis, size - 1, after)
+        x = torch.cat([head, x, tail], axis)
+    return x.movedim(-1, -rank - 1) if channels_last else x
+
+
+def _repeat(x: Tensor, axis: int, index: int, count: int) -> Tensor:
+    shape = list(x.shape)
+    shape[axis] = count
+    return x.narrow(axis, index, 1).expand(shape)

@@ -1,0 +1,78 @@
+"""Who is watching a call. A tool that knows only torch's own ops gets them, and no op of ours.
+
+The compiler, `torch.export` and dispatch modes take any registered op, so they are not among those.
+"""
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.fx import Proxy
+from torch.nn import Parameter
+
+from .torch_private import function_modes, is_jit_tracing
+
+PLAIN_TYPES = frozenset({Tensor, Parameter, type(None)})
+# The compiler's tensors, and the result of a collective, pass any op on to what they stand for.
+_TRANSPARENT_MODULES = ("torch._subclasses.", "torch.distributed._functional_collectives")
+
+# Under `jit.trace` a size is a tensor, and each check of one would warn.
+warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"causal_conv\.")  # type: ignore[attr-defined]
+
+
+def is_exporting_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def is_recorded() -> bool:
+    """Whether the call is going into a TorchScript or ONNX graph, which must run without us."""
+    if is_dynamo_compiling():
+        return False
+    return is_jit_tracing() or (is_compiling() and is_exporting_onnx())
+
+
+def _overrides(tensor: Any, protocol: str) -> bool:
+    kind = type(tensor)
+    if kind is Tensor or kind is Parameter or tensor is None:
+        return False
+    if kind.__module__.startswith(_TRANSPARENT_MODULES):
+        return False
+    inherited = getattr(Parameter, protocol)  # a Parameter has both protocols switched off
+    return getattr(kind, protocol, inherited) is not inherited
+
+
+def needs_torch_ops(*tensors: Any) -> bool:
+    """Whether a recorder, or a subclass that implements the ops itself, has to follow the call."""
+    for tensor in tensors:
+        if _overrides(tensor, "__torch_dispatch__"):
+            return True
+    return is_recorded()
+
+
+def needs_torch_function(*tensors: Any) -> bool:
+    """For a function that torch has too: whether anything may be looking for it by its name."""
+    for tensor in tensors:
+        if _overrides(tensor, "__torch_function__"):
+            return True
+    # Torch's own modes, such as that of a default device, pass a convolution on.
+    for mode in function_modes():
+        if not type(mode).__module__.startswith("torch."):
+            return True
+    return needs_torch_ops(*tensors)
+
+
+def is_symbolic(x: Any, weight: Any) -> bool:
+    """Whether `torch.fx` is tracing. Its values have no shapes to check or to pick a route by."""
+    return isinstance(x, Proxy) or isinstance(weight, Proxy)
+
+
+def record_call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Makes `function(*arguments)` one node of the fx graph, as torch's own functions are."""
+    leaves: list[Any] = []
+    torch.fx.node.map_aggregate(arguments, leaves.append)
+    tracer = next(leaf.tracer for leaf in leaves if isinstance(leaf, Proxy))
+    return tracer.create_proxy("call_function", function, arguments, {})
