@@ -98,7 +98,9 @@ def is_left_to_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _has_adjacent_channels(tensor: Tensor) -> bool:
-    return tensor.stride(1) == 1 and any(size > 1 for size in tensor.shape[2:])
+    if tensor.stride()[1] != 1:
+        return False
+    return tensor.shape[-1] > 1 or any(size > 1 for size in tensor.shape[2:])
 
 
 def _is_channels_last(x: Tensor, weight: Tensor) -> bool:

@@ -16,7 +16,7 @@ from torch.nn import Parameter
 
 from .torch_private import function_modes, is_jit_tracing
 
-PLAIN_TYPES = frozenset({Tensor, Parameter, type(None)})
+PLAIN_TYPES = (Tensor, Parameter, type(None))
 # The compiler's tensors, and the result of a collective, pass any op on to what they stand for.
 _TRANSPARENT_MODULES = ("torch._subclasses.", "torch.distributed._functional_collectives")
 
@@ -28,17 +28,7 @@ def is_exporting_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-def is_recorded() -> bool:
-    """Whether the call is going into a TorchScript or ONNX graph, which must run without us."""
-    if is_dynamo_compiling():
-        return False
-    return is_jit_tracing() or (is_compiling() and is_exporting_onnx())
-
-
-def _overrides(tensor: Any, protocol: str) -> bool:
-    kind = type(tensor)
-    if kind is Tensor or kind is Parameter or tensor is None:
-        return False
+def _overrides(kind: type, protocol: str) -> bool:
     if kind.__module__.startswith(_TRANSPARENT_MODULES):
         return False
     inherited = getattr(Parameter, protocol)  # a Parameter has both protocols switched off
@@ -46,17 +36,19 @@ def _overrides(tensor: Any, protocol: str) -> bool:
 
 
 def needs_torch_ops(*tensors: Any) -> bool:
-    """Whether a recorder, or a subclass that implements the ops itself, has to follow the call."""
+    """Whether a subclass implements the ops itself, or they go into a TorchScript or ONNX graph."""
     for tensor in tensors:
-        if _overrides(tensor, "__torch_dispatch__"):
+        if type(tensor) not in PLAIN_TYPES and _overrides(type(tensor), "__torch_dispatch__"):
             return True
-    return is_recorded()
+    if is_dynamo_compiling():
+        return False
+    return is_jit_tracing() or (is_compiling() and is_exporting_onnx())
 
 
 def needs_torch_function(*tensors: Any) -> bool:
     """For a function that torch has too: whether anything may be looking for it by its name."""
     for tensor in tensors:
-        if _overrides(tensor, "__torch_function__"):
+        if type(tensor) not in PLAIN_TYPES and _overrides(type(tensor), "__torch_function__"):
             return True
     # Torch's own modes, such as that of a default device, pass a convolution on.
     for mode in function_modes():

@@ -1,5 +1,5 @@
 // The torch ops behind conv1d, conv2d and conv3d. Callers get their errors from
-// causal_conv/_conv_arguments.py; the checks here only keep a bare op within its tensors.
+// causal_conv/_general/arguments.py, once the checks here have refused an eager call.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 

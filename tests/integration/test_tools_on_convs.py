@@ -94,9 +94,10 @@ def test_onnx(device, dynamo):
     assert ops.count("Conv") == 3
 
 
-def test_export_holds_our_op(device):
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_holds_our_op(device, strict):
     plain, patched = twins(network(), device)
-    program = torch.export.export(patched, (x := image(device),))
+    program = torch.export.export(patched, (x := image(device),), strict=strict)
     assert ("causal_conv.conv_forward" in str(program.graph)) == runs_gpu_kernels(device)
     close(program.module()(x), plain(x))
 
@@ -358,6 +359,23 @@ def test_a_subclass_that_ends_in_torchs_method_is_taken(device, kind):
         assert (type(module), vars(module).keys()) == (kind, vars(plain).keys())
 
 
+def test_subclasses_and_parametrised_layers_compile_into_one_graph(device):
+    layers = parametrizations.weight_norm(nn.Conv2d(4, 4, 1)), Scaling(4, 4, 3, groups=4)
+    plain, patched = twins(nn.Sequential(*layers).to(memory_format=torch.channels_last), device)
+    compiled = torch.compile(patched, backend="aot_eager", fullgraph=True)
+    assert_same_on_our_kernels(plain, compiled, image(device))
+
+
+def test_wav2vec2s_positional_convolution_is_taken(device):
+    from transformers.models.wav2vec2 import modeling_wav2vec2 as modeling
+
+    config = modeling.Wav2Vec2Config(
+        hidden_size=8, num_conv_pos_embeddings=4, num_conv_pos_embedding_groups=2
+    )
+    plain, patched = twins(modeling.Wav2Vec2PositionalConvEmbedding(config), device)
+    assert_same_on_our_kernels(plain, patched, randn(2, 7, 8, device=device))
+
+
 def test_each_convolution_that_is_left_is_logged_with_its_reason(caplog):
     replaced = nn.Conv2d(4, 4, 1)
     replaced._conv_forward = tiled.__get__(replaced)
@@ -439,5 +457,9 @@ def test_without_cudnn_tf32_follows_the_switch_of_matmul(gpu_kernels, monkeypatc
         assert uses_tf32() == has_tensor_cores()
         monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
         assert not uses_tf32()
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert uses_tf32() == has_tensor_cores()
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert uses_tf32() == has_tensor_cores()
+    finally:
+        matmul.fp32_precision = before

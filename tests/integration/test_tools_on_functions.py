@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import kernels_run, randn
-from support.models import first_mixer, pair
+from support.models import assert_agree, first_mixer, pair
 from support.tools import Wrapped, close, count_flops, run_in_onnx, saved_and_loaded
+from torch.nn.utils import prune
 
 import causal_conv
 from causal_conv import nn
@@ -166,6 +167,54 @@ def test_a_patched_mixer_is_traced_and_exported(device, family, tool):
     else:
         (got,), _ = run_in_onnx(patched, x, x, tool == "onnx", is_dynamic=False)
     close(got, plain(x))
+
+
+def _hooked(layer, conv):
+    for module in (layer, *layer.children()):
+        module.register_forward_hook(lambda _, __, y: y * 2)
+
+
+def _with_wrapped_filter(layer, conv):
+    conv.weight = torch.nn.Parameter(Wrapped(conv.weight.detach()), requires_grad=False)
+
+
+def _parametrised(layer, conv):
+    torch.nn.utils.parametrizations.weight_norm(conv)
+    conv.parametrizations.weight.original0.mul_(2)
+
+
+def _offloaded(layer, conv):
+    pytest.importorskip("accelerate").cpu_offload(layer, conv.weight.device)
+
+
+def _pruned(layer, conv):
+    prune.l1_unstructured(conv, "weight", 0.5)
+
+
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5"])
+@pytest.mark.parametrize(
+    "change", [_hooked, _with_wrapped_filter, _parametrised, _offloaded, _pruned]
+)
+@torch.no_grad()
+def test_a_patched_mixer_follows_a_change_as_the_original_does(device, family, change):
+    layers, x = [first_mixer(m) for m in pair(family, device)], randn(2, 5, 32, device=device)
+    for layer in layers:
+        change(layer, next(c for c in layer.children() if isinstance(c, torch.nn.Conv1d)))
+    assert repr(layers[1]).startswith("causal_conv.Fused")
+    close(*(Wrapped.unwrap(layer(x)) for layer in layers))
+
+
+@pytest.mark.not_emulated
+def test_per_sample_gradients_of_a_patched_mixer(device):
+    def gradients(layer):
+        def loss(weights, sample):
+            return torch.func.functional_call(layer, weights, sample[None]).square().mean()
+
+        return torch.vmap(torch.func.grad(loss), (None, 0))(dict(layer.named_parameters()), x)
+
+    x = randn(2, 5, 32, device=device)
+    assert_agree(*(gradients(first_mixer(m)) for m in pair("lfm2", device)), tolerance=5e-3)
 
 
 @pytest.mark.parametrize("name", ["causal", "states", "gated", "split", "conv1d", "light"])
