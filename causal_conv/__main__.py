@@ -13,7 +13,8 @@ from torch import Tensor
 import causal_conv
 
 from . import reference
-from ._runtime.extension import _C, HAS_GPU_KERNELS
+from ._diagnosis import why_the_gpu_is_unusable
+from ._runtime.extension import _C
 
 WIDTH = 4
 Call = Callable[[], tuple[Tensor, ...]]
@@ -71,31 +72,32 @@ def microseconds(call: Call, device: torch.device, seconds: float = 0.1) -> floa
     return (finish() - start) / count * 1e6
 
 
-def describe(device: torch.device) -> None:
+def describe_build() -> None:
     print(f"causal_conv {causal_conv.__version__} on torch {torch.__version__}")
     kernels = "CPU only" if _C.backend == "cpu" else f"CPU and {_C.backend} {_C.architectures}"
     print(f"build:  {kernels.strip()} ({_C.compiler})")
     usable = ", ".join(_C.cpu_instruction_sets())
     print(f"cpu:    {_C.cpu_instruction_set()} kernels (this processor runs {usable})")
+
+
+def describe(device: torch.device) -> None:
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         architecture = gpu.gcnArchName if torch.version.hip else f"{gpu.major}.{gpu.minor}"
         print(f"device: {gpu.name}, architecture {architecture}")
-        if not HAS_GPU_KERNELS:
-            print("        This build has no GPU kernels, so the reference is what is timed.")
     else:
         print(f"device: {device}, {torch.get_num_threads()} threads")
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m causal_conv", description=__doc__)
-    parser.add_argument(
-        "--device",
-        type=torch.device,
-        default="cuda" if torch.cuda.is_available() else "cpu",
-        help="the GPU by default, or else the CPU",
-    )
-    device = parser.parse_args(arguments).device
+    parser.add_argument("--device", type=torch.device, help="by default the GPU, if there is one")
+    asked = parser.parse_args(arguments).device
+    describe_build()
+    if (asked is None or asked.type == "cuda") and (reason := why_the_gpu_is_unusable(asked)):
+        print(f"\n{reason}\nTo check the CPU alone: python -m causal_conv --device cpu")
+        return 1
+    device = asked or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     describe(device)
 
     batch, dim, seqlen = (4, 4096, 2047) if device.type == "cuda" else (2, 256, 511)

@@ -1,28 +1,93 @@
 // The Python module `_C`. Importing it registers the ops; no tensor crosses this file.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
+// It keeps to Python's stable ABI, so that one binary serves every Python from 3.10 on.
+#include <pyconfig.h>
+#ifndef Py_GIL_DISABLED  // a free-threaded Python has no stable ABI
+#define Py_LIMITED_API 0x030a0000
+#endif
+#include <Python.h>
+
+#include <stdexcept>
 
 #include "core/activation.h"
 #include "cpu/instruction_set.h"
 #include "ops/trace.h"
 
-PYBIND11_MODULE(_C, module) {
-  using causal_conv::ops::open_traces;
+namespace causal_conv {
+namespace {
 
-  module.attr("backend") = CC_BACKEND;
-  module.attr("architectures") = CC_ARCHITECTURES;
-  module.attr("compiler") = CC_COMPILER;
-  module.attr("activations") = std::to_array(causal_conv::kActivationNames);
-
-  module.def("cpu_instruction_sets", causal_conv::cpu::instruction_sets);
-  module.def("cpu_instruction_set", causal_conv::cpu::instruction_set);
-  module.def("use_cpu_instruction_set", causal_conv::cpu::use_instruction_set);
-
-  module.def("open_trace", [](bool dry_run) { open_traces().push_back({dry_run}); });
-  module.def("close_trace", [] {
-    if (open_traces().empty()) throw std::logic_error("no trace is open");
-    const auto trace = std::move(open_traces().back());
-    open_traces().pop_back();
-    return std::pair(trace.kernels, trace.declined);
-  });
+PyObject* to_python(const char* text) { return PyUnicode_FromString(text); }
+PyObject* to_python(const std::string& text) { return to_python(text.c_str()); }
+PyObject* to_python(const std::pair<std::string, std::string>& pair) {
+  return Py_BuildValue("ss", pair.first.c_str(), pair.second.c_str());
 }
+
+PyObject* list_of(const auto& values) {
+  PyObject* list = PyList_New(0);
+  for (const auto& value : values) {
+    PyObject* item = list ? to_python(value) : nullptr;
+    if (!item || PyList_Append(list, item)) Py_CLEAR(list);
+    Py_XDECREF(item);
+  }
+  return list;
+}
+
+PyObject* cpu_instruction_sets(PyObject*) { return list_of(cpu::instruction_sets()); }
+PyObject* cpu_instruction_set(PyObject*) { return to_python(cpu::instruction_set()); }
+
+PyObject* use_cpu_instruction_set(PyObject* name) {
+  const char* text = PyUnicode_AsUTF8AndSize(name, nullptr);
+  if (!text) return nullptr;
+  cpu::use_instruction_set(text);
+  return Py_NewRef(Py_None);
+}
+
+PyObject* open_trace(PyObject* dry_run) {
+  ops::open_traces().push_back({PyObject_IsTrue(dry_run) == 1});
+  return Py_NewRef(Py_None);
+}
+
+PyObject* close_trace(PyObject*) {
+  if (ops::open_traces().empty()) throw std::logic_error("no trace is open");
+  const auto trace = std::move(ops::open_traces().back());
+  ops::open_traces().pop_back();
+  return Py_BuildValue("NN", list_of(trace.kernels), list_of(trace.declined));
+}
+
+// A C++ exception must not unwind through the interpreter.
+template <PyObject* (*kFunction)(PyObject*)>
+PyObject* guarded(PyObject*, PyObject* argument) {
+  try {
+    return kFunction(argument);
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+PyMethodDef functions[] = {
+    {"cpu_instruction_sets", guarded<cpu_instruction_sets>, METH_NOARGS, nullptr},
+    {"cpu_instruction_set", guarded<cpu_instruction_set>, METH_NOARGS, nullptr},
+    {"use_cpu_instruction_set", guarded<use_cpu_instruction_set>, METH_O, nullptr},
+    {"open_trace", guarded<open_trace>, METH_O, nullptr},
+    {"close_trace", guarded<close_trace>, METH_NOARGS, nullptr},
+    {},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, functions, {}, {}, {}, {}};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__C() {
+  PyObject* module = PyModule_Create(&definition);
+  if (module && (PyModule_AddStringConstant(module, "backend", CC_BACKEND) ||
+                 PyModule_AddStringConstant(module, "architectures", CC_ARCHITECTURES) ||
+                 PyModule_AddStringConstant(module, "compiler", CC_COMPILER) ||
+                 PyModule_AddObject(module, "activations", list_of(kActivationNames)))) {
+    Py_CLEAR(module);
+  }
+  return module;
+}
+
+}  // namespace causal_conv

@@ -28,6 +28,19 @@ else:
             f"torch, or install causal_conv again on this machine. The loader said: {error}"
         ) from error
 
+
+def _expect_one_hip_runtime() -> None:
+    """A second runtime in the process would not know torch's streams."""
+    ours, theirs = _C.compiler.rpartition("hipcc ")[2], torch.version.hip
+    if _C.backend == "hip" and theirs and ours.partition(".")[0] != theirs.partition(".")[0]:
+        raise ImportError(
+            f"causal_conv was built with ROCm {ours}, and this torch with ROCm {theirs}. "
+            f"Install causal_conv again, with `{REINSTALL_FLAGS}`."
+        )
+
+
+REINSTALL_FLAGS = "--no-cache-dir --force-reinstall --no-deps"
+_expect_one_hip_runtime()
 if _instruction_set := os.environ.get("CAUSAL_CONV_CPU"):
     _C.use_cpu_instruction_set(_instruction_set)
 
@@ -51,8 +64,8 @@ def _warn_of_cpu_build() -> None:
     _warned_of_cpu_build = True
     warnings.warn(
         "causal_conv was built without GPU kernels, so GPU tensors run its slow PyTorch reference. "
-        "To rebuild, put nvcc or hipcc on PATH, unset CAUSAL_CONV_BACKEND, and repeat the install "
-        "with `--no-cache-dir --force-reinstall --no-deps`.",
+        "To build them with nvcc or hipcc, unset CAUSAL_CONV_BACKEND, and repeat the install on "
+        f"this machine with `{REINSTALL_FLAGS}`.",
         RuntimeWarning,
         stacklevel=2,
     )

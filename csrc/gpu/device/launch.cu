@@ -15,6 +15,9 @@ namespace causal_conv::gpu {
 bool has_tensor_cores(const Context&) { return emulator::wave_size() == kWarp; }
 DeviceCode device_code(const Context&) { return {}; }
 int multiprocessors(const Context&) { return 2; }  // so that small tests fill it
+int shared_bytes_per_multiprocessor(const Context& context) {
+  return (has_tensor_cores(context) ? 228 : 64) << 10;  // Hopper's, or CDNA's
+}
 
 #else
 
@@ -31,6 +34,14 @@ void check_launch(cudaError_t status, const char* kernel) {
         "the GPU's architecture in TORCH_CUDA_ARCH_LIST (PYTORCH_ROCM_ARCH on ROCm), or with that "
         "variable unset on this machine.";
   }
+#ifdef CC_CUDA
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
+    message += ". This build's nvcc, " + std::to_string(CUDART_VERSION / 1000) + "." +
+               std::to_string(CUDART_VERSION % 1000 / 10) +
+               ", is newer than the driver: `nvidia-smi` shows the driver's CUDA version. Upgrade "
+               "the driver, or reinstall on this machine with CUDA_HOME at an nvcc no newer.";
+  }
+#endif
   throw std::runtime_error(message);
 }
 
@@ -67,6 +78,14 @@ bool has_tensor_cores(const Context& context) { return device_code(context).sm >
 
 int multiprocessors(const Context& context) {
   return attribute_of(context, cudaDevAttrMultiProcessorCount);
+}
+
+int shared_bytes_per_multiprocessor(const Context& context) {
+#ifdef CC_HIP
+  return attribute_of(context, hipDeviceAttributeMaxSharedMemoryPerMultiprocessor);
+#else
+  return attribute_of(context, cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+#endif
 }
 
 void start_kernel(const Context& context, const char* name, const void* kernel, Grid grid,

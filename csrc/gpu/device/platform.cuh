@@ -400,6 +400,7 @@ DeviceCode device_code(const Context& context);
 // Whether to choose kernels built on gpu/mma.cuh.
 bool has_tensor_cores(const Context& context);
 int multiprocessors(const Context& context);
+int shared_bytes_per_multiprocessor(const Context& context);
 void start_kernel(const Context& context, const char* name, const void* kernel, Grid grid,
                   void** arguments);
 

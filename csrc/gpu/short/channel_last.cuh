@@ -109,12 +109,12 @@ CC_DEVICE Pack<uint8_t, kSteps> load_masks(const TapMasks& masks, int row_phase,
   return pack;
 }
 
-// Calls `f` with the most channels, up to `kMost`, that a thread can move as one pack in every
-// tensor of the call. Below `kMost` only 4-byte packs and single elements are built.
+// Calls `f` with the most channels, up to `kMost` and `limit`, that a thread can move as one pack
+// in every tensor of the call. Below `kMost` only 4-byte packs and single elements are built.
 template <class T, int kMost, class F>
-void dispatch_channels(const DepthwiseParams& p, const DepthwiseGrads& g, F&& f) {
+void dispatch_channels(const DepthwiseParams& p, const DepthwiseGrads& g, int limit, F&& f) {
   const auto fits = [&](int count) {
-    return p.dim % count == 0 &&
+    return count <= limit && p.dim % count == 0 &&
            (p.channels_per_filter == 1 || p.channels_per_filter % count == 0) &&
            all_token_views(p, g, [&](const View& view) { return packs_channels(view, count); });
   };

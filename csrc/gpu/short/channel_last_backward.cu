@@ -300,6 +300,14 @@ int choose_tile_steps(const DepthwiseParams& p, int taps, int channels) {
   return groups * taps;
 }
 
+// A block that is alone on its multiprocessor cannot hide its loads. Where two of the widest rings
+// do not fit, a thread takes 4 bytes of channels.
+template <class T, int kTaps, int kMost, bool kGated>
+int channel_limit(const Context& context) {
+  constexpr int kRingBytes = BackwardTile<T, kTaps, kMost, kGated>::kRingBytes;
+  return 2 * kRingBytes <= shared_bytes_per_multiprocessor(context) ? kMost : 4 / sizeof(T);
+}
+
 // A tile takes a whole warp, or the smallest power of two of lanes that holds all its channels.
 int choose_lane_bits(int packs) {
   int bits = 0;
@@ -315,7 +323,9 @@ PartialSums<float> ChannelLast::backward(const DepthwiseParams& p, const Depthwi
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
       dispatch_value<false, true>(p.gated(), [&](auto gated) {
-        dispatch_channels<T, kMostChannels<T, taps.value, gated.value>>(p, g, [&](auto channels) {
+        constexpr int kMost = kMostChannels<T, taps.value, gated.value>;
+        const int limit = channel_limit<T, taps.value, kMost, gated.value>(context);
+        dispatch_channels<T, kMost>(p, g, limit, [&](auto channels) {
           const PhaseTiling tiling(p, walk_length(p),
                                    choose_tile_steps(p, taps.value, channels.value));
           const TapMasks masks = build_tap_masks(p, g, tiling.phases.value(), context);

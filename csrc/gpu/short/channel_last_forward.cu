@@ -153,7 +153,8 @@ void ChannelLast::forward(const DepthwiseParams& p, Context& context) {
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
       dispatch_fusion(p, [&](auto fusion) {
-        dispatch_channels<T, kPackBytes / sizeof(T)>(p, {}, [&](auto channels) {
+        constexpr int kMost = kPackBytes / sizeof(T);
+        dispatch_channels<T, kMost>(p, {}, kMost, [&](auto channels) {
           const PhaseTiling tiling(p, p.out_len, kTileSteps<taps.value, fusion.value>);
           const TapMasks masks = build_tap_masks(p, {}, tiling.phases.value(), context);
           const Divisor packs(p.dim / channels.value);
