@@ -12,7 +12,7 @@ from support import (
     kernels_run,
     with_gradients,
 )
-from support.conv_calls import Conv, tf32
+from support.conv_calls import Conv, arrange, tf32
 
 import causal_conv
 from causal_conv._runtime.extension import _C
@@ -33,6 +33,31 @@ def test_direct(gpu_kernels, dtype, layout, multiplier, width, stride):
     kernels = replace(call, groups=groups, dtype=dtype, layout=layout).check(gpu_kernels)
     assert {"direct", "direct_weight_gradient"} <= set(kernels)
     assert ("direct_input_gradient" in kernels) == ((width, stride) == (3, 2))
+
+
+@every_dtype
+@both_layouts
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(
+    "call",
+    [
+        Conv((2, 8, 5, 24), 8, (3, 3), 2, 1, groups=8),
+        Conv((2, 1, 3, 5, 24), 32, (2, 2, 4)),
+        Conv((2, 40, 6, 8), 72, (1, 1)),
+        Conv((2, 144, 4, 5), 40, (2, 3), groups=2, weight_layout="channels_last"),
+    ],
+    ids=["depthwise", "fan-out", "pointwise", "grouped"],
+)
+def test_a_weight_is_read_in_place_with_the_bits_of_its_repacking(
+    gpu_kernels, dtype, layout, bias, call
+):
+    call = replace(call, dtype=dtype, layout=layout, bias=bias)
+    assert not call.check(gpu_kernels)[0].startswith("pack")
+    (x, weight, biases), _ = call.tensors(gpu_kernels)
+    with kernels_run() as kernels:
+        repacked = call.function()(x, arrange(weight, "sliced", gpu_kernels), biases)
+    assert kernels[0].startswith("pack")
+    assert_same_bits(call.function()(x, weight, biases), repacked)
 
 
 def has_wgmma():
@@ -92,7 +117,8 @@ def test_pointwise_reads_planes_as_they_are(gpu_kernels, dtype, filters):
 )
 def test_the_widest_tile(gpu, dtype, channels, taps, layout, with_wgmma, without):
     call = Conv((40, channels, 14, 12), 488, taps, padding="same", dtype=dtype, layout=layout)
-    assert call.check(gpu)[1] == (with_wgmma if has_wgmma() else f"gemm_{units(dtype)}_{without}")
+    product = next(name for name in call.check(gpu) if name.startswith("gemm"))
+    assert product == (with_wgmma if has_wgmma() else f"gemm_{units(dtype)}_{without}")
 
 
 @both_layouts

@@ -45,10 +45,34 @@ struct FilterSteps {
         to_next_plane(p.axes[0].dilation * p.x.strides[0] - p.axes[1].taps * to_next_row) {}
 };
 
+// A call with this few products takes about as long as a launch. Its threads read a contiguous
+// weight as it lies, element by element, and spare the launch that would repack it.
+constexpr int64_t kFewProducts = 1 << 22;
+
+bool reads_weight_in_place(const GeneralParams& p) {
+  int64_t dense = 1;
+  for (int axis = kLastAxis; axis >= 0; dense *= p.axes[axis--].taps) {
+    if (p.axes[axis].taps > 1 && p.weight.strides[axis] != dense) return false;
+  }
+  return (p.out_channels == 1 || p.weight.out_stride == dense) &&
+         (p.groups == 1 || p.weight.group_stride == p.out_channels * dense) &&
+         p.out_pixels() * p.batch <= kFewProducts / (p.filters() * dense);
+}
+
+template <class T, int kTaps, int kChannels>
+CC_DEVICE void load_in_place(Floats<kChannels> (&taps)[kTaps], const T* first, int64_t pitch) {
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c, first += pitch) {
+#pragma unroll
+    for (int k = 0; k < kTaps; ++k) taps[k][c] = Pack<T, 1>::load(first + k).widen()[0];
+  }
+}
+
+// Without `filter.data`, the weight is read in place.
 template <class T, class V>
 __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
     direct_forward_kernel(CC_PARAM GeneralParams p, CC_PARAM TileGrid grid,
-                          CC_PARAM FilterRows filter, CC_PARAM Divisor multiplier,
+                          CC_PARAM FilterRows filter, int row_bytes, CC_PARAM Divisor multiplier,
                           CC_PARAM FilterSteps steps, Access y_access) {
   constexpr int kOut = V::kOut;
   const Axis &depth = p.axes[0], &height = p.axes[1], &width = p.axes[2];
@@ -61,9 +85,18 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
 
   // ---- Start from the bias ----
   await_prior_kernels();
-  Floats<kOut> sums[kTile], bias[1];
-  const float* weights = filter.at<V::kTaps, kOut>(0, item.pack);
-  filter.load(bias, weights);
+  Floats<kOut> sums[kTile], bias[1]{};
+  const int filter_taps = depth.taps * height.taps * width.taps;
+  const char* weights;  // one row before the next to be read
+  if (filter.data) {
+    weights = reinterpret_cast<const char*>(filter.at<V::kTaps, kOut>(0, item.pack));
+    filter.load(bias, reinterpret_cast<const float*>(weights));
+  } else {
+    const T* own = static_cast<const T*>(p.weight.data) + channel * filter_taps;
+    weights = reinterpret_cast<const char*>(own - V::kTaps);
+    const int64_t pitch = p.bias.channel_stride;
+    if (p.bias) load_in_place(bias, static_cast<const T*>(p.bias.data) + channel * pitch, pitch);
+  }
 #pragma unroll
   for (auto& sum : sums) sum = bias[0];
 
@@ -80,11 +113,12 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
     do {
 #pragma unroll 1
       for (int kw = 0; kw < (V::kAnyWidth ? width.taps : 1); ++kw) {
-        weights += FilterRows::kQuads<V::kTaps, kOut> * kQuad * filter.packs;
+        weights += row_bytes;
         if (static_cast<unsigned>(h) >= rows_inside) continue;
         Floats<V::kIn> window[V::kSpan];
         Floats<kOut> taps[V::kTaps];
-        filter.load(taps, weights);
+        filter.data ? filter.load(taps, reinterpret_cast<const float*>(weights))
+                    : load_in_place(taps, reinterpret_cast<const T*>(weights), filter_taps);
         load_window<V>(window, x, width, first, spacing, kw);
 #pragma unroll
         for (int i = 0; i < kTile; ++i) {
@@ -129,9 +163,13 @@ void Direct::forward(const GeneralParams& p, Context& context) {
     constexpr int kMultiplied = 16 / sizeof(T);
     dispatch_variant<kMultiplied>(p, p.y, [&]<class V>(V) {
       const TileGrid grid({p, &Axis::out, p.y}, p.filters() / V::kOut);
-      const FilterRows filter = FilterRows::build(p, V::kTaps, V::kOut, context);
+      const FilterRows filter = reads_weight_in_place(p)
+                                    ? FilterRows{}
+                                    : FilterRows::build(p, V::kTaps, V::kOut, context);
+      constexpr int kPackRowBytes = FilterRows::kQuads<V::kTaps, V::kOut> * kQuad * sizeof(float);
+      const int row_bytes = filter.data ? kPackRowBytes * filter.packs : V::kTaps * sizeof(T);
       launch(context, "direct", direct_forward_kernel<T, V>, grid.grid(), p, grid, filter,
-             Divisor(p.out_channels), FilterSteps(p),
+             row_bytes, Divisor(p.out_channels), FilterSteps(p),
              access_of(p.y, p.axes[kLastAxis].out, V::kOut, p.dtype));
     });
   });

@@ -19,48 +19,63 @@ namespace {
 // A 1x1 product is mostly loading and storing, which two blocks on a multiprocessor overlap.
 constexpr int kPlanesWidth = 128;
 
-// The filters as (group, tile, step, panel): zero-padded, swizzled, and ready to be copied.
-struct PackedFilters {
-  char* panels;
-  float* bias;  // (group, tile, column)
-  Divisor tiles, groups;
-  int width, steps;
+// The second operand: a row for each filter, whose chunks match those of a row of im2col.
+struct FilterMatrix {
+  const char* data;
+  int64_t row_bytes;
 };
 
-// Each thread writes one chunk of the PackedFilters, and a filter's first thread also its bias.
+// Makes that matrix of a weight that does not lie so already. Each thread writes one chunk.
 template <class T>
-__global__ void pack_filters_kernel(CC_PARAM GeneralParams given, CC_PARAM Im2col<T> x,
-                                    CC_PARAM PackedFilters packed, int64_t count) {
+__global__ void pack_filters_kernel(CC_PARAM GeneralParams given, CC_PARAM Im2col<T> x, T* packed,
+                                    int row_chunks, int64_t count) {
   const GeneralParams& p = x.p;
   for_each_item(count, [&](int64_t item) {
     const int index = static_cast<int>(item), taps = static_cast<int>(p.taps());
-    const int packed_row = index / (packed.steps * kSwizzleChunks),
-              slot = index % (packed.steps * kSwizzleChunks);
+    const int filter = index / x.chunks, slot = index % x.chunks;
     // Neighbouring threads read neighbouring weights.
-    const bool by_tap = p.weight.in_stride != 1 && slot < x.chunks;
+    const bool by_tap = p.weight.in_stride != 1;
     const int chunk = by_tap ? slot % taps * x.tap_chunks.value() + slot / taps : slot;
-    const int tile = packed_row / packed.width, row = packed_row % packed.width;
-    const auto [group, tile_of_group] = packed.tiles.divide(tile);
-    const int out = tile_of_group * packed.width + row;
     const auto tap = x.tap(chunk);
     // Where groups are merged, a filter has weights for only some of the channels.
-    const int filter = group * p.out_channels + out, own_group = filter / given.out_channels;
-    const int first = tap.channel - out / given.out_channels * given.in_channels;
-    const unsigned channels = out < p.out_channels && chunk < x.chunks ? given.in_channels : 0;
-    const T* source =
-        static_cast<const T*>(p.weight.data) +
-        p.weight.offset(own_group, filter % given.out_channels, first, tap.d, tap.h, tap.w);
+    const int first =
+        tap.channel - filter % p.out_channels / given.out_channels * given.in_channels;
+    const T* source = static_cast<const T*>(p.weight.data) +
+                      p.weight.offset(filter / given.out_channels, filter % given.out_channels,
+                                      first, tap.d, tap.h, tap.w);
     const auto pack = Pack<T, kChunk<T>>::gather([&](int c) {
-      const bool exists = static_cast<unsigned>(first + c) < channels;
+      const bool exists = static_cast<unsigned>(first + c) < unsigned(given.in_channels);
       return Pack<T, 1>::load_if(exists, source + c * p.weight.in_stride)[0];
     });
-    const int64_t panel = int64_t{tile} * packed.steps + chunk / kSwizzleChunks;
-    pack.store(reinterpret_cast<T*>(packed.panels + panel * packed.width * kSwizzleBytes +
-                                    swizzled(row, chunk % kSwizzleChunks * kChunkBytes)));
-    if (slot != 0) return;
-    const bool biased = p.bias && out < p.out_channels;
-    packed.bias[packed_row] = biased ? load_any<Math, float>(p.bias, 0, filter, 0) : 0;
+    pack.store(packed + (int64_t{filter} * row_chunks + chunk) * kChunk<T>);
   });
+}
+
+// A 1x1 or channels-last weight is that matrix as it lies, which spares the call a launch.
+template <class T>
+bool is_filter_matrix(const GeneralParams& p) {
+  const Filters& w = p.weight;
+  int64_t dense = p.in_channels;
+  for (int axis = kLastAxis; axis >= 0; dense *= p.axes[axis--].taps) {
+    if (p.axes[axis].taps > 1 && w.strides[axis] != dense) return false;
+  }
+  return w.in_stride == 1 && p.in_channels % kChunk<T> == 0 && w.out_stride % kChunk<T> == 0 &&
+         (p.groups == 1 || w.group_stride == p.out_channels * w.out_stride) &&
+         is_aligned(w.data, kChunkBytes);
+}
+
+template <class T>
+FilterMatrix filter_matrix(const GeneralParams& given, const Im2col<T>& x, Context& context) {
+  if (x.p.groups == given.groups && is_filter_matrix<T>(given)) {
+    return {static_cast<const char*>(given.weight.data),
+            given.weight.out_stride * int64_t{sizeof(T)}};
+  }
+  const int row_chunks = round_up(x.chunks, kSwizzleChunks);  // so that a step is one cache line
+  const int64_t filters = given.filters(), count = filters * x.chunks;
+  T* packed = context.scratch<T>(filters * row_chunks * kChunk<T>);
+  launch(context, "pack_filters", pack_filters_kernel<T>, grid_for_items(count), given, x, packed,
+         row_chunks, count);
+  return {reinterpret_cast<const char*>(packed), int64_t{row_chunks} * kChunkBytes};
 }
 
 // The part of `y` that a block writes, by way of shared memory so that it leaves coalesced.
@@ -170,44 +185,56 @@ CC_DEVICE void redo_outputs(const GeneralParams& given, const Im2col<T>& x, Tile
 template <class T, int kWidth, class InputLoader>
 __global__ void CC_BOUNDS(kThreads, (blocks_per_multiprocessor<T, InputLoader>(kWidth)))
     gemm_forward_kernel(CC_PARAM GeneralParams given, CC_PARAM Im2col<T> x,
-                        CC_PARAM PackedFilters filters, bool tensor_cores, bool vectorized) {
+                        CC_PARAM FilterMatrix filters, CC_PARAM Divisor tiles,
+                        CC_PARAM Divisor groups, bool tensor_cores, bool vectorized) {
   if constexpr (kWidth < kWidestTile || CC_WGMMA) {
     using Product = TileProduct<T, kWidth, InputLoader::kTransposed, false>;
-    constexpr int kPanelBytes = Product::B::kBytes;
     const GeneralParams& p = x.p;
-    const auto [rest, tile_of_group] = filters.tiles.divide(blockIdx.x);
-    const auto [pixel_tile, group] = filters.groups.divide(rest);
-    const int tile = group * filters.tiles.value() + tile_of_group;
-    const int first_pixel = pixel_tile * kTileHeight, first_filter = tile_of_group * kWidth;
+    const auto [rest, tile] = tiles.divide(blockIdx.x);
+    const auto [pixel_tile, group] = groups.divide(rest);
+    const int first_pixel = pixel_tile * kTileHeight;
+    const int first_filter = group * p.out_channels + tile * kWidth;
+    const int own_filters = lesser(kWidth, p.out_channels - tile * kWidth);
 
     // ---- Multiply ----
     await_prior_kernels();
     const TileOrigin origin{group, first_pixel, 0};
     InputLoader loader(x, origin);
     Product product{};
-    const int own_byte = threadIdx.x * kChunkBytes;
-    const char* panels = filters.panels + int64_t{tile} * filters.steps * kPanelBytes + own_byte;
+    // Eight lanes copy a filter's step. Beyond the matrix they write zeros.
+    constexpr int kRowsAtOnce = kThreads / kSwizzleChunks;
+    const int row = threadIdx.x / kSwizzleChunks, chunk = threadIdx.x % kSwizzleChunks;
+    const char* own = filters.data + (first_filter + row) * filters.row_bytes + chunk * kChunkBytes;
     const auto copy_filters = [&](int step, char* b) {
+      const int rows_left = step * kSwizzleChunks + chunk < x.chunks ? own_filters - row : 0;
+      const char* source = own + int64_t{step} * kSwizzleBytes;
+      b += swizzled(row, chunk * kChunkBytes);
 #pragma unroll
-      for (int byte = 0; byte < kPanelBytes; byte += kThreads * kChunkBytes) {
-        if (kWidth == 16 && own_byte >= kPanelBytes) break;
-        copy_async(b + own_byte + byte, panels + int64_t{step} * kPanelBytes + byte);
+      for (int down = 0; down < kWidth; down += kRowsAtOnce) {
+        if (kWidth < kRowsAtOnce && row >= kWidth) break;
+        copy_async(b + down * kSwizzleBytes, source + down * filters.row_bytes, down < rows_left);
       }
     };
-    product.accumulate(filters.steps, tensor_cores, loader, copy_filters, [](const auto&) {});
+    product.accumulate(ceil_div(x.chunks, kSwizzleChunks), tensor_cores, loader, copy_filters,
+                       [](const auto&) {});
 
     // ---- Add the bias, and store ----
+    const T* biases = static_cast<const T*>(p.bias.data) + first_filter * p.bias.channel_stride;
+    const int biased = p.bias ? own_filters : 0;
 #pragma unroll
     for (int n = 0; n < Product::kAcross; ++n) {
-      const auto bias = Pack<float, 2>::load(filters.bias + tile * kWidth + Product::column(n, 0));
+      const auto bias =
+          Pack<T, 2>::gather([&](int i) {
+            const int column = Product::column(n, i);
+            return Pack<T, 1>::load_if(column < biased, biases + column * p.bias.channel_stride)[0];
+          }).widen();
 #pragma unroll
       for (auto& sums : product.sums)
         sums[n] = sums[n] + FragmentC{{bias[0], bias[1], bias[0], bias[1]}};
     }
     __syncthreads();
-    const OutputTile<T, kWidth> output{x,
-                                       p.y.at<T>(0, group * p.out_channels + first_filter, 0, 0, 0),
-                                       first_pixel, lesser(kWidth, p.out_channels - first_filter)};
+    const OutputTile<T, kWidth> output{x, p.y.at<T>(0, first_filter, 0, 0, 0), first_pixel,
+                                       own_filters};
     p.y.channel_stride == 1 ? output.store_channels_last(product, vectorized)
                             : output.store_channels_first(product, vectorized);
 
@@ -243,21 +270,12 @@ template <class T>
 void launch_forward(const GeneralParams& given, Context& context) {
   const GeneralParams p = merge_groups(given, context);
   const Im2col<T> x{p};
-  const int steps = ceil_div(x.chunks, kSwizzleChunks);
   const bool planes = sizeof(T) == 2 && p.groups == given.groups && p.out_channels > 16 &&
                       std::ranges::all_of(p.axes, &Axis::is_identity) &&
                       packs_planes(p, p.x, kChunk<T>);
   const int width = planes ? kPlanesWidth : choose_width(x, context);
   const int tiles = ceil_div(p.out_channels, width);
-  const int64_t packed_rows = int64_t{p.groups} * tiles * width,
-                chunks = packed_rows * steps * kSwizzleChunks;
-  char* memory = context.scratch<char>(chunks * kChunkBytes + packed_rows * sizeof(float));
-  const PackedFilters filters{
-      memory,         reinterpret_cast<float*>(memory + chunks * kChunkBytes),
-      Divisor(tiles), Divisor(p.groups),
-      width,          steps};
-  launch(context, "pack_filters", pack_filters_kernel<T>, grid_for_items(chunks), given, x, filters,
-         chunks);
+  const FilterMatrix filters = filter_matrix(given, x, context);
 
   const bool tensor_cores = uses_tensor_cores(p, context);
   const bool vectorized =
@@ -269,7 +287,7 @@ void launch_forward(const GeneralParams& given, Context& context) {
       using Product = TileProduct<T, kWidth, L::kTransposed, false>;
       launch(context, Product::name("gemm", loader, tensor_cores, context).c_str(),
              gemm_forward_kernel<T, kWidth, L>, {blocks, kThreads, Product::shared_bytes(context)},
-             given, x, filters, tensor_cores, vectorized);
+             given, x, filters, Divisor(tiles), Divisor(p.groups), tensor_cores, vectorized);
     };
     if constexpr (sizeof(T) == 2 && kWidth == kPlanesWidth) {
       if (planes) return run(Tag<PlaneLoader<T>>{}, "planes");
