@@ -18,6 +18,7 @@ SUITES: dict[str, Suite] = {
     "general": general.FORWARD,
     "general_backward": general.BACKWARD,
     "general_lengths": general.LENGTHS,
+    "general_modules": general.MODULE_CALLS,
     "wide": wide.SUITE,
     "wide_options": wide.OPTIONS,
     "light": wide.LIGHT,

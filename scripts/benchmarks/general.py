@@ -1,5 +1,6 @@
 """General convolution beside PyTorch's, in both layouts. The floor is the row's roofline."""
 
+import copy
 import functools
 import itertools
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import causal_conv
 
@@ -101,6 +102,27 @@ def changing_length(is_new: bool) -> Workload:
     return Workload(tuple, contenders, contenders["PyTorch"], partial(torch.add, bias, bias), True)
 
 
+MODULES = {
+    "depthwise 3x3": partial(nn.Conv2d, 96, 96, 3, padding=1, groups=96),
+    "1x1": partial(nn.Conv2d, 96, 128, 1),
+    "1x1 without a bias": partial(nn.Conv2d, 96, 128, 1, bias=False),
+    "dense 3x3": partial(nn.Conv2d, 96, 96, 3, padding=1),
+}
+
+
+def module_call(name: str, channels_last: bool) -> Workload:
+    """The host's time for a module before and after `patch`, without gradients."""
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    plain = MODULES[name](device="cuda", dtype=DTYPE).requires_grad_(False)
+    plain = plain.to(memory_format=layout)  # type: ignore[call-overload]
+    patched, exact = copy.deepcopy(plain), copy.deepcopy(plain).float()
+    causal_conv.patch(patched, dense=True)
+    x = randn(1, 96, 14, 14).to(memory_format=layout)
+    contenders = {OURS: forward(patched), "PyTorch": forward(plain)}
+    expected = forward(lambda x: exact(x.float()))
+    return Workload(lambda: (x,), contenders, expected, partial(torch.add, x, x), eager=True)
+
+
 def suite(is_backward: bool) -> Suite:
     return Suite(
         [
@@ -120,5 +142,12 @@ LENGTHS = Suite(
     [
         Row("repeated length", partial(changing_length, False), baseline="PyTorch"),
         Row("new length", partial(changing_length, True), baseline="PyTorch"),
+    ]
+)
+MODULE_CALLS = Suite(
+    [
+        Row(f"{name} {layout}", partial(module_call, name, layout == "CL"), baseline="PyTorch")
+        for name in MODULES
+        for layout in ("CF", "CL")
     ]
 )
