@@ -14,6 +14,7 @@ from ._causal.functions import (
     gated_conv1d_fn,
     gated_conv1d_update,
 )
+from ._general.arguments import INTEGERS
 from ._general.functions import autocast, conv1d, conv2d, conv3d, runs_our_kernels
 from ._light.functions import dynamicconv1d, lightconv1d
 from ._runtime.extension import Trace, has_kernels, trace_kernels
@@ -29,7 +30,7 @@ class Explanation:
     """Kernel names are for people, and may change. Several launches are joined by " + "."""
 
     kernel: str
-    backward_kernel: str | None  # None for a function that has no gradient
+    backward_kernel: str | None  # None for a call that has no gradient
     flops: int  # forward: a multiply and an add for each tap of each output
     bytes: int  # forward: each input read once, and each output written once
     reason: str | None = None  # why a generic kernel, the reference or torch runs, if one does
@@ -106,8 +107,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         results = _as_tuple(fn(**arguments))
     flops, extra_bytes = _COSTS[fn](arguments, results[0])
     moved = {id(tensor): _size(tensor) for tensor in (*aliases.values(), *results)}
-    is_update = _pool(arguments) is not None
-    backward = Trace() if is_update else _backward_kernels(fn, arguments)
+    is_constant = _pool(arguments) is not None or results[0].dtype in INTEGERS
+    backward = Trace() if is_constant else _backward_kernels(fn, arguments)
 
     kernel, reason = " + ".join(kernels) or "none", _why_generic(kernels, backward)
     backward_kernel = " + ".join(backward) or "none"
@@ -115,7 +116,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         kernel = backward_kernel = "torch" if on_torch else "reference"
         reason = f"this build has no kernel for {fn.__name__} on {first.device.type}"
     traffic = sum(moved.values()) + extra_bytes
-    return Explanation(kernel, None if is_update else backward_kernel, flops, traffic, reason)
+    return Explanation(kernel, None if is_constant else backward_kernel, flops, traffic, reason)
 
 
 def _why_generic(*traces: Trace) -> str | None:

@@ -11,6 +11,7 @@ from .._runtime.checks import FLOATS, refuse
 
 Sizes = int | Sequence[int]
 MAX_SIZE = 2**31 - 1
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _AXIS_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
 
@@ -81,8 +82,9 @@ def _check_tensors(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, gr
     if weight.dim() != rank + 2:
         expected = f"have shape (out_channels, in_channels / groups, {_AXIS_NAMES[rank]})"
         raise refuse("weight", expected, tuple(weight.shape))
-    if x.dtype not in FLOATS:
-        raise refuse("input", "be float16, bfloat16, float32 or float64", x.dtype)
+    if x.dtype not in FLOATS and x.dtype not in INTEGERS and not x.dtype.is_complex:
+        expected = "be float16, bfloat16, float32, float64, complex, uint8 or a signed integer"
+        raise refuse("input", expected, x.dtype)
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None and tensor.device != x.device:
             raise refuse(name, f"be on the device of the input, {x.device}", tensor.device)

@@ -17,7 +17,8 @@ from .._runtime.torch_private import (
     may_have_dispatch_mode,
 )
 from . import ops
-from .arguments import ConvArguments, Sizes, check_conv, expect_tensors, read_options
+from .arguments import INTEGERS, ConvArguments, Sizes, check_conv, expect_tensors, read_options
+from .other_dtypes import convolve_complex, convolve_integers
 
 _EMULATED = _C.backend == "emulator"
 
@@ -34,7 +35,7 @@ def conv1d(
     """`torch.nn.functional.conv1d`, on GPU kernels chosen from the arguments alone.
 
     A new shape costs no more than a repeated one, and results and gradients repeat bit for bit.
-    On the CPU it is PyTorch's own convolution.
+    On the CPU it is PyTorch's own convolution. It also takes complex and integer tensors.
 
     Args:
         input: (batch, channels, length), or (channels, length). Any strides; where its channels
@@ -93,8 +94,7 @@ def is_left_to_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if needs_torch_function(x, weight, bias):
         return True
     expect_tensors(x, weight, bias)
-    is_strided = x.layout == weight.layout == torch.strided and not x.is_nested
-    return not is_strided or weight.is_complex()
+    return x.layout != torch.strided or weight.layout != torch.strided or x.is_nested
 
 
 def _has_adjacent_channels(tensor: Tensor) -> bool:
@@ -193,9 +193,17 @@ def convolve_checked(
     x, weight, bias = autocast(x), autocast(weight), None if bias is None else autocast(bias)
     steps, pads, gaps, groups = check_conv(rank, x, weight, bias, stride, padding, dilation, groups)
     # Without channels there is nothing to compute, and torch has its own rule for the shape.
-    if not runs_our_kernels(x) or weight.shape[1] == 0:
+    # It convolves integers only on the CPU, and even there not with every option.
+    if weight.shape[1] == 0 or not (runs_our_kernels(x) or x.dtype in INTEGERS):
         padding = padding if isinstance(padding, str) else pads[:rank]
         return ops.TORCH_CONVS[rank](x, weight, bias, steps, padding, gaps, groups)
+    if not x.is_floating_point():
+
+        def in_fp64(x: Tensor, weight: Tensor) -> Tensor:
+            return convolve_checked(rank, x, weight, None, stride, padding, dilation, groups)
+
+        y = (convolve_complex if x.is_complex() else convolve_integers)(in_fp64, x, weight)
+        return (y if bias is None else y + bias.view(-1, *[1] * rank)).to(x.dtype)
     batch = x if x.dim() == rank + 2 else x.unsqueeze(0)
     channels_last = _is_channels_last(batch, weight)
     y = ops.forward(ConvArguments(batch, weight, steps, pads, gaps, groups, channels_last, bias))

@@ -73,7 +73,7 @@ def test_the_weight_settles_the_layout_of_a_single_channel(gpu_kernels):
         ({"input": torch.ones(2, 3, 5, 6)}, "input must have 4 channels"),
         ({"input": torch.ones(2, 4, 2, 6)}, "input must be, with its padding, as large"),
         ({"input": torch.ones(2, 4, 0, 6), "padding": 2}, "input must be empty only"),
-        ({"input": torch.ones(2, 4, 5, 6, dtype=torch.int64)}, "input must be float16"),
+        ({"input": torch.ones(2, 4, 5, 6, dtype=torch.bool)}, "input must be float16"),
         ({"weight": torch.ones(6, 2, 3)}, "weight must have shape"),
         ({"weight": torch.ones(6, 2, 0, 3)}, "weight must have a filter, and a tap"),
         ({"weight": torch.ones(6, 2, 3, 3).double()}, "weight must have the dtype"),
