@@ -1,6 +1,7 @@
 """Every input of a call as one table, so that reading a tap or a state is a lookup of rows."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -24,6 +25,8 @@ class Timeline:
         self, u: Tensor, past: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None
     ) -> None:
         batch, dim, seqlen = u.shape
+        # To ONNX a size of 0 in a reshape means "as it was", so no state is left empty.
+        past = past if past.shape[2] > 0 else F.pad(past, (1, 0))
         sequences, _, self.columns = past.shape
         t = torch.arange(seqlen, device=u.device).expand(batch, seqlen)
         if cu_seqlens is None:
@@ -37,9 +40,7 @@ class Timeline:
         self.starts, self.lengths = boundaries, boundaries[1:] - boundaries[:-1]
         self.ids = None if seq_idx is None or seqlen == 0 else seq_idx.flatten()
         self.tokens, self.zero_row = batch * seqlen, batch * seqlen + sequences * self.columns
-        # To ONNX a size of 0 in a reshape means "as it was", so an empty part is left out.
-        parts = (u, past) if self.columns > 0 else (u,)
-        rows = [inputs.transpose(1, 2).flatten(0, 1) for inputs in parts]
+        rows = [inputs.transpose(1, 2).flatten(0, 1) for inputs in (u, past)]
         self.table = torch.cat([*rows, u.new_zeros(1, dim)])
 
     def read(self, sequence: Tensor, position: Tensor, reader: Tensor, wanted: Tensor) -> Tensor:

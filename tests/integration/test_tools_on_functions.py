@@ -32,7 +32,7 @@ class Calls(torch.nn.Module):
 
 
 def with_states(x, weight, bias):
-    past = x[:, :, :3] * 2
+    past = x.narrow(2, 0, 3) * 2
     return causal_conv.causal_conv1d_fn(x, weight, bias, None, past, True, residual=x)
 
 
@@ -46,25 +46,25 @@ def split(x, weight, bias):
 
 
 def update(x, weight, bias):
-    state = x[:, :, :3] * 2
+    state = x.narrow(2, 0, 3) * 2
     return causal_conv.causal_conv1d_update(x[:, :, 3], state, weight, bias, "silu"), state
 
 
 def update_of_slots(x, weight, bias):
-    state, slots = x[:, :, :3] * 2, (x[:, 0, 0] * 0).long().add(1).cumsum(0).flip(0) - 1
+    state, slots = x.narrow(2, 0, 3) * 2, (x[:, 0, 0] * 0).long().add(1).cumsum(0).flip(0) - 1
     y = causal_conv.causal_conv1d_update(x, state, weight, bias, conv_state_indices=slots)
     return y, state
 
 
 def split_update(x, weight, bias):
-    state = x[:, :, :3] * 2
+    state = x.narrow(2, 0, 3) * 2
     first, second = causal_conv.split_conv1d_update(x, state, weight, bias, sizes=(4, 2))
     return first, second, state
 
 
 def tree(x, weight, bias):
     parents = ((x[:, 0] * 0).long().add(1).cumsum(1) - 3).clamp(min=-1)
-    return causal_conv.tree_conv1d(x, x[:, :, :2] * 2, weight, bias, parents=parents)
+    return causal_conv.tree_conv1d(x, x.narrow(2, 0, 2) * 2, weight, bias, parents=parents)
 
 
 class Tokens(torch.nn.Sequential):

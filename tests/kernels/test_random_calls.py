@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis.strategies import just, sampled_from
 from support import EMULATED
+from support.calls import Prefill
 from support.strategies import convs, head_calls, prefills, splits, updates
 
 from causal_conv import reference
@@ -53,3 +54,8 @@ def test_reference(device, calls):
         assert call.check(device, reference) == []
 
     check_calls(calls(), 150, 0, check)
+
+
+@pytest.mark.not_emulated
+def test_the_reference_differentiates_a_state_without_columns(device):
+    assert Prefill(width=1, initial_spare=0).check(device, reference) == []
