@@ -237,3 +237,15 @@ def test_meta_tensors_give_the_layouts_of_real_ones():
         return [(t.shape, t.stride(), t.dtype) for t in (*results, *gradients, step)]
 
     assert layouts("meta") == layouts("cpu")
+
+
+def test_an_aotinductor_package_calls_our_ops(gpu, tmp_path):
+    layers = causal_conv.nn.CausalConv1d(8, 4, activation="silu"), causal_conv.nn.Conv1d(8, 8, 3)
+    model, x = torch.nn.Sequential(*layers).to(gpu), randn(2, 8, 9, device=gpu)
+    program, path = torch.export.export(model, (x,)), str(tmp_path / "model.pt2")
+    torch._inductor.aoti_compile_and_package(program, package_path=path)
+    with kernels_run() as packaged:
+        y = torch._inductor.aoti_load_package(path)(x)
+    with kernels_run() as eager:
+        assert torch.equal(y, model(x))
+    assert packaged == eager != []
