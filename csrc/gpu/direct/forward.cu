@@ -68,11 +68,11 @@ CC_DEVICE void load_in_place(Floats<kChannels> (&taps)[kTaps], const T* first, i
   }
 }
 
-// Without `filter.data`, the weight is read in place.
-template <class T, class V>
+// With `kInPlace` the weight is read as it lies, and `filter` is empty.
+template <class T, class V, bool kInPlace>
 __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
     direct_forward_kernel(CC_PARAM GeneralParams p, CC_PARAM TileGrid grid,
-                          CC_PARAM FilterRows filter, int row_bytes, CC_PARAM Divisor multiplier,
+                          CC_PARAM FilterRows filter, CC_PARAM Divisor multiplier,
                           CC_PARAM FilterSteps steps, Access y_access) {
   constexpr int kOut = V::kOut;
   const Axis &depth = p.axes[0], &height = p.axes[1], &width = p.axes[2];
@@ -87,15 +87,14 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
   await_prior_kernels();
   Floats<kOut> sums[kTile], bias[1]{};
   const int filter_taps = depth.taps * height.taps * width.taps;
-  const char* weights;  // one row before the next to be read
-  if (filter.data) {
-    weights = reinterpret_cast<const char*>(filter.at<V::kTaps, kOut>(0, item.pack));
-    filter.load(bias, reinterpret_cast<const float*>(weights));
-  } else {
-    const T* own = static_cast<const T*>(p.weight.data) + channel * filter_taps;
-    weights = reinterpret_cast<const char*>(own - V::kTaps);
+  std::conditional_t<kInPlace, const T*, const float*> weights;  // the row before the next
+  if constexpr (kInPlace) {
+    weights = static_cast<const T*>(p.weight.data) + (channel * filter_taps - V::kTaps);
     const int64_t pitch = p.bias.channel_stride;
     if (p.bias) load_in_place(bias, static_cast<const T*>(p.bias.data) + channel * pitch, pitch);
+  } else {
+    weights = filter.at<V::kTaps, kOut>(0, item.pack);
+    filter.load(bias, weights);
   }
 #pragma unroll
   for (auto& sum : sums) sum = bias[0];
@@ -113,12 +112,15 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
     do {
 #pragma unroll 1
       for (int kw = 0; kw < (V::kAnyWidth ? width.taps : 1); ++kw) {
-        weights += row_bytes;
+        weights += kInPlace ? V::kTaps : FilterRows::kQuads<V::kTaps, kOut> * kQuad * filter.packs;
         if (static_cast<unsigned>(h) >= rows_inside) continue;
         Floats<V::kIn> window[V::kSpan];
         Floats<kOut> taps[V::kTaps];
-        filter.data ? filter.load(taps, reinterpret_cast<const float*>(weights))
-                    : load_in_place(taps, reinterpret_cast<const T*>(weights), filter_taps);
+        if constexpr (kInPlace) {
+          load_in_place(taps, weights, filter_taps);
+        } else {
+          filter.load(taps, weights);
+        }
         load_window<V>(window, x, width, first, spacing, kw);
 #pragma unroll
         for (int i = 0; i < kTile; ++i) {
@@ -163,14 +165,13 @@ void Direct::forward(const GeneralParams& p, Context& context) {
     constexpr int kMultiplied = 16 / sizeof(T);
     dispatch_variant<kMultiplied>(p, p.y, [&]<class V>(V) {
       const TileGrid grid({p, &Axis::out, p.y}, p.filters() / V::kOut);
-      const FilterRows filter = reads_weight_in_place(p)
-                                    ? FilterRows{}
-                                    : FilterRows::build(p, V::kTaps, V::kOut, context);
-      constexpr int kPackRowBytes = FilterRows::kQuads<V::kTaps, V::kOut> * kQuad * sizeof(float);
-      const int row_bytes = filter.data ? kPackRowBytes * filter.packs : V::kTaps * sizeof(T);
-      launch(context, "direct", direct_forward_kernel<T, V>, grid.grid(), p, grid, filter,
-             row_bytes, Divisor(p.out_channels), FilterSteps(p),
-             access_of(p.y, p.axes[kLastAxis].out, V::kOut, p.dtype));
+      dispatch_value<false, true>(reads_weight_in_place(p), [&](auto in_place) {
+        const FilterRows filter =
+            in_place.value ? FilterRows{} : FilterRows::build(p, V::kTaps, V::kOut, context);
+        launch(context, "direct", direct_forward_kernel<T, V, in_place.value>, grid.grid(), p, grid,
+               filter, Divisor(p.out_channels), FilterSteps(p),
+               access_of(p.y, p.axes[kLastAxis].out, V::kOut, p.dtype));
+      });
     });
   });
 }

@@ -201,6 +201,11 @@ __global__ void CC_BOUNDS(kThreads, (blocks_per_multiprocessor<T, InputLoader>(k
     const TileOrigin origin{group, first_pixel, 0};
     InputLoader loader(x, origin);
     Product product{};
+    // A thread fetches one filter's bias now, so that the products hide the wait for it.
+    static_assert(kWidth <= kThreads);
+    const auto own_bias = Pack<T, 1>::load_if(
+        p.bias && static_cast<int>(threadIdx.x) < own_filters,
+        static_cast<const T*>(p.bias.data) + (first_filter + threadIdx.x) * p.bias.channel_stride);
     // Eight lanes copy a filter's step. Beyond the matrix they write zeros.
     constexpr int kRowsAtOnce = kThreads / kSwizzleChunks;
     const int row = threadIdx.x / kSwizzleChunks, chunk = threadIdx.x % kSwizzleChunks;
@@ -219,15 +224,13 @@ __global__ void CC_BOUNDS(kThreads, (blocks_per_multiprocessor<T, InputLoader>(k
                        [](const auto&) {});
 
     // ---- Add the bias, and store ----
-    const T* biases = static_cast<const T*>(p.bias.data) + first_filter * p.bias.channel_stride;
-    const int biased = p.bias ? own_filters : 0;
+    float* biases = reinterpret_cast<float*>(Product::shared());
+    __syncthreads();
+    biases[threadIdx.x] = own_bias.widen()[0];
+    __syncthreads();
 #pragma unroll
     for (int n = 0; n < Product::kAcross; ++n) {
-      const auto bias =
-          Pack<T, 2>::gather([&](int i) {
-            const int column = Product::column(n, i);
-            return Pack<T, 1>::load_if(column < biased, biases + column * p.bias.channel_stride)[0];
-          }).widen();
+      const auto bias = Pack<float, 2>::load(biases + Product::column(n, 0));
 #pragma unroll
       for (auto& sums : product.sums)
         sums[n] = sums[n] + FragmentC{{bias[0], bias[1], bias[0], bias[1]}};
