@@ -65,7 +65,7 @@ def _run(
     q, k, v, g, beta = tensors
     is_step = state is not None and q.shape[1] == 1
     name = layer.stepped_recurrence if is_step else layer.chunked_recurrence
-    group = v.shape[2] // k.shape[2]
+    group = int(v.shape[2] // k.shape[2])  # under `jit.trace` a size is a tensor on the CPU
     if group > 1 and not _abilities(layer, name, q)[1]:
         q, k = q.repeat_interleave(group, dim=2), k.repeat_interleave(group, dim=2)
     output, state = (_hub_kernel(layer, name) or getattr(layer.modeling, name))(

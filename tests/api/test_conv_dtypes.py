@@ -65,7 +65,7 @@ def test_complex_values_and_gradients(device, call, dtype):
     given = x.to(device), weight.to(device).conj(), bias.to(device)
     with tf32(True), kernels_run() as kernels:
         got = with_gradients(function(causal_conv, call), given, dy.to(device))
-    assert bool(kernels) == (runs_gpu_kernels(device) and call != "empty")
+    assert bool(kernels) == runs_gpu_kernels(device)
     tolerance = 200 * torch.finfo(dtype).eps
     for ours, theirs in zip(got, expected, strict=True):
         torch.testing.assert_close(ours.cpu(), theirs.to(dtype), rtol=0, atol=tolerance)

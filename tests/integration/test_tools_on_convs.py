@@ -9,7 +9,15 @@ import torch
 import torch.nn.functional as F
 from support import has_tensor_cores, kernels_run, randn, runs_gpu_kernels
 from support.conv_calls import tf32
-from support.tools import Wrapped, close, count_flops, run_in_onnx, saved_and_loaded
+from support.tools import (
+    HAS_TORCHSCRIPT,
+    Wrapped,
+    close,
+    count_flops,
+    needs_torchscript,
+    run_in_onnx,
+    saved_and_loaded,
+)
 from torch import nn
 from torch.distributed.tensor import Replicate, distribute_module, distribute_tensor
 from torch.nn.utils import parametrizations, parametrize, prune
@@ -64,6 +72,7 @@ def assert_same_on_our_kernels(plain, patched, x):
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("tool", ["script", "trace"])
+@needs_torchscript
 def test_torchscript(device, rank, tool):
     plain, patched = twins(network(rank), device)
     x = image(device, rank)
@@ -351,7 +360,7 @@ def test_a_subclass_that_ends_in_torchs_method_is_taken(device, kind):
         assert repr(module) == f"causal_conv.{plain!r}"
         assert_same_on_our_kernels(plain, module, x)
         close(torch.fx.symbolic_trace(module)(x), plain(x))
-        if kind in (Empty, Standardised):
+        if HAS_TORCHSCRIPT and kind in (Empty, Standardised):
             close(torch.jit.script(module)(x), plain(x))
             vars(module).pop("__overloads__")  # scripting leaves it
         assert patch(module) == []

@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F
 from support import kernels_run, randn
 from support.models import assert_agree, first_mixer, pair
-from support.tools import Wrapped, close, count_flops, run_in_onnx, saved_and_loaded
+from support.tools import (
+    Wrapped,
+    close,
+    count_flops,
+    needs_torchscript,
+    run_in_onnx,
+    saved_and_loaded,
+)
 from torch.nn.utils import prune
 
 import causal_conv
@@ -90,6 +97,7 @@ every_model = pytest.mark.parametrize("name", MODELS)
 every_exporter = pytest.mark.parametrize("dynamo", [False, True])
 
 
+@needs_torchscript
 @every_model
 def test_a_trace_holds_only_torch_ops_and_takes_other_sizes(device, name):
     model = MODELS[name]().to(device)
@@ -101,6 +109,7 @@ def test_a_trace_holds_only_torch_ops_and_takes_other_sizes(device, name):
     close(got, model(x))
 
 
+@needs_torchscript
 def test_a_trace_has_the_gradients(device):
     model, x = MODELS["causal"]().to(device), randn(2, 6, 7, device=device).requires_grad_()
     traced = saved_and_loaded(torch.jit.trace(model, x))
@@ -157,7 +166,12 @@ class Mixes(torch.nn.Module):
 @pytest.mark.not_emulated
 @pytest.mark.parametrize(
     ("family", "tool"),
-    [("lfm2", "trace"), ("lfm2", "old_onnx"), ("lfm2", "onnx"), ("qwen3_5", "trace")],
+    [
+        pytest.param("lfm2", "trace", marks=needs_torchscript),
+        pytest.param("qwen3_5", "trace", marks=needs_torchscript),
+        ("lfm2", "old_onnx"),
+        ("lfm2", "onnx"),
+    ],
 )
 def test_a_patched_mixer_is_traced_and_exported(device, family, tool):
     plain, patched = (Mixes(first_mixer(m)).eval() for m in pair(family, device))

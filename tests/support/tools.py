@@ -15,6 +15,10 @@ def close(got, expected):
     torch.testing.assert_close(got, expected, rtol=5e-3, atol=5e-3, check_device=False)
 
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="torch has dropped TorchScript")
+
+
 def saved_and_loaded(script):
     file = io.BytesIO()
     torch.jit.save(script, file)
