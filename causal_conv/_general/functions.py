@@ -20,7 +20,7 @@ from . import ops
 from .arguments import INTEGERS, ConvArguments, Sizes, check_conv, expect_tensors, read_options
 from .other_dtypes import convolve_complex, convolve_integers
 
-_EMULATED = _C.backend == "emulator"
+EMULATED = _C.backend == "emulator"
 
 
 def conv1d(
@@ -77,7 +77,7 @@ def conv3d(
 
 
 def runs_our_kernels(x: Tensor) -> bool:
-    return (x.is_cuda or (_EMULATED and x.is_cpu)) and not needs_reference(x)
+    return (x.is_cuda or (EMULATED and x.is_cpu)) and not needs_reference(x)
 
 
 def autocast(tensor: Tensor) -> Tensor:
@@ -145,7 +145,7 @@ def convolve_directly(
     if (
         is_dynamo_compiling()
         or type(x) is not Tensor
-        or not (x.is_cpu if _EMULATED else x.is_cuda and HAS_GPU_KERNELS)
+        or not (x.is_cpu if EMULATED else x.is_cuda and HAS_GPU_KERNELS)
         or weight is None
         or type(weight) not in PLAIN_TYPES
         or type(bias) not in PLAIN_TYPES

@@ -8,11 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime.checks import refuse
-from .functions import (
-    convolve_checked,
-    convolve_directly,
-    is_left_to_torch,
-)
+from .functions import EMULATED, convolve_checked, convolve_directly, is_left_to_torch
 from .ops import TORCH_CONVS
 
 TorchConv = torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d
@@ -66,6 +62,8 @@ def _convolve(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor | 
         y = convolve_directly(rank, x, weight, bias, stride, padding, dilation, groups)
         if y is not None:
             return y
+        if type(x) is Tensor and x.is_cpu and not EMULATED:
+            return _by_torch(rank, module, x, weight, bias)  # it would run torch's kernels anyway
     if is_left_to_torch(x, weight, bias) or not weight.is_floating_point():
         return _by_torch(rank, module, x, weight, bias)
     if not pads_with_zeros:
