@@ -300,8 +300,8 @@ int choose_tile_steps(const DepthwiseParams& p, int taps, int channels) {
   return groups * taps;
 }
 
-// A block that is alone on its multiprocessor cannot hide its loads. Where two of the widest rings
-// do not fit, a thread takes 4 bytes of channels.
+// A block that is alone on its multiprocessor can hide only asynchronous copies, which not every
+// GPU has. So where two of the widest rings do not fit, a thread takes 4 bytes of channels.
 template <class T, int kTaps, int kMost, bool kGated>
 int channel_limit(const Context& context) {
   constexpr int kRingBytes = BackwardTile<T, kTaps, kMost, kGated>::kRingBytes;
