@@ -1,0 +1,102 @@
+"""Times transformers' convolutional models before and after `patch`, with random weights in bf16.
+
+A training step is forward and backward. Inference is one sample in eager mode, which the host
+bounds. The two models take turns, so that a drift of the clock hits both alike.
+"""
+
+import argparse
+import copy
+import statistics
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from benchmark_models import clock
+from benchmarks import report
+from torch import Tensor
+
+import causal_conv
+
+
+class Model(NamedTuple):
+    """Its sizes are transformers' defaults, which are a released model's."""
+
+    class_name: str
+    sample: tuple[int, ...]
+    batch: int  # of a training step
+
+
+IMAGE = (3, 224, 224)
+MODELS = {
+    "ResNet-50": Model("ResNetModel", IMAGE, 128),
+    "MobileNetV2": Model("MobileNetV2Model", IMAGE, 128),
+    "ConvNeXt": Model("ConvNextModel", IMAGE, 128),
+    "wav2vec2": Model("Wav2Vec2Model", (160_000,), 8),
+    "Parakeet": Model("ParakeetEncoder", (1000, 80), 8),
+}
+INFERENCE_TURNS = 8  # for each turn of training, since the host is noisy
+
+
+def train(network: Any, x: Tensor) -> None:
+    torch.manual_seed(0)  # both drop the same layers
+    network.zero_grad()
+    network(x).last_hidden_state.sum().backward()
+
+
+@torch.inference_mode()
+def infer(network: Any, x: Tensor) -> None:
+    network(x[:1])
+
+
+def medians(step: Callable[[Any], None], networks: list[Any], turns: int) -> str:
+    """Three cells: the milliseconds of torch and of `patch`, and the speed-up."""
+
+    def time(network: Any) -> float:
+        start = clock()
+        step(network)
+        return clock() - start
+
+    times = [[time(network) for network in networks] for _ in range(turns + 1)]
+    plain, patched = map(statistics.median, zip(*times[1:], strict=True))
+    return f"{plain:.2f} | {patched:.2f} | {plain / patched:.2f}x"
+
+
+def print_row(name: str, device: str, small: bool, rounds: int) -> None:
+    model = MODELS[name]
+    kind = getattr(transformers, model.class_name)
+    with torch.device(device):
+        plain = kind(kind.config_class()).bfloat16()
+        x = torch.randn(2 if small else model.batch, *model.sample).bfloat16()
+    if model.sample == IMAGE:
+        plain, x = (value.to(memory_format=torch.channels_last) for value in (plain, x))
+    patched = copy.deepcopy(plain)
+    if not causal_conv.patch(patched):
+        sys.exit(f"patch takes no layer of {name}.")
+    training = medians(partial(train, x=x), [plain.train(), patched.train()], rounds)
+    inference = medians(
+        partial(infer, x=x), [plain.eval(), patched.eval()], INFERENCE_TURNS * rounds
+    )
+    print(f"| {name} | {training} | {inference} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each model gets")
+    parser.add_argument("--small", action="store_true", help="a batch of 2, to try the script")
+    arguments = parser.parse_args()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu" and not arguments.small:
+        sys.exit("The whole batch needs a GPU. --small runs anywhere.")
+    print(f"{report.machine()}, transformers {transformers.__version__}. Milliseconds.\n")
+    print("| Model | Training: torch | `patch` | Speed-up | Batch 1: torch | `patch` | Speed-up |")
+    print(f"| --- |{' ---: |' * 6}")
+    for name in arguments.models:
+        print_row(name, device, arguments.small, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
