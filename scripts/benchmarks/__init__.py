@@ -1,6 +1,6 @@
 """The benchmark's suites, a file each."""
 
-from . import cpu, decode, delta, gated, general, neighbours, serving, short, updates, wide
+from . import cliffs, cpu, decode, delta, gated, general, neighbours, serving, short, updates, wide
 from .harness import Suite
 
 SUITES: dict[str, Suite] = {
@@ -22,4 +22,5 @@ SUITES: dict[str, Suite] = {
     "wide": wide.SUITE,
     "wide_options": wide.OPTIONS,
     "light": wide.LIGHT,
+    "cliffs": cliffs.SUITE,
 }

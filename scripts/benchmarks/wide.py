@@ -89,10 +89,16 @@ def packed(width: int, direction: str, keyword: str) -> Workload:
 
 
 def heads(
-    length: int, batch: int, width: int, direction: str, dynamic: bool = False, layout: str = "TBC"
+    length: int,
+    batch: int,
+    width: int,
+    direction: str,
+    dynamic: bool = False,
+    layout: str = "TBC",
+    count: int = 16,
 ) -> Workload:
-    """fairseq's big model: fp16, 1024 channels in 16 heads. The floor counts per-token filters."""
-    dim, count, is_backward = 1024, 16, direction == "backward"
+    """fairseq's big model: fp16 and 1024 channels. The floor counts per-token filters."""
+    dim, is_backward = 1024, direction == "backward"
     half = partial(randn, dtype=torch.float16)
 
     def tensor(*inner: int) -> Tensor:
