@@ -1,4 +1,4 @@
-"""The tiled GPU kernels of dynamic convolution run where they should, and are right at their edges.
+"""The tuned GPU kernels of dynamic convolution run where they should, and are right at their edges.
 
 The CPU takes the same calls, with no claim about its kernels.
 """
@@ -47,8 +47,24 @@ def test_channel_last_takes_any_length(device, seqlen):
     check(HeadCall(seqlen=seqlen, width=15, filter_order="fairseq"), device)
 
 
+@pytest.mark.parametrize("order", FILTER_ORDERS)
+@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
 @pytest.mark.parametrize(
-    "options", [{"dim": 6}, {"layout": "channel_first"}, {"dtype": torch.float64}], ids=str
+    "options",
+    [
+        {"dim": 6, "width": 9, "padding_l": 3},
+        {"dim": 7, "heads": 7, "width": 4, "weight_dtype": torch.float32},
+        {"layout": "channel_first", "seqlen": 133, "dim": 10, "width": 7},
+        {"layout": "odd_pitch", "seqlen": 3, "width": 5, "padding_l": 0},
+    ],
+    ids=str,
+)
+def test_heads_and_rows_without_aligned_packs(device, options, dtype, order):
+    check(HeadCall(**options, dtype=dtype, filter_order=order), device, "strided")
+
+
+@pytest.mark.parametrize(
+    "options", [{"dim": 6, "weight_dtype": torch.float16}, {"dtype": torch.float64}], ids=str
 )
 def test_the_rest_takes_the_generic_kernels(device, options):
     check(HeadCall(**options, filter_order="contiguous"), device, "generic")

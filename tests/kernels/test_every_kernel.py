@@ -53,6 +53,7 @@ def calls_in(layout):
     yield Tree(layout=layout, seqlen=65)
     yield HeadCall(layout=layout, seqlen=24, filter_order="fairseq")
     yield HeadCall(layout=layout, dim=6, filter_order="contiguous")
+    yield HeadCall(layout=layout, dtype=FP64, filter_order="contiguous")
 
 
 def convs_in(layout):
@@ -80,7 +81,9 @@ KERNELS = {
     "wide": """
         wide_timeline wide_hidden_taps wide_states wide_step
         wide_register_forward wide_register_backward wide_tensor_forward wide_tensor_backward""",
-    "dynamic": "tiled_dynamic_forward tiled_dynamic_dx tiled_dynamic_dweight tiled_dynamic_dbias",
+    "dynamic": """
+        tiled_dynamic_forward tiled_dynamic_dx tiled_dynamic_dweight tiled_dynamic_dbias
+        strided_dynamic_forward strided_dynamic_dx strided_dynamic_dweight""",
     "direct": "pack_filter_rows direct direct_input_gradient direct_weight_gradient",
     "gemm": """
         pack_filters gradient_rows gemm gemm_weight_gradient reduce_weight_gradient

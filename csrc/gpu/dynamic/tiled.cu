@@ -10,6 +10,7 @@
 // Memory:  no shared memory. The halo that the next tile reads again comes from the caches.
 // Why:     the generic kernel loads every input `width` times, and every tap once for each channel.
 #include "gpu/device/partial_sums.cuh"
+#include "gpu/dynamic/band.cuh"
 #include "gpu/dynamic/family.cuh"
 
 namespace causal_conv::gpu::dynamic {
@@ -28,16 +29,6 @@ constexpr int kSubwarpChannels = kSubwarp * kChannels;
 static_assert(kTokens == kSubwarp, "`sum_across_subwarp` leaves each lane with one token");
 
 using Channels = Floats<kChannels>;
-
-// A product with a banded matrix: out[t] = sum_j filter(t, j) * in[t - back + j]. The input
-// gradient has this form too: its filter is a diagonal through those of the outputs that read the
-// input.
-struct Band {
-  View in, out, bias;
-  int in_length, out_length, back;
-  TokenFilters filters;
-  bool transposed;
-};
 
 struct Tiling {
   // A *chunk* is a subwarp's channels of a head, or 8 taps of a head for the filter gradient.
@@ -356,8 +347,7 @@ Refusal Tiled::refuse(const DynamicParams& p, const DynamicGrads& g) {
 }
 
 void Tiled::forward(const DynamicParams& p, Context& context) {
-  const Band band{p.x, p.y, p.bias, p.seqlen, p.out_len, p.pad_left, p.weight, false};
-  launch_band("tiled_dynamic_forward", p, band, context);
+  launch_band("tiled_dynamic_forward", p, forward_band(p), context);
 }
 
 void Tiled::backward(const DynamicParams& p, const DynamicGrads& g, Context& context) {
@@ -372,8 +362,7 @@ void Tiled::backward(const DynamicParams& p, const DynamicGrads& g, Context& con
     });
     sums.reduce({}, g.dbias, 1, context);
   }
-  const Band band{g.dy, g.dx, {}, p.out_len, p.seqlen, p.width - 1 - p.pad_left, p.weight, true};
-  launch_band("tiled_dynamic_dx", p, band, context);
+  launch_band("tiled_dynamic_dx", p, backward_band(p, g), context);
   const int first = first_tap(p, p.pad_left);
   const Tiling tiling = make_tiling(p, p.out_len, ceil_div(p.width - first, kSubwarp), first);
   dispatch_layout(p, [&]<class T>(Tag<T>, auto along_time) {

@@ -68,9 +68,14 @@ void forward(const DynamicParams& p, Context& context) {
   });
 }
 
+void bias_gradient(const DynamicParams& p, const DynamicGrads& g, Context& context) {
+  dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
+    bias_sums<Real>(p, g.dy, context).reduce({}, g.dbias, 1, context);
+  });
+}
+
 void backward(const DynamicParams& p, const DynamicGrads& g, Context& context) {
   dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
-    if (g.dbias) bias_sums<Real>(p, g.dy, context).reduce({}, g.dbias, 1, context);
     const Box tokens{p.batch, p.dim, p.seqlen, p.x.time_stride != 1};
     launch(context, "generic_dynamic_dx", dx_kernel<Real>, grid_for_items(tokens.count()), p, g,
            tokens);

@@ -30,6 +30,8 @@ void copy_tokens(const DepthwiseParams& p, int channels, const View& from, const
 void forward(const TreeParams& p, Context& context);
 
 void forward(const DynamicParams& p, Context& context);
+void bias_gradient(const DynamicParams& p, const DynamicGrads& g, Context& context);
+// The gradients of the input and of the filters.
 void backward(const DynamicParams& p, const DynamicGrads& g, Context& context);
 
 void forward(const GeneralParams& p, Context& context);
