@@ -20,6 +20,9 @@ bool is_large_along_time(const DepthwiseParams& p) {
          int64_t{p.batch} * p.dim >= kLargeAlongTime / p.seqlen;
 }
 
+// On rows shorter than a pack, a thread for each row beats the kernels whose lanes lie along time.
+bool has_tiny_rows(const DepthwiseParams& p) { return p.seqlen < 8 && p.dim >= kWarp; }
+
 // Runs the first of `Families` that takes the call, and says whether one did.
 template <class... Families>
 bool try_forward(const DepthwiseParams& p, Context& context) {
@@ -31,8 +34,8 @@ bool try_forward(const DepthwiseParams& p, Context& context) {
 template <class Family>
 bool try_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context) {
   if (!takes<Family>(p, g, context)) return false;
-  const PartialSums<float> sums = Family::backward(p, g, generic::prefix_parts(p), context);
-  generic::edges_backward(p, g, sums, context);
+  const PartialSums<float> sums = Family::backward(p, g, edge_parts(p, g), context);
+  edges_backward(p, g, sums, context);
   sums.reduce(g.dweight, g.dbias, p.channels_per_filter, context);
   return true;
 }
@@ -58,10 +61,11 @@ void depthwise_forward(const DepthwiseParams& p, Context& context) {
   // A pool that is updated in place keeps to one launch.
   const bool in_place =
       p.states.final && p.states.final.data == p.states.initial.data && !p.seq_idx;
-  if (in_place || is_single_step(p) ||
-      !try_forward<ChannelFirstFlat, ChannelFirst, ChannelFirstAny, ChannelLast>(p, context)) {
-    return generic::forward(p, context);
-  }
+  const auto try_rows = [&] {
+    return (has_tiny_rows(p) && try_forward<ChannelLast>(p, context)) ||
+           try_forward<ChannelFirstFlat, ChannelFirst, ChannelFirstAny, ChannelLast>(p, context);
+  };
+  if (in_place || is_single_step(p) || !try_rows()) return generic::forward(p, context);
   generic::edges_forward(p, prefix_length(p), context);
 }
 
@@ -74,8 +78,9 @@ void tree_forward(const TreeParams& p, Context& context) {
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context) {
   if (p.dim == 0) return;
   if (takes<wide::Tiles>(p, g, context)) return wide::Tiles::backward(p, g, context);
-  if (try_backward<ChannelFirst>(p, g, context) || try_backward<ChannelFirstAny>(p, g, context) ||
-      try_backward<ChannelLast>(p, g, context)) {
+  if (try_backward<ChannelFirst>(p, g, context) ||
+      try_backward<ChannelFirstPhases>(p, g, context) ||
+      try_backward<ChannelFirstAny>(p, g, context) || try_backward<ChannelLast>(p, g, context)) {
     return;
   }
   generic::backward(p, g, context);

@@ -29,6 +29,7 @@ def calls_in(layout):
     yield Prefill(layout=layout, seqlen=264)
     yield Prefill(layout=layout, gated=True, batch=1, seqlen=1045, cu_seqlens=[0, 1009, 1040])
     yield Prefill(layout=layout, dilation=3, **STATES)
+    yield Prefill(layout=layout, dilation=32, seqlen=264)
     yield Prefill(layout=layout, dtype=FP64, **STATES)
     yield Update(layout=CL, state_layout=layout)
     yield Update(layout=layout, seqlen=3)
@@ -77,6 +78,7 @@ KERNELS = {
         channel_first_forward channel_first_forward[masked] channel_first_forward[skewed]
         channel_first_backward channel_first_backward[masked] channel_first_backward[skewed]
         channel_first_flat channel_first_any_forward channel_first_any_backward
+        channel_first_phases_backward edges_backward
         split_decode split_update split_forward split_backward""",
     "wide": """
         wide_timeline wide_hidden_taps wide_states wide_step
@@ -89,7 +91,7 @@ KERNELS = {
         pack_filters gradient_rows gemm gemm_weight_gradient reduce_weight_gradient
         copy gather planes""",
     "generic": """
-        generic_forward generic_edges generic_dz generic_backward generic_edge_gradients
+        generic_forward generic_edges generic_dz generic_backward generic_initial_gradients
         generic_filter_gradients generic_tree generic_norm generic_norm_backward generic_copy
         generic_dynamic_forward generic_dynamic_dx generic_dynamic_dweight generic_dynamic_dbias
         generic_conv generic_weight_gradient fill_zeros""",

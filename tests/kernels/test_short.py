@@ -3,6 +3,8 @@
 The CPU takes the same calls, with no claim about its kernels.
 """
 
+from itertools import accumulate
+
 import pytest
 import torch
 from support import (
@@ -110,10 +112,19 @@ def test_a_tensor_that_ends_within_a_pack(device, dtype, width):
 
 
 @each_family
-@pytest.mark.parametrize("shape", [(1, 264, 70), (70, 8, 19), (3, 8, 1500), (5, 136, 2)])
+@pytest.mark.parametrize(
+    "shape", [(1, 264, 70), (70, 8, 19), (3, 8, 1500), (5, 136, 9), (5, 24, 2)]
+)
 def test_several_blocks(device, layout, shape):
     call = Prefill(batch=shape[0], dim=shape[1], seqlen=shape[2], layout=layout)
     check_layout(call, device)
+
+
+@each_fusion
+@pytest.mark.parametrize("seqlen", [2, 7])
+def test_many_tiny_rows_along_time_get_a_thread_each(device, seqlen, fusion):
+    call = Prefill(batch=5, dim=40, seqlen=seqlen, layout="channel_first", **fusion)
+    check(call, device, "channel_last_forward")
 
 
 @pytest.mark.not_emulated
@@ -211,7 +222,32 @@ def test_masks_at_every_offset_in_a_pack(device, width, dtype, fusion):
 @pytest.mark.parametrize("seqlen", [70, 2104])
 def test_initial_states(device, layout, seqlen, backward):
     call = Prefill(batch=3, seqlen=seqlen, layout=layout, initial_spare=0, final_spare=0)
-    check(call, device, "update", both_ways(backward)[1])
+    check(call, device, "update", both_ways(backward)[1], "edges_backward")
+
+
+@each_fusion
+@pytest.mark.parametrize("width", [1, 2, 4, 6, 8])
+@pytest.mark.parametrize("dilation", [1, 3])
+@pytest.mark.parametrize(("initial", "final"), [(0, None), (None, 0), (0, 0), (2, 9)])
+@pytest.mark.parametrize("dim", [3, 4])
+def test_sequences_that_are_all_edges(device, dim, initial, final, dilation, width, fusion):
+    """Their lengths run from none to beyond a prefix and a suffix together."""
+    boundaries = list(accumulate([1, 0, 1, 2, 3, 4, 6, 7, 8, 15, 22, 47]))
+    sizes = {"batch": 1, "dim": dim, "seqlen": 118, "width": width, "dilation": dilation}
+    call = Prefill(
+        **sizes, cu_seqlens=boundaries, initial_spare=initial, final_spare=final, **fusion
+    )
+    has_columns = width > 1 or initial == 2
+    check(call, device, *["edges_backward"] * has_columns)
+
+
+@pytest.mark.not_emulated
+def test_more_sequences_than_the_edges_have_parts(gpu):
+    boundaries = list(range(0, 1400, 7))
+    call = Prefill(
+        batch=1, dim=2048, seqlen=1400, cu_seqlens=boundaries, initial_spare=0, final_spare=0
+    )
+    check(call, gpu, "edges_backward")
 
 
 @pytest.mark.parametrize("width", [4, 7])
@@ -232,7 +268,28 @@ def test_dilation(device, dtype, dilation, seqlen):
         check(call, device, *both_ways("channel_last"))
         call.layout = "channel_first"
         forward = "channel_first" if width <= 4 and dilation <= 4 else "channel_first_any"
-        check(call, device, f"{forward}_forward", "channel_first_any_backward")
+        backward = "phases" if dilation == 36 and seqlen == 528 else "any"
+        check(call, device, f"{forward}_forward", f"channel_first_{backward}_backward")
+
+
+@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dilation": 16, "seqlen": 1204, "width": 2},
+        {"dilation": 256, "seqlen": 1100, "width": 3},
+        {"dilation": 8, "seqlen": 600, "width": 4, "gated": True},
+        {"dilation": 100, "seqlen": 701, "width": 5, "gated": True},
+        {"dilation": 129, "seqlen": 1001, "width": 7},
+        {"dilation": 512, "seqlen": 100, "width": 3, "initial_spare": 0, "final_spare": 0},
+        {"dilation": 100, "seqlen": 900, "batch": 1, "cu_seqlens": [3, 50, 700, 890]},
+    ],
+    ids=str,
+)
+def test_large_dilations_along_time(device, options, dtype):
+    call = Prefill(dim=3, layout="channel_first", dtype=dtype, **options)
+    forward = "update" if "initial_spare" in options else "channel_first_any_forward"
+    check(call, device, forward, "channel_first_phases_backward")
 
 
 @pytest.mark.parametrize("layout", ["channel_last", "channel_first"])

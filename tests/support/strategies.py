@@ -30,7 +30,7 @@ def shared_fields(draw, seqlens):
         "dim": draw(st.sampled_from([8, 16, 6, 7, 1, 24, 0])),
         "seqlen": draw(seqlens),
         "width": draw(st.sampled_from([4, 3, 2, 4, 1, 5, 7, 8, 9, 20, 45])),
-        "dilation": draw(st.sampled_from([1, 1, 1, 2, 3])),
+        "dilation": draw(st.sampled_from([1, 1, 1, 2, 3, 8])),
         "layout": draw(layouts),
         "dtype": draw(dtypes),
         "weight_dtype": draw(maybe(dtypes)),

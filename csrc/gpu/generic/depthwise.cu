@@ -64,64 +64,37 @@ __global__ void token_gradients_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Dept
   });
 }
 
-// A sequence's positions are its initial state's columns, its first `prefix` tokens, then its last.
 template <class Real>
-__global__ void edge_gradients_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g,
-                                      CC_PARAM View dz, CC_PARAM Box box, int prefix) {
+__global__ void initial_gradients_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g,
+                                         CC_PARAM View dz, CC_PARAM Box box) {
   const GradientFormula<Math, Real> formula{p, g, dz};
-  box.for_each([&](int index, int c, int64_t position) {
-    const Sequence s = sequence_at(p, index);
-    const int64_t offset = position - p.states.initial_len;
-    if (offset < 0) return formula.store_initial(s, c, static_cast<int>(position));
-    const bool in_prefix = offset < prefix;
-    const int64_t t = in_prefix ? s.begin + offset : s.end - 1 - (offset - prefix);
-    if (in_prefix ? t < s.end : t - s.begin >= prefix) formula.store_token(s, s.row, c, t);
+  box.for_each([&](int index, int c, int64_t column) {
+    formula.store_initial(sequence_at(p, index), c, static_cast<int>(column));
   });
 }
 
-template <class Real>
-void edge_gradients(const DepthwiseParams& p, const DepthwiseGrads& g, const View& dz, int prefix,
-                    int suffix, Context& context) {
-  const Box box{p.sequences, p.dim, int64_t{p.states.initial_len} + prefix + suffix};
-  launch(context, "generic_edge_gradients", edge_gradients_kernel<Real>,
-         grid_for_items(box.count()), p, g, dz, box, prefix);
-}
-
-// A thread sums one tap of one channel over a part's outputs. The parts are the box's rows, and the
-// last ones of `sums`. The outputs are all of them, or the first `prefix` of each sequence.
+// A thread sums one tap of one channel over a part's outputs. The parts are the box's rows.
 template <class Real>
 __global__ void filter_gradients_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g,
                                         CC_PARAM View dz, CC_PARAM Box box,
-                                        CC_PARAM PartialSums<Real> sums, int prefix) {
+                                        CC_PARAM PartialSums<Real> sums) {
   const GradientFormula<Math, Real> formula{p, g, dz};
-  const int length = prefix ? prefix : p.out_len;
-  const int64_t outputs = int64_t{prefix ? p.sequences : p.batch} * length;
-  const int64_t share = ceil_div(outputs, box.rows);
+  const int64_t outputs = int64_t{p.batch} * p.out_len, share = ceil_div(outputs, box.rows);
   box.for_each([&](int part, int c, int64_t tap) {
     Real sum = 0;
     for (int64_t i = part * share; i < lesser((part + 1) * share, outputs); ++i) {
-      const int line = static_cast<int>(i / length), offset = static_cast<int>(i % length);
-      const Sequence s = prefix ? sequence_at(p, line) : sequence_of(p, line, offset);
-      if (prefix && offset >= s.length()) continue;
-      const int t = prefix ? s.begin + offset : offset;
-      sum = formula.add_filter_share(sum, s, c, t, static_cast<int>(tap));
+      const int row = static_cast<int>(i / p.out_len), t = static_cast<int>(i % p.out_len);
+      sum = formula.add_filter_share(sum, sequence_of(p, row, t), c, t, static_cast<int>(tap));
     }
-    sums.at(sums.parts - box.rows + part, static_cast<int>(tap), c) = sum;
+    sums.at(part, static_cast<int>(tap), c) = sum;
   });
 }
 
-template <class Real>
-void filter_gradients(const DepthwiseParams& p, const DepthwiseGrads& g, const View& dz,
-                      const PartialSums<Real>& sums, int64_t parts, int prefix, Context& context) {
-  const Box box{parts, p.dim, sums.taps};
-  launch(context, "generic_filter_gradients", filter_gradients_kernel<Real>,
-         grid_for_items(box.count()), p, g, dz, box, sums, prefix);
-}
-
-// Enough parts to fill a GPU, with at least `share` outputs in each.
-int64_t parts_for(const DepthwiseParams& p, int64_t outputs, int share) {
-  constexpr int64_t kThreadsWanted = 1 << 20;
-  return lesser(ceil_div(outputs, share), ceil_div(kThreadsWanted, int64_t{p.dim} * (p.width + 1)));
+// Enough parts to fill a GPU, unless that leaves each too few outputs.
+int64_t count_parts(const DepthwiseParams& p) {
+  constexpr int64_t kThreadsWanted = 1 << 20, kLeastOutputs = 64;
+  return lesser(ceil_div(int64_t{p.batch} * p.out_len, kLeastOutputs),
+                ceil_div(kThreadsWanted, int64_t{p.dim} * (p.width + 1)));
 }
 
 }  // namespace
@@ -151,23 +124,15 @@ void backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& contex
     const Box box = token_box(p, p.seqlen);
     launch(context, "generic_backward", token_gradients_kernel<Real>, grid_for_items(box.count()),
            p, g, dz, box);
-    edge_gradients<Real>(p, g, dz, 0, 0, context);
-    const int64_t parts = parts_for(p, int64_t{p.batch} * p.out_len, 64);
-    const auto sums = PartialSums<Real>::allocate(parts, p.width, p.dim, context);
-    filter_gradients(p, g, dz, sums, parts, 0, context);
+    const Box columns{p.sequences, p.dim, p.states.initial_len};
+    launch(context, "generic_initial_gradients", initial_gradients_kernel<Real>,
+           grid_for_items(columns.count()), p, g, dz, columns);
+    const auto sums = PartialSums<Real>::allocate(count_parts(p), p.width, p.dim, context);
+    const Box taps{sums.parts, p.dim, sums.taps};
+    launch(context, "generic_filter_gradients", filter_gradients_kernel<Real>,
+           grid_for_items(taps.count()), p, g, dz, taps, sums);
     sums.reduce(g.dweight, g.dbias, p.channels_per_filter, context);
   });
-}
-
-int prefix_parts(const DepthwiseParams& p) {
-  return static_cast<int>(parts_for(p, int64_t{p.sequences} * prefix_length(p), 2));
-}
-
-void edges_backward(const DepthwiseParams& p, const DepthwiseGrads& g,
-                    const PartialSums<float>& sums, Context& context) {
-  const int suffix = g.dfinal ? lesser(p.states.final_len, p.seqlen) : 0;
-  edge_gradients<float>(p, g, {}, prefix_length(p), suffix, context);
-  filter_gradients(p, g, {}, sums, prefix_parts(p), prefix_length(p), context);
 }
 
 }  // namespace causal_conv::gpu::generic

@@ -12,11 +12,6 @@ void backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& contex
 
 // What a tuned kernel leaves out: each sequence's first `prefix` tokens, and its final state.
 void edges_forward(const DepthwiseParams& p, int prefix, Context& context);
-// Runs after the tuned backward. It overwrites the gradients of the tokens that a state touches,
-// and fills the last `prefix_parts` parts of the sums.
-int prefix_parts(const DepthwiseParams& p);
-void edges_backward(const DepthwiseParams& p, const DepthwiseGrads& g,
-                    const PartialSums<float>& sums, Context& context);
 
 // The steps of a split call around a plain convolution, whose unrounded result is `y`. The first
 // writes the output of part `part`. The second replaces `y` by its gradient.

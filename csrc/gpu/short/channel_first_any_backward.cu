@@ -200,7 +200,7 @@ Refusal ChannelFirstAny::refuse(const DepthwiseParams& p, const DepthwiseGrads& 
   if (const Refusal refusal = refuse_filter(p)) return refusal;
   if (!all_token_views(p, g, [](const View& view) { return view.time_stride == 1; }))
     return "this layout";
-  if (p.history() > kMaxHistory) return "this dilation";
+  if (is_backward(g) && p.history() > kMaxHistory) return "this dilation";
   const int64_t tiles = int64_t{p.batch} * BackwardTiling(p).tiles_per_row.value();
   return tiles <= kMaxGridThreads / kWarp / p.dim ? nullptr : "a tensor this large";
 }

@@ -31,6 +31,11 @@ struct PhaseTiling {
     const auto [row, phase] = phases.divide(row_phase);
     return {row_phase, row, place * tile_steps, phase + place * tile_steps * dilation};
   }
+
+  CC_DEVICE Tile tile(int row, int phase, int place, int dilation) const {
+    return {row * phases.value() + phase, row, place * tile_steps,
+            phase + place * tile_steps * dilation};
+  }
 };
 
 // The steps of a phase that a thread may touch: those inside the row, and within its own limits.
@@ -55,15 +60,16 @@ class StepRange {
   unsigned count_;
 };
 
-// One thread's channels of one tensor, along a phase.
-template <class T, int kChannels>
+// One thread's channels of one tensor, along a phase. With `kAlongTime` its pack holds neighbouring
+// phases of one channel.
+template <class T, int kChannels, bool kAlongTime = false>
 class PhaseView {
  public:
   using Channels = Pack<T, kChannels>;
 
   CC_DEVICE PhaseView(const View& view, uint32_t row, uint32_t channel, int token, int dilation) {
-    const T* first =
-        kChannels > 1 ? element<T>(view, row, 0) + channel : element<T>(view, row, channel);
+    const T* first = kChannels > 1 && !kAlongTime ? element<T>(view, row, 0) + channel
+                                                  : element<T>(view, row, channel);
     const int token_bytes = static_cast<int>(view.time_stride * sizeof(T));
     origin_ = offset_by(first, token, token_bytes);
     step_bytes_ = token_bytes * dilation;

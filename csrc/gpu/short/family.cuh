@@ -57,6 +57,15 @@ struct ChannelFirst {
                                      int spare_parts, Context& context);
 };
 
+// Rows along time with a large dilation. Backward only.
+struct ChannelFirstPhases {
+  static constexpr const char* kName = "channel_first_phases";
+  static constexpr Features kSupports = kFusions | kFilterShapes | kPacking | kStates;
+  static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static PartialSums<float> backward(const DepthwiseParams& p, const DepthwiseGrads& g,
+                                     int spare_parts, Context& context);
+};
+
 // The other rows along time.
 struct ChannelFirstAny {
   static constexpr const char* kName = "channel_first_any";
@@ -78,6 +87,13 @@ struct ChannelLast {
   static PartialSums<float> backward(const DepthwiseParams& p, const DepthwiseGrads& g,
                                      int spare_parts, Context& context);
 };
+
+// Runs after any of those backward kernels. It writes the gradients of the initial states,
+// overwrites those of the tokens next to a state, and fills the last `edge_parts` parts of the
+// sums.
+int edge_parts(const DepthwiseParams& p, const DepthwiseGrads& g);
+void edges_backward(const DepthwiseParams& p, const DepthwiseGrads& g,
+                    const PartialSums<float>& sums, Context& context);
 
 // Split and normalised outputs, of channel-last input with up to 4 taps. Forward stores no final
 // state.

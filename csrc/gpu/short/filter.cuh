@@ -92,6 +92,14 @@ struct Filter {
     }
   }
 
+  // One channel's filter in every place.
+  template <int kOne>
+  CC_DEVICE explicit Filter(const Filter<kTaps, kOne>& one) : bias(splat<kChannels>(one.bias[0])) {
+    static_assert(kOne == 1);
+#pragma unroll
+    for (int lag = 0; lag < kTaps; ++lag) taps[lag] = splat<kChannels>(one.taps[lag][0]);
+  }
+
  private:
   template <class F>
   static CC_DEVICE void with_weight_type(const DepthwiseParams& p, F f) {
