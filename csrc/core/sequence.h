@@ -138,10 +138,15 @@ CC_INLINE bool same_document(const DepthwiseParams& p, const Sequence& s, int64_
   return id >= 0 && id == p.seq_idx.integer(s.row, greater<int64_t>(source, 0));
 }
 
+// How many inputs before the first token the sequence's slot holds.
+CC_INLINE int past_columns(const States& states, const Sequence& s) {
+  return s.read_slot < 0 ? 0 : states.ring_counts ? states.initial_len : s.next_column;
+}
+
 // The column that holds the input `age` tokens before the first (1 is the newest), or -1 for zero.
 template <class Age>
 CC_INLINE int past_column(const States& states, const Sequence& s, Age age) {
-  const int held = s.read_slot < 0 ? 0 : states.ring_counts ? states.initial_len : s.next_column;
+  const int held = past_columns(states, s);
   const int column = static_cast<int>(int64_t{s.next_column} - age);
   return age > held ? -1 : column < 0 ? column + states.initial_len : column;
 }

@@ -44,11 +44,10 @@ bool try_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& co
 
 // A state is read and written by one thread, or by launches in turn, so blocks cannot race on it.
 void depthwise_forward(const DepthwiseParams& p, Context& context) {
-  if (p.dim == 0 || try_forward<Decode>(p, context)) return;
-  if (takes<wide::Tiles>(p, DepthwiseGrads{}, context)) {
-    if (!is_single_step(p)) wide::Tiles::forward(p, context);
-    if (p.states.final && !try_forward<wide::LongStates>(p, context))
-      generic::edges_forward(p, is_single_step(p), context);
+  if (p.dim == 0 || try_forward<Decode, wide::Steps>(p, context)) return;
+  if (!is_single_step(p) && try_forward<wide::Tiles>(p, context)) {
+    if (p.states.final && !try_forward<wide::FinalStates>(p, context))
+      generic::edges_forward(p, 0, context);
     return;
   }
 

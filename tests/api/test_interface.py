@@ -227,16 +227,20 @@ def test_explain_writes_nothing(device):
 
 
 def test_explain_says_why_a_generic_kernel_runs(gpu_kernels):
-    def reason(dtype, width=4, function=causal_conv1d_fn):
+    def reason(dtype, width=4, function=causal_conv1d_fn, **options):
         x = randn(2, 8, 50, dtype=dtype, device=gpu_kernels, layout="channel_last")
-        return explain(function, x, randn(8, width, dtype=dtype, device=gpu_kernels)).reason
+        return explain(
+            function, x, randn(8, width, dtype=dtype, device=gpu_kernels), **options
+        ).reason
 
     assert reason(torch.float32) is None
     (clause,) = (part for part in reason(torch.float64).split("; ") if "fp64" in part)
     assert re.fullmatch(r"(\w+, )+\w+ and \w+ do not take fp64", clause)
     assert clause.count("channel_last") == 1  # though it passes in both directions
     assert "not take fp64" in reason(torch.float64, function=causal_conv.lightconv1d)
-    assert re.search(r"(^|; )wide does not take \w", reason(torch.float32, width=300))
+    assert re.search(
+        r"(^|; )wide does not take a history", reason(torch.float32, 9, dilation=2**18)
+    )
 
 
 @pytest.mark.not_emulated

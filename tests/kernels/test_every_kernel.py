@@ -39,6 +39,7 @@ def calls_in(layout):
         (73, torch.bfloat16),
         (130, torch.float16),
         (256, torch.bfloat16),
+        (300, torch.bfloat16),
         (20, FP32),
     ]:
         yield Prefill(layout=layout, width=width, dtype=dtype, batch=1, seqlen=530)

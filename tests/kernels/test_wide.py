@@ -36,6 +36,15 @@ each_layout = pytest.mark.parametrize("layout", ["channel_first", "channel_last"
 each_core = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 
 
+def is_step(call):
+    """Whether it has states, and sequences that are short on average."""
+    if isinstance(call, HeadCall) or call.batch * call.seqlen > 64 * call.sequences:
+        return False
+    if isinstance(call, Update):
+        return True
+    return call.seq_idx is None and (call.initial_spare, call.final_spare) != (None, None)
+
+
 def check(call, device, cores=None):
     """`cores` are those of forward and backward, on a GPU that has tensor cores."""
     kernels = call.check(device)
@@ -43,7 +52,7 @@ def check(call, device, cores=None):
     if not runs_gpu_kernels(device):
         return
     forward, backward = (cores or CORES[call.dtype]) if has_tensor_cores() else REGISTER
-    assert f"wide_{forward}_forward" in kernels
+    assert ("wide_step" if is_step(call) else f"wide_{forward}_forward") in kernels
     assert f"wide_{backward}_backward" in kernels or isinstance(call, Update)
     assert not [kernel for kernel in kernels if kernel.startswith("generic")]
 
@@ -64,7 +73,7 @@ def test_widths_around_each_class(device, width, dtype, layout):
 @each_layout
 @each_core
 @pytest.mark.parametrize(
-    ("width", "padding_l"), [(9, 0), (15, 7), (31, 15), (40, 1), (256, 1), (256, 254)]
+    ("width", "padding_l"), [(9, 0), (15, 7), (31, 15), (40, 1), (256, 1), (256, 254), (301, 150)]
 )
 def test_any_padding_with_shared_filters(device, width, padding_l, dtype, layout):
     dtype = torch.float16 if dtype == torch.bfloat16 else dtype
@@ -94,6 +103,7 @@ def test_any_padding_with_shared_filters(device, width, padding_l, dtype, layout
         ("batch_innermost", (3, 9, 30)),
         ("megatron", (7, 40, 48)),
         ("odd_pitch", (2, 13, 130)),
+        ("channel_last", (2, 20, 130)),
         ("channel_last", (20, 8, 1)),
     ],
 )
@@ -132,6 +142,7 @@ def test_large_inputs(gpu, width, dtype, layout):
         {"batch": 2, "seqlen": 5, "initial_spare": 30, "final_spare": 9, "dilation": 2},
         {"cu_seqlens": [2, 3, 3, 5, 64, 130, 141]},
         {"cu_seqlens": [0, 4, 4, 77, 150], "initial_spare": 1, "final_spare": 0, "dilation": 3},
+        {"cu_seqlens": [1, 4, 149], "initial_spare": 1, "final_spare": 0, "dilation": 3},
         {"seq_idx": [0] * 15 + [1, 0, -1, 0] + [2] * 90 + [-1] * 5 + [3] * 34 + [4, 3]},
         {"seq_idx": [5] * 3 + [1, 5] * 9 + [7] * 129, "initial_spare": 0, "final_spare": 0},
         {"seq_idx": [-1] * 3 + [0] * 47 + [1] * 100, "initial_spare": 2, "dilation": 2},
@@ -163,7 +174,9 @@ def test_documents_across_tiles_and_mask_words(device, dtype, layout):
     ],
 )
 def test_fp32_factors_are_not_rounded(device, dtype, wider, cores, layout):
-    call = Prefill(width=31, initial_spare=0, layout=layout, dtype=dtype, **{wider: torch.float32})
+    call = Prefill(
+        width=31, seqlen=70, initial_spare=0, layout=layout, dtype=dtype, **{wider: torch.float32}
+    )
     check(call, device, cores)
 
 
@@ -240,7 +253,7 @@ def test_fp16_gradients_are_sums_of_a_rounded_dz(gpu_kernels, dy_value, layout):
 
 @each_fusion
 @pytest.mark.parametrize("state_layout", ["channel_first", "channel_last"])
-@pytest.mark.parametrize("width", [9, 31, 256])
+@pytest.mark.parametrize("width", [9, 31, 256, 700])
 def test_decode_is_one_launch(device, width, state_layout, fusion):
     for options in (
         {"state_spare": 0},
@@ -253,13 +266,40 @@ def test_decode_is_one_launch(device, width, state_layout, fusion):
 
 
 @each_layout
+@each_fusion
+@pytest.mark.parametrize("state_layout", ["channel_first", "channel_last"])
+@pytest.mark.parametrize(("dim", "width"), [(130, 9), (70, 31), (5, 300)])
+def test_streaming_chunks_are_one_launch(device, dim, width, state_layout, fusion, layout):
+    sizes = {"dim": dim, "width": width, "layout": layout, "state_layout": state_layout}
+    for options in (
+        {"seqlen": 3, "state_spare": 6, "rollback": [6, 0], "dtype": torch.float16},
+        {"seqlen": 41, "cache_seqlens": [0, 1005], "state_dtype": torch.float32},
+        {
+            "batch": 1,
+            "seqlen": 90,
+            "cu_seqlens": [9, 10, 10, 75, 77],
+            "conv_state_indices": [3, 1, 0, -1],
+        },
+        {
+            "batch": 1,
+            "seqlen": 30,
+            "cu_seqlens": [0, 1, 2, 29, 30],
+            "has_initial_state": [1, 0, 1, 1],
+        },
+    ):
+        kernels = Update(**sizes, **options, **fusion).check(device)
+        assert kernels == ["wide_step"] or not runs_gpu_kernels(device)
+
+
+@each_layout
 @each_core
 @pytest.mark.parametrize("memory", [{"rollback": [0, 1, 2, 0, 2]}, {"cache_seqlens": [3] * 5}])
-def test_mixed_prefill_and_decode(device, memory, dtype, layout):
+@pytest.mark.parametrize("seqlen", [120, 330])
+def test_mixed_prefill_and_decode(device, seqlen, memory, dtype, layout):
     call = Update(
         batch=1,
         dim=dim_for(layout),
-        seqlen=120,
+        seqlen=seqlen,
         width=20,
         state_spare=2,
         slots=6,
@@ -297,6 +337,26 @@ def test_a_bad_value_changes_only_its_windows(device, bad, dtype, layout):
         assert not got[where].isfinite().any()
         got[where] = expected[where]
         assert_same_bits(got, expected)
+
+
+@each_core
+@pytest.mark.parametrize("dilation", [2, 31, 32])
+def test_a_nan_between_the_taps_of_a_dilated_filter_stays_there(device, dilation, dtype):
+    """Along time, a history of up to 255 tokens is convolved as a dense filter with zero taps."""
+    call = Prefill(
+        dim=2, seqlen=600, width=9, dilation=dilation, layout="channel_first", dtype=dtype
+    )
+    check(call, device)
+    x, weight, bias, keywords = call.inputs(device)
+    clean = causal_conv1d_fn(x, weight, bias, **keywords)
+    x[1, 1, 100] = torch.nan
+    y, reached = (
+        causal_conv1d_fn(x, weight, bias, **keywords),
+        slice(100, 101 + 8 * dilation, dilation),
+    )
+    assert y[1, 1, reached].isnan().all()
+    y[1, 1, reached] = clean[1, 1, reached]
+    assert_same_bits(y, clean)
 
 
 @each_layout
@@ -346,6 +406,7 @@ def assert_same_bits_alone(x, width, samples, **options):
         (9, 67, 40, {"padding": 3}, torch.float16),
         (2, 75, 13, {"padding": 12, "dilation": 2}, torch.bfloat16),
         (3, 101, 31, {"padding": 15}, torch.float32),
+        (2, 101, 290, {"padding": 145}, torch.float16),
     ],
 )
 def test_a_sample_has_the_same_bits_in_any_batch(
@@ -372,6 +433,34 @@ def test_a_batch_of_more_positions_than_one_launch_takes(gpu):
     assert_same_bits_alone(x, 255, [0, batch // 2 + 1, batch - 1], padding=127)
 
 
-def test_beyond_256_takes_the_generic_kernels(device):
-    kernels = Prefill(batch=1, dim=2, seqlen=270, width=257).check(device)
-    assert "generic_forward" in kernels or not runs_gpu_kernels(device)
+@each_core
+@pytest.mark.parametrize("width", [257, 258, 263, 264, 265, 513, 520, 800])
+def test_long_filters_around_their_sections(device, width, dtype):
+    layout = ("channel_first", "channel_last")[width % 2]
+    sizes = {"batch": 1, "dim": 2, "seqlen": 1100, "width": width}
+    check(Prefill(**sizes, layout=layout, dtype=dtype, activation=None), device)
+
+
+@each_core
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch": 2, "initial_spare": 0, "final_spare": 1},
+        {"cu_seqlens": [2, 3, 500, 640], "dilation": 2, "residual": True},
+        {"seq_idx": [0] * 340 + [-1] * 10 + [1] * 300},
+        {"weight_dtype": torch.float32, "activation": None},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_long_filters_with_options(device, options, dtype):
+    sizes = {"batch": 1, "dim": 2, "seqlen": 650, "width": 300}
+    check(Prefill(**sizes | options, layout="channel_first", dtype=dtype), device)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype"),
+    [(torch.float16, None), (torch.bfloat16, torch.float32), (torch.float32, None)],
+)
+def test_the_widest_filter(gpu_kernels, dtype, weight_dtype):
+    sizes = {"batch": 1, "dim": 1, "seqlen": 4200, "width": 4096}
+    check(Prefill(**sizes, dtype=dtype, weight_dtype=weight_dtype, activation=None), gpu_kernels)

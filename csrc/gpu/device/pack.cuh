@@ -155,12 +155,13 @@ struct ByteView {
   }
 };
 
-inline bool is_aligned(const void* address, int64_t bytes) {
-  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
+// `bytes` is a power of two.
+CC_INLINE bool is_aligned(const void* address, int64_t bytes) {
+  return (reinterpret_cast<uintptr_t>(address) & (bytes - 1)) == 0;
 }
 
 // Whether `count` channels of any token of `view` make one aligned pack. True of an absent view.
-inline bool packs_channels(const View& view, int count) {
+CC_INLINE bool packs_channels(const View& view, int count) {
   if (!view || count == 1) return true;
   return view.channel_stride == 1 && view.batch_stride % count == 0 &&
          view.time_stride % count == 0 && is_aligned(view.data, count * size_of(view.dtype));

@@ -73,8 +73,8 @@ namespace causal_conv::gpu {
 inline constexpr int kWarp = 32;
 // HIP counts a grid's threads in 32 bits, and kernels count them in an int.
 inline constexpr int64_t kMaxGridThreads = (int64_t{1} << 31) - 1024;
-// What CUDA grants without being asked; AMD's limit is 64 KB.
-inline constexpr int kDefaultSharedBytes = 48 << 10;
+// What CUDA grants without being asked, and what every GPU has.
+inline constexpr int kDefaultSharedBytes = 48 << 10, kMaxSharedBytes = 64 << 10;
 
 // ---- Threads ----
 
@@ -294,6 +294,15 @@ CC_DEVICE float fma_if(bool wanted, float a, float b, float c) {
   return c;
 #else
   return wanted ? __builtin_fmaf(a, b, c) : c;
+#endif
+}
+
+// The least `n` with `value <= 1 << n`, for a positive value.
+CC_DEVICE int ceil_log2(int value) {
+#ifdef CC_CUDA
+  return 32 - __clz(value - 1);
+#else
+  return 31 - __builtin_clz(2 * value - 1);
 #endif
 }
 

@@ -1,4 +1,4 @@
-// Depthwise convolution, backward, for widths from 9 to 256. With dz the gradient of the
+// Depthwise convolution, backward, for widths over 8. With dz the gradient of the
 // pre-activation, u the input after the prologue, and s = t - k * dilation + pad_left:
 //
 //   du[c, t] = sum_k weight[c, k] * dz[c, s]
@@ -30,6 +30,8 @@ constexpr Tuning kAcrossMid{.channels = 16, .warps = 16, .resident = 1, .blocks 
 constexpr Tuning kAcrossLarge{.channels = 16, .warps = 16, .resident = 1, .blocks = 256};
 constexpr Tuning kRegisterAlong{.channels = 1, .warps = 1, .resident = 16, .blocks = 4096};
 constexpr Tuning kRegisterAcross{.channels = 8, .warps = 4, .resident = 3, .blocks = 768};
+constexpr Tuning kLong{
+    .channels = 1, .warps = 1, .resident = 8, .blocks = 4096, .taps = kMaxLongTaps};
 // A walk ends by adding up and storing its taps. Along time, filters narrower than this can afford
 // that many times more blocks, with shorter walks.
 constexpr int kShortWalkWidth = 48, kShortWalkFactor = 4;
@@ -42,10 +44,10 @@ struct Operands {
   View dfinal, dinitial;
 };
 
-// The sum of the `k`-th tap from the newest, for the block's channel `c`. The bias is tap -1.
+// The sum of the existing tap `k` places from the newest, for the block's channel `c`.
 template <class Config>
 CC_DEVICE float& sum_at(const PartialSums<float>& sums, const Walk<Config>& walk, int c, int k) {
-  return sums.at(walk.part, sums.taps - 2 - k, walk.first_channel + c);
+  return sums.at(walk.part, sums.taps - 2 - walk.existing_tap(k).quotient, walk.first_channel + c);
 }
 
 // Takes the inputs that seq_idx hides from some outputs. Each lane adds them to the sum of one tap
@@ -56,7 +58,7 @@ CC_RARE void take_out_masked_inputs(const DepthwiseParams& p, const Plan& plan,
   using E = typename Config::E;
   const Walk<Config> walk{p, plan};
   const Timeline& timeline = plan.timeline;
-  const int count = lesser(Config::kTokens, timeline.positions - first);
+  const int count = lesser(Config::kTokens, timeline.positions - first), spacing = walk.spacing();
 #pragma unroll 1
   for (int i = 0; i < Config::kWarpChannels && walk.first_channel + walk.own(i) < p.dim; ++i) {
     const int c = walk.own(i);
@@ -66,7 +68,7 @@ CC_RARE void take_out_masked_inputs(const DepthwiseParams& p, const Plan& plan,
       return Math::widen(from[padded<Config, E>(at)]);
     };
 #pragma unroll 1
-    for (int k = lane_index(); k < p.width; k += kWarp) {
+    for (int k = lane_index() * spacing; k < p.width; k += kWarp * spacing) {
       float sum = sum_at(sums, walk, c, k);
 #pragma unroll 1
       for (int octet = 0; octet < count; octet += kOctet) {
@@ -111,6 +113,33 @@ CC_RARE void exchange_with_states(const DepthwiseParams& p, const Plan& plan,
   Config::sync();
 }
 
+// Stores the sums of `taps` padded taps from `first_tap` on, or adds them to those that are there.
+template <class Config, class Correlation>
+CC_DEVICE void keep_sums(const Correlation& correlation, const PartialSums<float>& sums,
+                         const Walk<Config>& walk, int c, int first_tap, int taps, bool adds) {
+  correlation.finish(taps, [&](int padded_tap, float sum) {
+    const int k = first_tap + padded_tap - walk.plan.shift;
+    if (k < 0 || k >= walk.p.width || walk.existing_tap(k).remainder) return;
+    float& kept = sum_at(sums, walk, c, k);
+    kept = adds ? kept + sum : sum;
+  });
+}
+
+// Registers keep the sums of a long filter's first section. The others' go to memory tile by tile.
+template <class Config>
+CC_DEVICE void correlate_later_sections(const PartialSums<float>& sums, const Walk<Config>& walk) {
+  using E = typename Config::E;
+  const Plan& plan = walk.plan;
+#pragma unroll 1
+  for (int first_tap = kSection; first_tap < plan.taps; first_tap += kSection) {
+    const int taps = lesser(plan.taps - first_tap, kSection);
+    typename CoreOf<Config>::template Correlation<kSection> correlation;
+    correlation.add(walk.tile.template buffer<E>(0, 0) + padded<Config, E>(first_tap),
+                    walk.tile.template buffer<E>(0, plan.inputs_offset), taps);
+    keep_sums(correlation, sums, walk, 0, first_tap, taps, true);
+  }
+}
+
 template <class Config, int kTaps>
 __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
     tile_gradients_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Plan plan,
@@ -124,12 +153,16 @@ __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
     typename CoreOf<Config>::template Correlation<kTaps> correlations[kChannels];
     await_prior_kernels();
 
-    // ---- With seq_idx, masked inputs go straight into the sums, so those start at zero ----
-    if (plan.timeline.hidden_taps) {
+    // ---- Masked inputs and later sections go straight into the sums, so those start at zero ----
+    const bool sums_in_memory = Config::kLong || plan.timeline.hidden_taps;
+    const int taps = Config::kLong ? kSection : plan.taps;
+    if (sums_in_memory) {
+      const int spacing = walk.spacing();
 #pragma unroll 1
       for (int i = 0; i < kChannels && walk.first_channel + walk.own(i) < p.dim; ++i) {
 #pragma unroll 1
-        for (int k = lane_index(); k < p.width; k += kWarp) sum_at(sums, walk, walk.own(i), k) = 0;
+        for (int k = lane_index() * spacing; k < p.width; k += kWarp * spacing)
+          sum_at(sums, walk, walk.own(i), k) = 0;
       }
     }
 
@@ -157,8 +190,9 @@ __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
 #pragma unroll
       for (int i = 0; i < kChannels; ++i) {
         correlations[i].add(tile.template buffer<E>(walk.own(i), 0),
-                            tile.template buffer<E>(walk.own(i), plan.inputs_offset), plan.taps);
+                            tile.template buffer<E>(walk.own(i), plan.inputs_offset), taps);
       }
+      if constexpr (Config::kLong) correlate_later_sections(sums, walk);
 #pragma unroll 1
       for (int i = 0; i < kChannels; ++i) walk.convolve(walk.own(i), first, masked);
       Config::sync();
@@ -174,22 +208,16 @@ __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
     for (int i = 0; i < kChannels; ++i) {
       const int c = walk.own(i);
       if (walk.first_channel + c >= p.dim) return;
-      correlations[i].finish(plan.taps, [&](int padded_tap, float sum) {
-        const int k = padded_tap - plan.shift;
-        if (k < 0 || k >= p.width) return;
-        float& kept = sum_at(sums, walk, c, k);
-        kept = plan.timeline.hidden_taps ? kept + sum : sum;
-      });
+      keep_sums(correlations[i], sums, walk, c, 0, taps, sums_in_memory);
       const float dbias = correlations[i].total();
-      if (lane_index() == 0) sum_at(sums, walk, c, -1) = dbias;
+      if (lane_index() == 0) sums.at(walk.part, sums.taps - 1, walk.first_channel + c) = dbias;
     }
   }
 }
 
 // Launches with the first of the tunings that has room for the filter.
 template <class E, const Tuning& kTuning, const Tuning&... kWider>
-void launch_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Operands operands,
-                     Context& context) {
+void launch_backward(const Call& p, const DepthwiseGrads& g, Operands operands, Context& context) {
   if constexpr (sizeof...(kWider) > 0) {
     if (padded_taps(p, Direction::kBackward) > kTuning.taps)
       return launch_backward<E, kWider...>(p, g, operands, context);
@@ -199,21 +227,24 @@ void launch_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Operands
   const Plan plan = make_plan<Config>(p, Direction::kBackward, kTuning.blocks * factor, context);
   for (Operand* operand : {&operands.dz, &operands.x, operands.sinks, operands.sinks + 1})
     operand->fit(p, plan.timeline);
-  const auto sums = PartialSums<float>::allocate(plan.parts.value(), p.width, p.dim, context);
+  const auto sums =
+      PartialSums<float>::allocate(plan.parts.value(), p.existing_taps(), p.dim, context);
   launch(context, Config::kTensorCores ? "wide_tensor_backward" : "wide_register_backward",
-         tile_gradients_kernel<Config, kTuning.taps>, plan.grid, p, plan, operands, sums);
+         tile_gradients_kernel<Config, (Config::kLong ? kSection : kTuning.taps)>, plan.grid, p,
+         plan, operands, sums);
   sums.reduce(g.dweight, g.dbias, p.channels_per_filter, context);
 }
 
 template <class E>
 auto tensor_core_launcher(const DepthwiseParams& p) {
-  return is_along_time(p) ? &launch_backward<E, kAlongSmall, kAlongMid, kAlongLarge>
+  return is_along_time(p) ? &launch_backward<E, kAlongSmall, kAlongMid, kAlongLarge, kLong>
                           : &launch_backward<E, kAcrossSmall, kAcrossMid, kAcrossLarge>;
 }
 
 }  // namespace
 
-void Tiles::backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context) {
+void Tiles::backward(const DepthwiseParams& given, const DepthwiseGrads& g, Context& context) {
+  const Call p(given);
   // A gate's product with dy has more bits than tensor cores take. So has an activation's gradient,
   // whose rounding would show in the gradient of an fp32 filter.
   const bool tensor_cores = suits_tensor_cores(p, context) && !p.gated() &&
@@ -238,7 +269,7 @@ void Tiles::backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context&
   }
 
   const auto launcher = !tensor_cores
-                            ? (is_along_time(p) ? &launch_backward<float, kRegisterAlong>
+                            ? (is_along_time(p) ? &launch_backward<float, kRegisterAlong, kLong>
                                                 : &launch_backward<float, kRegisterAcross>)
                         : p.x.dtype == DType::kHalf ? tensor_core_launcher<Half>(p)
                                                     : tensor_core_launcher<BFloat16>(p);

@@ -8,10 +8,11 @@ namespace causal_conv::gpu::wide {
 
 // A block with one channel is one warp, which reads *along time*. A block that reads across
 // channels has enough of them to fill 32-byte sectors.
-template <class Element, int kBlockChannels, int kWarps, int kResident>
+template <class Element, int kBlockChannels, int kWarps, int kResident, bool kHasSections>
 struct BlockConfig {
   using E = Element;  // of the inputs in shared memory; results are float
   static constexpr bool kTensorCores = sizeof(E) == 2, kAlongTime = kBlockChannels == 1;
+  static constexpr bool kLong = kHasSections;
   static constexpr int kChannels = kBlockChannels, kWarpChannels = kChannels / kWarps;
   static constexpr int kThreads = kWarps * kWarp, kResidentBlocks = kResident;
   static constexpr int kTokens = kAlongTime ? 512 : 256;  // positions in a tile

@@ -1,4 +1,4 @@
-// The wide family: filters of 9 to 256 taps, which are convolved in shared memory.
+// The wide family: filters of 9 taps and more, which are convolved in shared memory.
 // docs/internals/wide.md explains the design.
 #pragma once
 
@@ -16,8 +16,16 @@ struct Tiles {
   static void backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
 };
 
-// Stores the final states. Where a sequence is a single token, it computes that token too.
-struct LongStates {
+// Short sequences with their states, in one launch.
+struct Steps {
+  static constexpr const char* kName = "wide_step";
+  static constexpr Features kSupports = kFusions | kDilation | kCuSeqlens | kStates | kSlotIndices;
+  static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static void forward(const DepthwiseParams& p, Context& context);
+};
+
+// Only the final states, after `Tiles`.
+struct FinalStates {
   static constexpr const char* kName = "wide_states";
   static constexpr Features kSupports = kFusions | kDilation | kPacking | kStates | kSlotIndices;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);

@@ -1,9 +1,10 @@
-// Depthwise convolution, forward, for widths from 9 to 256.
+// Depthwise convolution, forward, for widths over 8.
 //
 //   y[c, t] = epilogue(bias[c] + sum_k weight[c, k] * prologue(x)[c, t + k * dilation - pad_left])
 //
 // Grid:    one block for each group of channels and part of the timeline, which it walks tile by
-// tile. Warp:    convolves a whole tile of one channel at a time, on tensor cores or by FMA.
+//          tile.
+// Warp:    convolves a whole tile of one channel at a time, on tensor cores or by FMA.
 // Memory:  a buffer for each channel, with its filter and the tile's window. The window comes
 //          through registers, a tile ahead, and is then overwritten by the results.
 // Why:     such filters and their halos do not fit a thread's registers, and from about 30 taps on
@@ -21,6 +22,8 @@ constexpr Tuning kTensorAcross{.channels = 32, .warps = 8, .resident = 3, .block
 constexpr Tuning kTensorAcrossWide{.channels = 16, .warps = 8, .resident = 3, .blocks = 1 << 12};
 constexpr Tuning kRegisterAlong{.channels = 1, .warps = 1, .resident = 20, .blocks = 1 << 15};
 constexpr Tuning kRegisterAcross{.channels = 16, .warps = 4, .resident = 4, .blocks = 1 << 12};
+constexpr Tuning kLong{
+    .channels = 1, .warps = 1, .resident = 20, .blocks = 1 << 13, .taps = kMaxLongTaps};
 // Beyond these taps, whole or in pieces, shared memory has no room for kTensorAcross's channels.
 constexpr int kMaxAcrossTaps = 145, kMaxAcrossSplitTaps = 33;
 // The positions of a halo that are prefetched. More would take more registers.
@@ -55,7 +58,7 @@ __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
 }
 
 template <class E, const Tuning& kTuning>
-void launch_forward(const DepthwiseParams& p, Operand sink, Context& context) {
+void launch_forward(const Call& p, Operand sink, Context& context) {
   using Config = ConfigOf<E, kTuning>;
   const Plan plan = make_plan<Config>(p, Direction::kForward, kTuning.blocks, context);
   Operand x{p.x, Operand::kInput, p.in_gate, p.seqlen};
@@ -65,7 +68,8 @@ void launch_forward(const DepthwiseParams& p, Operand sink, Context& context) {
 }
 
 template <class E>
-void launch_on_tensor_cores(const DepthwiseParams& p, const Operand& sink, Context& context) {
+void launch_on_tensor_cores(const Call& p, const Operand& sink, Context& context) {
+  if (is_long(p)) return launch_forward<E, kLong>(p, sink, context);
   if (is_along_time(p)) return launch_forward<E, kTensorAlong>(p, sink, context);
   if (padded_taps(p, Direction::kForward) > (splits_taps(p) ? kMaxAcrossSplitTaps : kMaxAcrossTaps))
     return launch_forward<E, kTensorAcrossWide>(p, sink, context);
@@ -75,7 +79,7 @@ void launch_on_tensor_cores(const DepthwiseParams& p, const Operand& sink, Conte
 }  // namespace
 
 Refusal Tiles::refuse(const DepthwiseParams& p, const DepthwiseGrads&) {
-  if (p.width <= kMaxShortWidth || p.width > kMaxTiledWidth) return "a width outside 9 to 256";
+  if (p.width <= kMaxShortWidth) return "a width of 8 or less";
   if (!p.x || p.out_len == 0) return "an empty tensor";
   if (p.pad_left < 0 || p.lead() < 0) return "padding that is negative, or wider than the filter";
   // The table of octets knows one length, and a dilated filter must start on its own phase.
@@ -88,7 +92,7 @@ Refusal Tiles::refuse(const DepthwiseParams& p, const DepthwiseGrads&) {
   return p.dim <= kMaxGridThreads / 64 ? nullptr : "more channels than one grid covers";
 }
 
-void convolve(const DepthwiseParams& p, const Operand& sink, Context& context) {
+void convolve(const Call& p, const Operand& sink, Context& context) {
   if (suits_tensor_cores(p, context) && sink.dtype == p.x.dtype) {
     if (p.x.dtype == DType::kHalf) return launch_on_tensor_cores<Half>(p, sink, context);
     return launch_on_tensor_cores<BFloat16>(p, sink, context);
@@ -98,7 +102,7 @@ void convolve(const DepthwiseParams& p, const Operand& sink, Context& context) {
 }
 
 void Tiles::forward(const DepthwiseParams& p, Context& context) {
-  convolve(p, {p.y, Operand::kOutput, side_input(p, fusion_of(p)), p.out_len}, context);
+  convolve(Call(p), {p.y, Operand::kOutput, side_input(p, fusion_of(p)), p.out_len}, context);
 }
 
 }  // namespace causal_conv::gpu::wide

@@ -21,12 +21,28 @@ struct Tuning {
 };
 
 template <class E, const Tuning& kTuning>
-using ConfigOf = BlockConfig<E, kTuning.channels, kTuning.warps, kTuning.resident>;
+using ConfigOf =
+    BlockConfig<E, kTuning.channels, kTuning.warps, kTuning.resident, (kTuning.taps > kMaxTaps)>;
 
-// Whether a warp should read along time, rather than a block across channels.
+// Whether a warp should read along time, rather than a block across channels. Shared memory has no
+// room for many channels of a long filter, whose arithmetic hides much of a strided access.
 inline bool is_along_time(const DepthwiseParams& p) {
-  return is_channel_first(p) || (p.x.channel_stride != 1 && p.dim < 8);
+  return is_channel_first(p) || is_long(p) || (p.x.channel_stride != 1 && p.dim < 8);
 }
+
+// A call as the tiles run it. Along time, the phases of a dilated row would move element by
+// element. So a short dilated filter becomes a dense one, in which only every `spacing`-th tap
+// exists.
+struct Call : DepthwiseParams {
+  int spacing = 1;
+
+  explicit Call(const DepthwiseParams& p) : DepthwiseParams(p) {
+    if (!is_channel_first(p) || p.history() >= kSection) return;
+    width = p.history() + 1, spacing = p.dilation, dilation = 1;
+  }
+
+  int existing_taps() const { return (width - 1) / spacing + 1; }
+};
 
 inline bool splits_taps(const DepthwiseParams& p) {
   return p.x.dtype == DType::kBFloat16 && p.weight.dtype == DType::kFloat;
@@ -57,7 +73,9 @@ struct Plan {
   int pieces;             // of each tap
   int tiles, part_tiles;  // of the timeline, and of the *part* of it that one block walks
   Divisor parts, groups;  // blocks along the timeline, and across the channels
-  Divisor per_filter;     // the channels that share a filter
+  Divisor spacing;        // of the taps that exist
+  uint32_t absent_taps[kSection / 32]{};  // a bit for each of the others
+  Divisor per_filter;                     // the channels that share a filter
   // In bytes. A channel's buffer holds the window, then backward the inputs, then the bias and a
   // table for each piece of the filter. Results overwrite its start.
   int inputs_offset, table_offset, pitch;
@@ -65,13 +83,16 @@ struct Plan {
 };
 
 template <class Config>
-Plan make_plan(const DepthwiseParams& p, Direction direction, int blocks, Context& context) {
+Plan make_plan(const Call& p, Direction direction, int blocks, Context& context) {
   using E = typename Config::E;
   Plan plan;
   plan.timeline = build_timeline(p, direction, Config::kTensorCores, context);
   plan.back = round_up(look_back(p, direction), kOctet);
   plan.taps = padded_taps(p, direction), plan.shift = plan.taps - p.width;
   plan.pieces = splits_taps(p) ? Config::kMaxPieces : 1;
+  plan.spacing = Divisor(p.spacing);
+  for (int k = 0; p.spacing > 1 && k < p.width; ++k)
+    plan.absent_taps[k / 32] |= uint32_t{k % p.spacing != 0} << k % 32;
   plan.per_filter = Divisor(p.channels_per_filter);
   plan.window = Config::kTokens + CoreOf<Config>::halo(plan.taps);
 
@@ -129,6 +150,6 @@ struct Operand : View {
 };
 
 // Convolves the call's inputs into `sink`. Backward uses it to recompute pre-activations.
-void convolve(const DepthwiseParams& p, const Operand& sink, Context& context);
+void convolve(const Call& p, const Operand& sink, Context& context);
 
 }  // namespace causal_conv::gpu::wide

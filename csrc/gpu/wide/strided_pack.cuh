@@ -1,5 +1,5 @@
 // Loads and stores eight elements along one axis of a tensor. They take one access if all of them
-// are wanted, adjacent and aligned, and otherwise one access each.
+// are wanted, adjacent and aligned, two if that holds of each half, and otherwise one access each.
 //
 // `E` is the type that a kernel holds them in: the tensor's own 16-bit type, or float for any
 // dtype.
@@ -81,12 +81,24 @@ struct StridedPack {
     return wanted == 0xff && stride(view) == 1 && reinterpret_cast<uintptr_t>(first) % 16 == 0;
   }
 
+  // As with a count of channels that only 4 divides.
+  template <class T>
+  CC_DEVICE bool is_in_halves(const View& view, const T* first) const {
+    return !along_time && wanted == (wanted & 0x11) * 0xf && stride(view) == 1 &&
+           is_aligned(first, 4 * sizeof(T));
+  }
+
   template <class T>
   CC_DEVICE Pack<T, 8> load_bits(const View& view) const {
     const T* first = view.at<T>(row, channel, token);
     const bool whole = is_pack(view, first);
     const auto pack = Pack<T, 8>::load_branching(whole, first);
     if (whole || !wanted) return pack;
+    if (is_in_halves(view, first)) {
+      const Pack<T, 4> halves[] = {Pack<T, 4>::load_if(wanted & 1, first),
+                                   Pack<T, 4>::load_if(wanted >> 4, first + 4)};
+      return bit_cast<Pack<T, 8>>(halves);
+    }
     return pack.gather([&](int i) { return wanted >> i & 1 ? first[i * stride(view)] : T{}; });
   }
 
@@ -95,6 +107,10 @@ struct StridedPack {
     T* first = view.at<T>(row, channel, token);
     if (is_pack(view, first)) return pack.store(first);
     if (!wanted) return;
+    if (is_in_halves(view, first)) {
+      store_global_if<4 * sizeof(T)>(wanted & 1, first, pack.words);
+      return store_global_if<4 * sizeof(T)>(wanted >> 4, first + 4, pack.words + pack.kWords / 2);
+    }
 #pragma unroll
     for (int i = 0; i < 8; ++i, first += stride(view)) {
       if (wanted >> i & 1) *first = pack[i];

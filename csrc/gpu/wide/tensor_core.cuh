@@ -52,6 +52,17 @@ struct TensorCore {
   }
 
   static CC_DEVICE void add(Results& z, const E* window, const uint32_t* table, int taps) {
+    // So many taps take the 16 steps of a section, and the next section goes on from there.
+    constexpr int kWholeSection = kSection - 15;
+#pragma unroll 1
+    for (;; taps -= kSection, window += padded<Config, E>(kSection), table += kSection) {
+      const bool is_last = !Config::kLong || taps <= kMaxTaps;
+      add_section(z, window, table, is_last ? taps : kWholeSection);
+      if (is_last) return;
+    }
+  }
+
+  static CC_DEVICE void add_section(Results& z, const E* window, const uint32_t* table, int taps) {
     constexpr int kMaxSteps = steps(kMaxTaps);
     FragmentB inputs[kFragments + kMaxSteps];
     const auto load_two = [&](int fragment) CC_INLINE_LAMBDA {

@@ -12,9 +12,13 @@ namespace causal_conv::gpu::wide {
 // An *octet* is eight positions from a multiple of 8 on. It never belongs to two sequences.
 inline constexpr int kOctet = 8;
 
-inline constexpr int kMaxTiledWidth = 256;
+// Registers have room for the sums and fragments of one *section* of taps. A *long* filter has
+// more.
+inline constexpr int kSection = 256;
 // A window starts with an octet, which puts up to 7 zero taps before a filter.
-inline constexpr int kMaxTaps = kMaxTiledWidth + kOctet - 1;
+inline constexpr int kMaxTaps = kSection + kOctet - 1, kMaxLongTaps = kMaxWidth + kOctet - 1;
+
+inline bool is_long(const DepthwiseParams& p) { return p.width > kSection; }
 
 struct Octet {
   static constexpr uint32_t kAll = 0xff;

@@ -28,6 +28,12 @@ struct Walk {
     return Config::kAlongTime ? 0 : threadIdx.x / kWarp * Config::kWarpChannels + i;
   }
 
+  // The existing tap `place` places along the dense filter, with a remainder if there is none.
+  CC_DEVICE Divisor::Result existing_tap(int place) const {
+    return Config::kAlongTime ? plan.spacing.divide(place) : Divisor::Result{place, 0};
+  }
+  CC_DEVICE int spacing() const { return Config::kAlongTime ? plan.spacing.value() : 1; }
+
   // Calls each step with a tile's first position. The next tile is prefetched into registers while
   // this one is processed, and the first tile while the filters are loaded.
   template <class Prefetch, class Stage, class Process>
@@ -104,10 +110,12 @@ struct Walk {
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
         const int k = first + b * kWarp - Core::kTableLead - plan.shift;
-        const int tap = direction == Direction::kForward ? k : p.width - 1 - k;
+        const bool inside = static_cast<unsigned>(k) < static_cast<unsigned>(p.width);
+        const int place = direction == Direction::kForward ? k : p.width - 1 - k;
+        const auto [tap, beyond] = existing_tap(inside ? place : 0);
+        const bool wanted = inside && beyond == 0;
 #pragma unroll
         for (int i = 0; i < kChannels; ++i) {
-          const bool wanted = static_cast<unsigned>(k) < static_cast<unsigned>(p.width);
           if constexpr (sizeof(E) == 4) {
             if (wanted) taps[b][i] = load_any<Math, float>(p.weight, 0, filters[i], tap);
           } else {
@@ -197,7 +205,8 @@ struct Walk {
                                    float sum, int at, int masked_position) {
 #pragma unroll 1
     for (int first = plan.shift, word = 0; first < plan.taps; first += 32, ++word) {
-      const uint32_t hidden = masked_position < 0 ? 0 : plan.timeline.hidden(masked_position, word);
+      uint32_t hidden = masked_position < 0 ? 0 : plan.timeline.hidden(masked_position, word);
+      if (Config::kAlongTime && word < kSection / 32) hidden |= plan.absent_taps[word];
       const int count = hidden == ~0u ? 0 : lesser(plan.taps - first, 32);
 #pragma unroll 2
       for (int k = 0; k < count; ++k) {
