@@ -10,7 +10,7 @@ if [ ! -e "$tools/ready" ]; then
   rm -rf "$tools"
   micromamba create --quiet --yes --prefix "$tools" --channel conda-forge --override-channels \
     cuda-nvcc=12.9 gxx_linux-64=12 sysroot_linux-64=2.28 python=3.10 pip
-  "$tools/bin/python" -m pip install --quiet auditwheel build cmake ninja patchelf "setuptools>=77"
+  "$tools/bin/python" -m pip install --quiet auditwheel build cmake ninja patchelf setuptools wheel
   "$tools/bin/python" -m pip install --quiet --no-deps --no-compile torch==2.11.0
   touch "$tools/ready"
 fi
@@ -26,6 +26,10 @@ export LDFLAGS="-static-libstdc++ -Wl,--strip-all"
 unchecked=$(mktemp -d)
 trap 'rm -rf "$unchecked"' EXIT
 python -m build --wheel --no-isolation --outdir "$unchecked" .
+# conda's compiler points the module at its own libraries, in a folder that only this machine has.
+wheel unpack --dest "$unchecked/files" "$unchecked"/*.whl
+patchelf --remove-rpath "$unchecked"/files/*/causal_conv/_C.abi3.so
+wheel pack --dest-dir "$unchecked" "$unchecked"/files/*
 auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --exclude libtorch_cpu.so \
   --wheel-dir dist "$unchecked"/*.whl
 python -m build --wheel --no-isolation --outdir dist compat
