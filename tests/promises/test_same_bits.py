@@ -69,8 +69,10 @@ def test_in_ten_backward_passes(device, layout, monkeypatch):
 
 @pytest.mark.not_emulated
 def test_in_another_process(device, tmp_path):
+    # Torch can abort a process that exits while autograd's thread still holds Python objects.
     script = (
         "import sys, torch; sys.path[:0] = sys.argv[3:]; from test_same_bits import training_step;"
+        "torch.autograd.set_multithreading_enabled(False);"
         "torch.save(training_step(sys.argv[1], 'channel_last'), sys.argv[2])"
     )
     subprocess.run(
