@@ -1,11 +1,13 @@
 """The forward of torch's convolution modules on our kernels, in every padding mode."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._runtime.checks import refuse
 from .functions import EMULATED, convolve_checked, convolve_directly, is_left_to_torch
@@ -62,8 +64,9 @@ def _convolve(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor | 
         y = convolve_directly(rank, x, weight, bias, stride, padding, dilation, groups)
         if y is not None:
             return y
-        if type(x) is Tensor and x.is_cpu and not EMULATED:
-            return _by_torch(rank, module, x, weight, bias)  # it would run torch's kernels anyway
+        if not is_dynamo_compiling() and type(x) is Tensor and x.is_cpu and not EMULATED:
+            with suppress(RuntimeError):  # the route with the checks says what is wrong
+                return _by_torch(rank, module, x, weight, bias)
     if is_left_to_torch(x, weight, bias) or not weight.is_floating_point():
         return _by_torch(rank, module, x, weight, bias)
     if not pads_with_zeros:
