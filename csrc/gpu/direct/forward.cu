@@ -1,7 +1,7 @@
 // Direct convolution with one input channel a group, forward:
 //
-//   y[n, f, p] = bias[f] + sum_k weight[f, k] * x[n, f / multiplier, p * stride + k * dilation -
-//   pad]
+//   y[n, f, p] = bias[f] + sum_k weight[f, k] * x[n, f / multiplier, source(p, k)]
+//   source(p, k) = p * stride + k * dilation - pad
 //
 // Grid:    one thread for each tile of 8 outputs and pack of output channels.
 // Thread:  for each filter row, loads the inputs under its tile and slides the taps over them.

@@ -3,8 +3,7 @@
 //   dx[n, c, p * stride + k * dilation - pad] += weight[f, k] * dy[n, f, p], for each filter f of c
 //
 // Grid:    one thread for each tile of 8 positions of dx and pack of channels. Under a large
-// channel
-//          multiplier a warp takes the tile, and its lanes share the filters.
+//          channel multiplier a warp takes the tile, and its lanes share the filters.
 // Thread:  gathers from the filter rows that reach its row. Even positions meet the middle tap, and
 //          odd positions the outer two.
 // Memory:  no shared memory.

@@ -1,14 +1,12 @@
 // Dynamic convolution of any lengths, heads and strides, forward and backward. tiled.cu has the
 // formulas.
 //
-// Grid:    lanes lie along x's inner axis. A thread takes 4 results along the other one, or 4 taps
-// of
-//          a token's filter gradient.
+// Grid:    lanes lie along x's inner axis. A thread takes 4 results along the other one, or 4
+//          taps of a token's filter gradient.
 // Thread:  loads single elements, those of its 4 sums together.
 // Memory:  no shared memory. Inputs and taps that several threads read come from L1.
-// Why:     with a head for each channel there is nothing to share, and rows of an odd length have
-// no
-//          aligned packs. The generic kernel waits for each load in turn.
+// Why:     with a head for each channel there is nothing to share, and rows of an odd length
+//          have no aligned packs. The generic kernel waits for each load in turn.
 #include "gpu/device/pack.cuh"
 #include "gpu/dynamic/band.cuh"
 #include "gpu/dynamic/family.cuh"

@@ -1,7 +1,8 @@
 // General convolution by its definition in core/general_params.h, for any dtype, size and strides.
 //
 // Grid:    forward, one thread for each output. For the weight's gradient, one warp for each
-// weight. Thread:  loops over the whole sum, and reads every tensor through its run-time dtype.
+//          weight.
+// Thread:  loops over the whole sum, and reads every tensor through its run-time dtype.
 // Memory:  no shared memory.
 // Why:     it serves fp64, and the calls that are too large or too empty for the other families.
 #include "core/general_formula.h"

@@ -3,8 +3,7 @@
 //
 // Grid:    a thread for every two packs of 16 bytes. Packs run on from one row into the next.
 // Thread:  loads a pack and the filters of the two rows that it may touch. A pack belongs to the
-// row
-//          of its last token, and any tokens before that row get the filter of the row before.
+//          row of its last token, and any tokens before that row get the filter of the row before.
 // Memory:  no shared memory.
 // Why:     on short rows of an odd length, the channel-first kernel writes a large share of the
 //          sectors in parts. Instructions are scarce here, so the filters' width and dtype are

@@ -3,12 +3,10 @@
 // pack of phases in the place of a pack of channels.
 //
 // Grid:    a warp for 32 tiles of one channel: packs of phases first, then stretches of the row,
-// then
-//          rows. It leaves one part of the partial sums.
+//          then rows. It leaves one part of the partial sums.
 // Memory:  the walk's ring.
 // Why:     its halo is `width - 1` steps at any dilation, where channel_first_any_backward.cu
-// stages
-//          the whole history.
+//          stages the whole history.
 #include "gpu/short/backward_tile.cuh"
 
 namespace causal_conv::gpu::short_filter {

@@ -1,12 +1,12 @@
 // An update of one token a sequence, in the layouts that models and servers use:
 //
-//   y[c] = epilogue(bias[c] + sum_k tap[c, k] * (state[c, :], u[c])[k]), and the state moves on by
-//   u
+//   y[c] = epilogue(bias[c] + sum_k tap[c, k] * (state[c, :], u[c])[k])
+//   state[c, :] moves on by u[c]
 //
 // Grid:    one thread for each sequence and pack of 4 channels.
-// Thread:  loads its slot's index, then everything else at once, and stores the token and the
-// state. Memory:  no shared memory. Why:     a small batch runs one warp on each scheduler, so
-// every instruction and every round trip
+// Thread:  loads its slot's index, then everything else at once. It stores the token and the state.
+// Memory:  no shared memory.
+// Why:     a small batch runs one warp on each scheduler, so every instruction and every round trip
 //          to memory shows in its time. So the state's shape is a template parameter here, and the
 //          launcher does what arithmetic it can.
 #include "gpu/short/decode.cuh"

@@ -4,8 +4,7 @@
 // Grid:    a thread for each pack of channels and part of the sums. It takes every `parts`-th
 //          phase of a sequence, and lanes lie along the channels.
 // Thread:  finishes a *run* of `kTaps - 1` tokens of a phase at a time. It loads the run with a
-// halo
-//          on both sides, all at once, and computes the dz of every output that reads the run.
+//          halo on both sides, all at once, and computes the dz of every output that reads it.
 // Why:     packed chunks may be so short that most of their tokens lie next to a state.
 #include "gpu/device/grid_stride.cuh"
 #include "gpu/short/channel_last.cuh"

@@ -3,9 +3,8 @@
 //
 // Grid:    a warp for each *job* and 32 packs of channels. A job is a sequence, or 8 tokens of `x`.
 // Warp:    computes a tile of up to 8 tokens of one sequence. A sequence's job takes the first
-// tile:
-//          it reads the slot, and stores the new state. Any other job searches for its sequence,
-//          and takes a later tile, which needs no state.
+//          tile: it reads the slot, and stores the new state. Any other job searches for its
+//          sequence, and takes a later tile, which needs no state.
 // Memory:  a slot that keeps each channel's columns together is staged in shared memory.
 // Why:     one warp reads and then writes a slot's channels, so nothing can race, and the host need
 //          not know the sequences' lengths.

@@ -21,7 +21,7 @@ struct Lines {
   int first_channel, channels;  // up to 128
   int pitch;                    // in floats
 
-  // An odd count of cells spreads a column of cells over all banks, as a line's are.
+  // With an odd pitch in cells, lanes meet no bank twice whether they lie along a line or across.
   static constexpr int pitch_for(int cells) { return (cells | 1) * kCellChannels; }
 
   CC_DEVICE float* at(int line, int cell) const {
