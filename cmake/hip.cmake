@@ -9,7 +9,7 @@ file(GLOB_RECURSE originals CONFIGURE_DEPENDS ${CSRC}/gpu/*)
 # same keeps its date, so an edit recompiles only what includes it.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${originals})
 execute_process(
-  COMMAND ${Python_EXECUTABLE} -B ${CMAKE_CURRENT_LIST_DIR}/hipify.py ${TORCH_ROOT} ${CSRC}/gpu ${copy}
+  COMMAND ${Python_EXECUTABLE} -B ${CMAKE_CURRENT_LIST_DIR}/to_hip.py ${TORCH_ROOT} ${CSRC}/gpu ${copy}
   OUTPUT_QUIET COMMAND_ERROR_IS_FATAL ANY)
 
 # Otherwise each command would name CMake itself, which an isolated build puts in a new place.

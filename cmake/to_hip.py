@@ -1,4 +1,4 @@
-"""Usage: hipify.py TORCH SOURCES DESTINATION. Writes SOURCES, in HIP, as DESTINATION/gpu."""
+"""Usage: to_hip.py TORCH SOURCES DESTINATION. Writes SOURCES, in HIP, as DESTINATION/gpu."""
 
 import filecmp
 import importlib
