@@ -13,6 +13,7 @@ execute_process(
   OUTPUT_QUIET COMMAND_ERROR_IS_FATAL ANY)
 
 # Otherwise each command would name CMake itself, which an isolated build puts in a new place.
+# pyproject.toml holds CMake to the releases that still allow this.
 cmake_policy(SET CMP0116 OLD)
 foreach(source IN LISTS GPU_SOURCES)
   # Families share file names, so an object is named by its folder too.

@@ -60,12 +60,13 @@
 #define CC_PARAM const
 #endif
 
-// `blocks` a multiprocessor caps registers on CUDA. HIP reads a second figure in another unit.
+// `blocks` a multiprocessor caps registers on CUDA. HIP reads a second figure in another unit,
+// so there it is only mentioned, which keeps its constants from counting as unused.
 #ifdef CC_CUDA
 #define CC_MOST_BLOCKS (CC_SM == 80 || CC_SM == 90 || CC_SM / 10 == 10 ? 32 : 16)
 #define CC_BOUNDS(threads, blocks) __launch_bounds__(threads, lesser<int>(blocks, CC_MOST_BLOCKS))
 #else
-#define CC_BOUNDS(threads, blocks) __launch_bounds__(threads)
+#define CC_BOUNDS(threads, blocks) __launch_bounds__(threads + 0 * (blocks))
 #endif
 
 namespace causal_conv::gpu {
