@@ -1,7 +1,7 @@
 """The engines' functions against the engines' own Triton kernels.
 
 They come from CAUSAL_CONV_ENGINE_SOURCES, a folder of unpacked wheels, or an installed engine.
-They run on a GPU, or with TRITON_INTERPRET=1 on the CPU, which takes Triton 3.6 and numpy before 2.4.
+They run on a GPU, or with TRITON_INTERPRET=1 on the CPU, given Triton 3.6 and numpy before 2.4.
 """
 
 import inspect
