@@ -4,11 +4,7 @@ import inspect
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import (
-    DTYPES,
-    LAYOUTS,
     assert_same_bits,
     kernels_run,
     runs_gpu_kernels,
@@ -27,29 +23,6 @@ def test_signature():
     names = [("*" if p.kind == p.KEYWORD_ONLY else "") + p.name for p in parameters]
     expected = "x conv_state weight bias activation *parents *conv_state_indices *states_out"
     assert " ".join(names) == expected
-
-
-@BOTH
-@settings(max_examples=60)
-@given(
-    st.fixed_dictionaries(
-        {
-            "batch": st.integers(0, 4),
-            "dim": st.sampled_from([8, 1, 5, 36]),
-            "seqlen": st.integers(0, 12),
-            "width": st.integers(1, 10),
-            "spare": st.integers(0, 2),
-            "dtype": st.sampled_from(DTYPES),
-            "state_dtype": st.sampled_from([None, torch.float32]),
-            "layout": st.sampled_from(["channel_last", *LAYOUTS]),
-            "pool_layout": st.sampled_from(list(LAYOUTS)),
-            "order": st.permutations(range(4)),
-            "indexed": st.booleans(),
-        }
-    )
-)
-def test_random_trees(device, function, options):
-    assert_is_right(function, tree_call(device, **options))
 
 
 @pytest.mark.parametrize("width", [2, 4, 8])

@@ -4,11 +4,22 @@ A round is about 1000 calls, and `--rounds` asks for more of them.
 """
 
 import pytest
-from hypothesis import given, seed, settings
+import torch
 from hypothesis.strategies import just, sampled_from
 from support import EMULATED
 from support.calls import Prefill
-from support.strategies import convs, head_calls, prefills, splits, updates
+from support.strategies import (
+    check_calls,
+    convs,
+    engine_steps,
+    head_calls,
+    prefills,
+    splits,
+    stateful_calls,
+    trees,
+    updates,
+)
+from support.wrappers import check_through, indices_of
 
 from causal_conv import reference
 
@@ -24,18 +35,16 @@ CONVS = {
 }
 
 
-def check_calls(calls, count, round_number, check):
-    @seed(round_number)
-    @settings(max_examples=count)
-    @given(calls)
-    def run(call):
-        check(call)
-
-    run()
-
-
 @pytest.mark.parametrize(
-    ("calls", "count"), [(prefills, 350), (updates, 300), (head_calls, 100), (splits, 100)]
+    ("calls", "count"),
+    [
+        (prefills, 300),
+        (updates, 250),
+        (head_calls, 100),
+        (splits, 100),
+        (trees, 50),
+        (engine_steps, 100),
+    ],
 )
 def test_1d(device, calls, count, round_number):
     check_calls(calls(), count, round_number, lambda call: call.check(device))
@@ -47,8 +56,30 @@ def test_general(gpu_kernels, kind, count, round_number):
     check_calls(CONVS[kind], count, round_number, lambda call: call.check(gpu_kernels))
 
 
+def replay_with_other_indices(function, arguments):
+    """Captures a call while its index tensors hold zeros, and replays it with their values."""
+    indices = [(tensor, tensor.clone()) for tensor in indices_of(arguments).values()]
+    for tensor, _ in indices:
+        tensor.zero_()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function(**arguments)
+    for tensor, values in indices:
+        tensor.copy_(values)
+    graph.replay()
+    return result
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_graph_replays_other_indices(gpu, round_number):
+    def check(call):
+        check_through(replay_with_other_indices, call, gpu)
+
+    check_calls(stateful_calls(), 100, round_number, check)
+
+
 @pytest.mark.not_emulated
-@pytest.mark.parametrize("calls", [prefills, updates, splits])
+@pytest.mark.parametrize("calls", [prefills, updates, splits, trees])
 def test_reference(device, calls):
     def check(call):
         assert call.check(device, reference) == []

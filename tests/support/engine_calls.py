@@ -8,7 +8,7 @@ import torch
 
 from causal_conv import engines
 
-from . import assert_within_bound, randn, to_numpy
+from . import assert_within_bound, randn, rounding_to, to_numpy
 from .engine_rules import BUFFERS, links_from_parents, serve
 
 DIM, SLOTS, SPARE = 48, 9, 5
@@ -197,9 +197,11 @@ def assert_follows_the_rules(name, arguments, function=None):
     x = arguments["x"].clone()
     y = (function or function_of(name))(**arguments)
     assert y.dtype == x.dtype
-    assert_within_bound(y, expected, arguments["weight"].shape[1])
+    real = torch.promote_types(x.dtype, torch.float32)
+    assert_within_bound(y, expected, arguments["weight"].shape[1], computed_in=real)
     for buffer, values in buffers.items():
-        np.testing.assert_array_equal(to_numpy(arguments[buffer]), values, err_msg=buffer)
+        stored = rounding_to(arguments[buffer].dtype)(values)
+        np.testing.assert_array_equal(to_numpy(arguments[buffer]), stored, err_msg=buffer)
     assert arguments.get("out", y) is y
     assert y is arguments["x"] or torch.equal(arguments["x"], x)
     return y

@@ -1,6 +1,7 @@
 """Hypothesis strategies for whole calls."""
 
 import torch
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from causal_conv._runtime.checks import ACTIVATIONS
@@ -8,11 +9,15 @@ from support import DTYPES, LAYOUTS
 from support.calls import Prefill, Update
 from support.conv_calls import LAYOUTS as CONV_LAYOUTS
 from support.conv_calls import Conv
+from support.engine_steps import EngineStep
 from support.head_calls import FILTER_ORDERS, HeadCall
 from support.split_calls import Split, SplitUpdate
+from support.tree_calls import Tree
 
 layouts = st.sampled_from(["channel_last", "channel_first", *LAYOUTS])
 dtypes = st.sampled_from(DTYPES)
+index_dtypes = st.sampled_from([torch.int32, torch.int64])
+activations = st.sampled_from(ACTIVATIONS[::-1])
 
 
 def maybe(strategy):
@@ -29,16 +34,16 @@ def shared_fields(draw, seqlens):
         "batch": draw(st.sampled_from([2, 1, 3, 0])),
         "dim": draw(st.sampled_from([8, 16, 6, 7, 1, 24, 0])),
         "seqlen": draw(seqlens),
-        "width": draw(st.sampled_from([4, 3, 2, 4, 1, 5, 7, 8, 9, 20, 45])),
-        "dilation": draw(st.sampled_from([1, 1, 1, 2, 3, 8])),
+        "width": draw(st.sampled_from([4, 3, 2, 4, 1, 5, 7, 8, 9, 20, 45, 260])),
+        "dilation": draw(st.sampled_from([1, 1, 1, 2, 3, 8, 16])),
         "layout": draw(layouts),
         "dtype": draw(dtypes),
         "weight_dtype": draw(maybe(dtypes)),
         "state_dtype": draw(maybe(dtypes)),
         "state_layout": draw(layouts),
-        "index_dtype": draw(st.sampled_from([torch.int32, torch.int64])),
+        "index_dtype": draw(index_dtypes),
         "bias": draw(st.booleans()),
-        "activation": draw(st.sampled_from(ACTIVATIONS[::-1])),
+        "activation": draw(activations),
         "residual": draw(st.booleans()),
         "gated": draw(st.sampled_from([False, False, True])),
         "out_layout": draw(st.sampled_from([None, None, None, "channel_last", "time_slice"])),
@@ -87,8 +92,8 @@ def updates(draw):
 
 
 @st.composite
-def splits(draw):
-    call = draw(prefills() | updates())
+def splits(draw, calls=None):
+    call = draw(prefills() | updates() if calls is None else calls)
     heads = draw(st.lists(st.sampled_from([4, 1, 3, 8, 17, 64]), min_size=1, max_size=4))
     fields = vars(call) | {"gated": False, "residual": False, "out_layout": None}
     fields["sizes"] = tuple(head * draw(st.sampled_from([1, 1, 2, 3])) for head in heads)
@@ -98,6 +103,66 @@ def splits(draw):
         return SplitUpdate(**fields)
     unused = draw(st.sets(st.sampled_from(range(len(heads))), max_size=len(heads) - 1))
     return Split(**fields, unused=tuple(unused))
+
+
+def trees():
+    return st.builds(
+        Tree,
+        batch=st.integers(0, 4),
+        dim=st.sampled_from([8, 1, 5, 36]),
+        seqlen=st.integers(0, 12) | st.sampled_from([33, 64, 65]),
+        width=st.integers(1, 10),
+        spare=st.integers(0, 2),
+        dtype=dtypes,
+        state_dtype=st.sampled_from([None, torch.float32]),
+        layout=layouts,
+        pool_layout=layouts,
+        order=st.permutations(range(4)),
+        indexed=st.booleans(),
+    )
+
+
+@st.composite
+def engine_steps(draw):
+    engine, is_prefill = draw(st.sampled_from(["vllm", "sglang"])), draw(st.booleans())
+    is_packed = is_prefill or (engine == "vllm" and draw(st.booleans()))
+    count, longest = draw(st.integers(1, 4)), 20 if is_prefill else 9
+    if is_packed:
+        lengths = draw(lists_of(count, st.integers(0, longest)))
+    else:
+        lengths = [draw(st.integers(1, longest))] * count
+    # Slot 0 is vLLM's padding, and a slot like any other in SGLang.
+    slots = draw(st.permutations(range(count + 2)))[:count]
+    call = EngineStep(
+        engine=engine,
+        is_prefill=is_prefill,
+        is_packed=is_packed,
+        lengths=lengths,
+        slots=[draw(st.sampled_from([slot, slot, slot, -1])) for slot in slots],
+        dim=draw(st.sampled_from([8, 24, 6, 7, 132])),
+        width=draw(st.sampled_from([4, 4, 3, 2, 5, 8, 11])),
+        spare=draw(st.integers(0, 3)),
+        dtype=draw(dtypes),
+        state_dtype=draw(st.sampled_from([None, None, torch.float32])),
+        index_dtype=draw(index_dtypes),
+        layout=draw(layouts),
+        pool_layout=draw(layouts),
+        activation=draw(st.sampled_from(["silu", None])),
+    )
+    if is_prefill:
+        call.has_initial_state = draw(maybe(lists_of(count, st.integers(0, 1))))
+        call.planes = draw(
+            st.sampled_from([n for n in (0, 1, 2, 3, 6) if call.dim % (n or 1) == 0])
+        )
+        return call
+    if draw(st.booleans()):
+        call.spare += max(*lengths, 1) - 1  # A slot must have room for the drafts.
+        call.accepted = draw(lists_of(count, st.integers(1, call.spare + 1)))
+    if engine == "sglang":
+        parents = st.tuples(st.just(-1), *(st.integers(0, t) for t in range(lengths[0] - 1)))
+        call.trees = draw(maybe(lists_of(count, parents)))
+        call.window_order = draw(maybe(st.permutations(range(4))))
+    return call
 
 
 @st.composite
@@ -159,3 +224,18 @@ def convs(draw, in_channels, out_channels, groups):
         dy_layout=draw(st.none() | layouts),
         tf32=draw(st.booleans()),
     )
+
+
+def stateful_calls():
+    """Calls on a pool of states, which have no gradient."""
+    return updates() | splits(updates()) | trees() | engine_steps()
+
+
+def check_calls(calls, count, round_number, check):
+    @seed(round_number)
+    @settings(max_examples=count)
+    @given(calls)
+    def run(call):
+        check(call)
+
+    run()

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from causal_conv import tree_conv1d
+import causal_conv
 from support import (
     assert_same_bits,
     assert_within_bound,
@@ -53,7 +53,7 @@ def assert_is_right(function, call):
             expected.add(i, *y)
     is_twin = function.__module__.startswith("causal_conv.reference")
     y = (function if is_twin else guarded_allocations()(function))(**call)
-    assert_within_bound(y, expected, width)
+    assert_within_bound(y, expected, width, computed_in=torch.promote_types(y.dtype, torch.float32))
     assert y.dtype == call["x"].dtype
     assert_same_bits(call["states_out"].cpu(), torch.tensor(states).to(call["states_out"].dtype))
     np.testing.assert_array_equal(to_numpy(call["conv_state"]), pool)
@@ -64,8 +64,11 @@ class Tree:
     def __init__(self, **options):
         self.options = options
 
-    def check(self, device):
+    def __repr__(self):
+        return f"Tree(**{self.options})"
+
+    def check(self, device, functions=causal_conv):
         """Returns the names of the kernels that ran."""
         with kernels_run() as kernels:
-            assert_is_right(tree_conv1d, tree_call(device, **self.options))
+            assert_is_right(functions.tree_conv1d, tree_call(device, **self.options))
         return kernels
