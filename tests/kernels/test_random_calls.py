@@ -5,12 +5,11 @@ A round is about 1000 calls, and `--rounds` asks for more of them.
 
 import pytest
 import torch
-from hypothesis.strategies import just, sampled_from
 from support import EMULATED
 from support.calls import Prefill
 from support.strategies import (
+    CONVS,
     check_calls,
-    convs,
     engine_steps,
     head_calls,
     prefills,
@@ -24,15 +23,6 @@ from support.wrappers import check_through, indices_of
 from causal_conv import reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
-
-CONVS = {
-    "direct": convs(just(1), sampled_from([1, 1, 1, 1, 2, 4, 8, 32]), sampled_from([1, 3, 4, 4])),
-    "dense": convs(
-        sampled_from([2, 3, 8, 8, 12]),
-        sampled_from([1, 3, 8, 8, 16, 20]),
-        sampled_from([1, 1, 2, 3]),
-    ),
-}
 
 
 @pytest.mark.parametrize(

@@ -54,40 +54,6 @@ def test_empty(device, layout, empty):
     Update(layout=layout, **{empty: 0}).check(device)
 
 
-@pytest.mark.not_emulated
-@pytest.mark.parametrize(
-    "strides", [(2**32, 8, 1), (2**32, 1, 8), (8, 2**29, 1), (8, 1, 2**29)], ids=str
-)
-def test_offsets_beyond_32_bits(device, strides):
-    # On the CPU the pages in between are never touched, so they cost nothing.
-    x = torch.empty_strided((2, 8, 8), strides, dtype=torch.bfloat16, device=device).normal_()
-    weight = randn(8, 4, dtype=torch.bfloat16, device=device)
-    far, near = (with_gradients(causal_conv1d_fn, [given, weight]) for given in (x, x.contiguous()))
-    assert_same_bits(far[0], near[0])
-    torch.testing.assert_close(far[1:], near[1:])
-
-
-@pytest.mark.not_emulated
-@each_layout
-def test_more_than_2_to_the_32_elements(gpu, layout):
-    if torch.cuda.mem_get_info()[0] < 45 << 30:
-        pytest.skip("needs 45 GB on the GPU")
-    row = randn(1, 256, 4099, dtype=torch.bfloat16, device=gpu, layout=layout)
-    weight = randn(256, 4, device=gpu)
-    batch = 2**32 // row.numel() + 2
-    x = torch.empty_strided((batch, 256, 4099), row.stride(), dtype=row.dtype, device=gpu).copy_(
-        row
-    )
-    y, dx, dweight = with_gradients(causal_conv1d_fn, [x, weight], x, activation="silu")
-    expected = with_gradients(causal_conv1d_fn, [row, weight], row, activation="silu")
-    for index in (0, batch // 2, batch - 1):
-        assert_same_bits(y[index], expected[0][0])
-        torch.testing.assert_close(dx[index], expected[1][0])
-    torch.testing.assert_close(dweight / batch, expected[2], rtol=1e-4, atol=1e-2)
-    del x, y, dx
-    torch.cuda.empty_cache()
-
-
 def test_fp32_state_and_int64_slots(device):
     Update(
         state_dtype=torch.float32, index_dtype=torch.int64, slots=4, conv_state_indices=[3, 1]

@@ -7,16 +7,22 @@ from threading import Barrier
 
 import pytest
 import torch
-from support import assert_same_bits, randn, with_gradients
+from support import assert_same_bits, kernels_run, randn, runs_gpu_kernels, with_gradients
+from torch.utils._pytree import tree_leaves
 
 import causal_conv
+from causal_conv.engines import sglang
 
-pytestmark = pytest.mark.not_emulated
+PARTS = {"sizes": (32, 32), "l2norm": (16, None)}
 
 
-def serving_step(x, pool, weight, cu_seqlens):
+def serving_step(function, x, pool, weight):
     pool = pool.clone()
-    return causal_conv.causal_conv1d_update(x, pool, weight, cu_seqlens=cu_seqlens), pool
+    return tree_leaves([function(x, pool, weight), pool])
+
+
+def joined_parts(x, weight):
+    return torch.cat(causal_conv.split_conv1d_fn(x, weight, **PARTS), 1)
 
 
 def jobs_on(device):
@@ -28,17 +34,44 @@ def jobs_on(device):
         (causal_conv.causal_conv1d_fn, first, values(64, 4)),
         (packed, last, values(64, 4)),
         (packed, first, values(64, 31)),
+        (packed, first.double(), values(64, 4)),
         (causal_conv.gated_conv1d_fn, last[:, :48], values(16, 3)),
+        (joined_parts, last, values(64, 4)),
         (causal_conv.dynamicconv1d, last, values(1, 4, 7, 700)),
     ]
-    if device != "cpu":
+    if runs_gpu_kernels(device):
         image = values(4, 32, 20, 24)
         trained.append((causal_conv.conv2d, image, values(48, 32, 3, 3)))
         trained.append((partial(causal_conv.conv2d, groups=32), image, values(32, 1, 3, 3)))
-    serve = partial(serving_step, last, values(3, 64, 4), values(64, 4), boundaries)
-    return [serve, *(partial(with_gradients, function, tensors) for function, *tensors in trained)]
+    drafts = values(3, 64, 4, layout="channel_last")
+    parents = torch.tensor([[-1, 0, 0, 2]] * 3, device=device)
+    served = [
+        (partial(causal_conv.causal_conv1d_update, cu_seqlens=boundaries), last, 4),
+        (causal_conv.causal_conv1d_update, drafts[..., 0], 4),
+        (causal_conv.causal_conv1d_update, drafts, 31),
+        (partial(causal_conv.split_conv1d_update, **PARTS), drafts, 4),
+        (partial(causal_conv.tree_conv1d, parents=parents), drafts, 4),
+        (sglang.causal_conv1d_update, drafts, 4),
+    ]
+    return [
+        *(partial(with_gradients, function, tensors) for function, *tensors in trained),
+        *(
+            partial(serving_step, step, x, values(3, 64, width - 1), values(64, width))
+            for step, x, width in served
+        ),
+    ]
 
 
+def test_the_jobs_reach_every_family(gpu_kernels):
+    with kernels_run() as kernels:
+        for job in jobs_on(gpu_kernels):
+            job()
+    families = "channel_first channel_last update decode tree split_backward split_update"
+    families += " wide_step wide_timeline tiled_dynamic direct gemm generic"
+    assert [f for f in families.split() if not any(k.startswith(f) for k in kernels)] == []
+
+
+@pytest.mark.not_emulated
 def test_several_threads_and_streams_at_once(device):
     jobs, threads, repeats = jobs_on(device), 4, 5
     alone = [job() for job in jobs]

@@ -69,11 +69,11 @@ class Conv:
         inputs = arrange(x, self.layout, device), arrange(weight, self.weight_layout, device), bias
         return inputs, arrange(dy, self.dy_layout or self.layout, device)
 
-    def check(self, device):
+    def check(self, device, functions=causal_conv):
         """Compares the output and every gradient, and returns the kernels that ran."""
         inputs, dy = self.tensors(device)
         with tf32(self.tf32), guarded_allocations(), kernels_run() as kernels:
-            results = with_gradients(self.function(), inputs, dy)
+            results = with_gradients(self.function(functions), inputs, dy)
 
         def exactly(change):
             *tensors, incoming = (

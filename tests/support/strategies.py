@@ -226,6 +226,18 @@ def convs(draw, in_channels, out_channels, groups):
     )
 
 
+CONVS = {
+    "direct": convs(
+        st.just(1), st.sampled_from([1, 1, 1, 1, 2, 4, 8, 32]), st.sampled_from([1, 3, 4, 4])
+    ),
+    "dense": convs(
+        st.sampled_from([2, 3, 8, 8, 12]),
+        st.sampled_from([1, 3, 8, 8, 16, 20]),
+        st.sampled_from([1, 1, 2, 3]),
+    ),
+}
+
+
 def stateful_calls():
     """Calls on a pool of states, which have no gradient."""
     return updates() | splits(updates()) | trees() | engine_steps()
