@@ -87,5 +87,6 @@ def serve(engine, arguments):
         kept = np.hstack([history, tokens])[:, n if accepted is None else 1 :]
         pool[slot, :, : kept.shape[1]] = kept
     if size := a.get("output_split_size"):
-        y = oracle.Sum(*(part.reshape(-1, size, part.shape[1]).transpose(0, 2, 1) for part in y))
+        planes = (len(y[0]) // size, size, y[0].shape[1])
+        y = oracle.Sum(*(part.reshape(planes).transpose(0, 2, 1) for part in y))
     return y, after
