@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Runs tests on a GPU under compute-sanitizer's memcheck, racecheck and initcheck, side by side.
-# Arguments go to pytest; by default it runs a few calls that reach every kernel.
+# Arguments go to pytest; by default it runs calls that reach every kernel, and bad indices.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python -c 'import torch; assert torch.cuda.is_available(), "compute-sanitizer needs a GPU"'
-[ $# -gt 0 ] || set -- tests/kernels/test_every_kernel.py
+[ $# -gt 0 ] || set -- tests/kernels/test_every_kernel.py tests/promises/test_bad_indices.py
 logs=${SANITIZER_LOGS:-build/sanitizer}
 mkdir -p "$logs"
 
@@ -12,10 +12,13 @@ mkdir -p "$logs"
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 declare -A running
 for tool in memcheck racecheck initcheck; do
-  # initcheck must see torch's kernels too: they write our inputs.
-  [ $tool = initcheck ] && only_ours=() || only_ours=(--kernel-name kns=causal_conv)
+  only_ours=(--kernel-name kns=causal_conv) tests="not cpu"
+  if [ $tool = initcheck ]; then
+    only_ours=()           # It must see torch's kernels too, since they write our inputs.
+    tests+=" and not wild" # Boundaries out of order may leave results unwritten.
+  fi
   compute-sanitizer --tool $tool "${only_ours[@]}" --error-exitcode 1 --print-limit 30 \
-    python -m pytest -q -k "not cpu" "$@" >"$logs/$tool.log" 2>&1 &
+    python -m pytest -q -k "$tests" "$@" >"$logs/$tool.log" 2>&1 &
   running[$tool]=$!
 done
 
