@@ -5,14 +5,12 @@ Every contender's output is checked before it is timed. Writes a table, JSON and
 
 import argparse
 import sys
-import traceback
 from fnmatch import fnmatch
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from benchmarks import SUITES, baseline, report
-from benchmarks.harness import measure
+from benchmarks.harness import measure_or_fail
 from benchmarks.results import OURS, BadResults, Result, Run
 
 
@@ -73,11 +71,7 @@ def main() -> int:
     results: dict[str, list[Result]] = {}
     for number, (name, suite, row) in enumerate(rows, 1):
         print(f"[{number}/{len(rows)}] {name}/{row.name}: ", end="", file=sys.stderr, flush=True)
-        try:
-            result = measure(row, suite.device, wanted)
-        except Exception as error:  # it fails the run, but only after the other rows
-            traceback.print_exc()
-            result = Result(row.name, floor=0, failures={OURS: repr(error)[:100]})
+        result = measure_or_fail(row, suite.device, wanted)
         print(report.summary(result), file=sys.stderr)
         results.setdefault(name, []).append(result)
         run = report.describe_run(results)
@@ -85,11 +79,9 @@ def main() -> int:
 
     print(tables := report.tables(run))
     (arguments.out / "results.md").write_text(tables)
-    if find_spec("matplotlib"):
+    if report.can_draw():
         for name, timed in results.items():
             report.write_chart(name, timed, arguments.out / f"{name}.png")
-    else:
-        print("No charts: they need matplotlib (the `bench` extra).", file=sys.stderr)
     print(f"Written to {arguments.out}", file=sys.stderr)
 
     problems = run.wrong_rows()

@@ -10,33 +10,19 @@ import statistics
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 from benchmark_models import clock
 from benchmarks import report
+from benchmarks.conv_models import IMAGE, MODELS
 from torch import Tensor
 
 import causal_conv
 
-
-class Model(NamedTuple):
-    """Its sizes are transformers' defaults, which are a released model's."""
-
-    class_name: str
-    sample: tuple[int, ...]
-    batch: int  # of a training step
-
-
-IMAGE = (3, 224, 224)
-MODELS = {
-    "ResNet-50": Model("ResNetModel", IMAGE, 128),
-    "MobileNetV2": Model("MobileNetV2Model", IMAGE, 128),
-    "ConvNeXt": Model("ConvNextModel", IMAGE, 128),
-    "wav2vec2": Model("Wav2Vec2Model", (160_000,), 8),
-    "Parakeet": Model("ParakeetEncoder", (1000, 80), 8),
-}
+# These return a `last_hidden_state`, whose sum serves as the loss.
+TRAINED = ["ResNet-50", "MobileNetV2", "ConvNeXt", "wav2vec2", "Parakeet"]
 INFERENCE_TURNS = 8  # for each turn of training, since the host is noisy
 
 
@@ -66,9 +52,8 @@ def medians(step: Callable[[Any], None], networks: list[Any], turns: int) -> str
 
 def print_row(name: str, device: str, small: bool, rounds: int) -> None:
     model = MODELS[name]
-    kind = getattr(transformers, model.class_name)
     with torch.device(device):
-        plain = kind(kind.config_class()).bfloat16()
+        plain = model.build().bfloat16()
         x = torch.randn(2 if small else model.batch, *model.sample).bfloat16()
     if model.sample == IMAGE:
         plain, x = (value.to(memory_format=torch.channels_last) for value in (plain, x))
@@ -84,7 +69,7 @@ def print_row(name: str, device: str, small: bool, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=TRAINED, default=TRAINED)
     parser.add_argument("--rounds", type=int, default=5, help="turns that each model gets")
     parser.add_argument("--small", action="store_true", help="a batch of 2, to try the script")
     arguments = parser.parse_args()

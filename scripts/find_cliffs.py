@@ -3,17 +3,19 @@
 import argparse
 import dataclasses
 import random
-import statistics
 import sys
 from functools import partial
 from pathlib import Path
 
 import torch
-from benchmarks import cliffs, report
+from benchmarks import cliffs
 from benchmarks.cliffs import Prefill
-from benchmarks.harness import Row, measure
-from benchmarks.results import OURS, Result
+from benchmarks.harness import Row
+from benchmarks.results import Result
 from benchmarks.steps import Step
+from benchmarks.survey import Survey, exit_status
+
+SURVEY = Survey("cliffs", "share of the floor", Result.share)
 
 # A value that is listed twice is drawn twice as often.
 DIMS = (256, 324, 512, 768, 1000, 1023, 1024, 1536, 2048, 2048, 4096, 4096, 5376, 8192)
@@ -84,16 +86,6 @@ def random_row(draw: random.Random) -> Row:
     return Row(f"{kind}: {describe(call)}", partial(cliffs.prefill, call, kind), cliffs.TORCH)
 
 
-def distribution(results: list[Result]) -> str:
-    shares = [result.share() for result in results]
-    speedups = [result.speedup for result in results if result.speedup]
-    return (
-        f"Of {len(shares)} calls, the median reaches {statistics.median(shares):.0%} of its floor, "
-        f"and {sum(share < 0.5 for share in shares)} reach less than half. PyTorch can make "
-        f"{len(speedups)} of them, and is faster on {sum(speedup < 1 for speedup in speedups)}."
-    )
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
@@ -105,19 +97,14 @@ def main() -> int:
     if not torch.cuda.is_available():
         sys.exit("The sweep needs a GPU.")
 
-    draw, results = random.Random(arguments.seed), []
-    for number in range(1, arguments.calls + 1):
-        row = random_row(draw)
-        print(f"[{number}/{arguments.calls}] {row.name}: ", end="", file=sys.stderr, flush=True)
-        results.append(measure(row, "cuda", lambda _: True))
-        print(report.summary(results[-1]), file=sys.stderr)
-        results.sort(key=Result.share)
-        report.describe_run({"cliffs": results}).write(
-            arguments.out
-        )  # an interrupted run keeps these
-    print(f"{report.machine()}, seed {arguments.seed}. {distribution(results)}\n")
-    print(report.table("cliffs", results))
-    return 1 if any(OURS in result.failures for result in results) else 0
+    draw = random.Random(arguments.seed)
+    results = SURVEY.run([random_row(draw) for _ in range(arguments.calls)], arguments.out)
+    speedups = [result.speedup for result in results if result.speedup]
+    print(
+        f"\nSeed {arguments.seed}. PyTorch can make {len(speedups)} of these {len(results)} calls, "
+        f"and is faster on {sum(speedup < 1 for speedup in speedups)}."
+    )
+    return exit_status(results)
 
 
 if __name__ == "__main__":

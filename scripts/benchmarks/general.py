@@ -17,19 +17,23 @@ from .harness import OURS, Contender, Floor, Row, Suite, Workload, backward, for
 
 DTYPE = torch.bfloat16
 randn = partial(torch.randn, dtype=DTYPE, device="cuda")
+MOST_SETS = 64  # The smallest layers would take thousands to leave L2, where a model has them too.
 
 
 @dataclass(frozen=True)
 class Layer:
     input: tuple[int, ...]
     weight: tuple[int, ...]
-    stride: int
-    padding: int
+    stride: int | tuple[int, ...]
+    padding: int | tuple[int, ...] | str
     groups: int
+    dilation: int | tuple[int, ...] = 1
+    has_bias: bool = True
 
     def function(self, library: Any) -> Any:
         convolve = getattr(library, f"conv{len(self.input) - 2}d")
-        return partial(convolve, stride=self.stride, padding=self.padding, groups=self.groups)
+        options = ("stride", "padding", "dilation", "groups")
+        return partial(convolve, **{name: getattr(self, name) for name in options})
 
 
 LAYERS = {
@@ -65,7 +69,8 @@ def workload(layer: Layer, channels_last: bool, is_backward: bool) -> Workload:
 
     def make_inputs() -> tuple[Tensor, ...]:
         incoming = [tensor(output)] if is_backward else []
-        return tensor(layer.input), tensor(layer.weight), randn(layer.weight[0]), *incoming
+        x, weight = tensor(layer.input), tensor(layer.weight)
+        return x, weight, *([randn(len(weight))] if layer.has_bias else []), *incoming
 
     def in_float(*tensors: Tensor) -> Any:
         return layer.function(F)(*(tensor.float() for tensor in tensors)).to(DTYPE)
@@ -79,6 +84,7 @@ def workload(layer: Layer, channels_last: bool, is_backward: bool) -> Workload:
         {OURS: direction(ours), "PyTorch": direction(layer.function(F))},
         direction(in_float),
         Floor(elements // 2, DTYPE, 2, at_least=arithmetic),
+        most_sets=MOST_SETS,
     )
 
 

@@ -2,7 +2,9 @@
 
 import math
 import statistics
+import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -61,6 +63,7 @@ class Workload:
     floor: Floor | Call  # a call is timed as it is
     eager: bool = False  # time plain calls by the host's clock, as the CPU always is
     bound: Bound = ROUNDED_ONCE  # for our results
+    most_sets: int = sys.maxsize  # of inputs to rotate over
 
 
 @dataclass(frozen=True)
@@ -215,11 +218,21 @@ def measure(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
     return result
 
 
+def measure_or_fail(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
+    """A row that raises fails the run, but only after the other rows."""
+    try:
+        return measure(row, device, wanted)
+    except Exception as error:
+        traceback.print_exc()
+        return Result(row.name, floor=0, failures={OURS: repr(error)[:100]})
+
+
 def _measure(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
     workload, sets = row.build(), 1
     floor, timer = workload.floor, time_eager if workload.eager or device == "cpu" else time_graph
     if isinstance(floor, Floor) and timer is time_graph:
         sets = max(2, math.ceil(ROTATION_BYTES / (2 * floor.elements * floor.dtype.itemsize)))
+        sets = min(sets, workload.most_sets)
 
     def time_floor() -> float:
         if not isinstance(floor, Floor):

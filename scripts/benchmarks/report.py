@@ -2,6 +2,8 @@
 
 import platform
 import statistics
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from . import SUITES, peers
 from .results import OURS, Result, Run, contenders
 
 LEAST_WORKSPACE = 0.001  # a table has no column for less
+DPI = 110
 
 
 def machine() -> str:
@@ -77,6 +80,12 @@ def tables(run: Run) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def can_draw() -> bool:
+    if not (found := find_spec("matplotlib")):
+        print("No charts: they need matplotlib (the `bench` extra).", file=sys.stderr)
+    return bool(found)
+
+
 def share_bars(results: list[Result]) -> Any:
     """Our share of the floor as a bar, and each peer's as a mark on it."""
     from matplotlib.figure import Figure
@@ -100,4 +109,4 @@ def share_bars(results: list[Result]) -> Any:
 
 
 def write_chart(suite: str, results: list[Result], path: Path) -> None:
-    (SUITES[suite].chart or share_bars)(results).savefig(path, dpi=110)
+    (SUITES[suite].chart or share_bars)(results).savefig(path, dpi=DPI)

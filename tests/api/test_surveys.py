@@ -1,0 +1,65 @@
+"""The layers taken from real models, and the report of a distribution."""
+
+from functools import partial
+
+import benchmark_layers
+import pytest
+import torch
+from benchmarks import general, harness
+from benchmarks.conv_models import MODELS, distinct_layers
+from benchmarks.general import Layer
+from benchmarks.harness import Row, Workload, forward
+from benchmarks.results import OURS, Run
+from benchmarks.survey import exit_status
+
+pytestmark = pytest.mark.not_emulated
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_gives_rows_with_names_of_their_own(name):
+    names = [row.name for row in benchmark_layers.rows_of(name)]
+    assert len(set(names)) == len(names) >= 6
+
+
+def test_the_layers_are_those_of_resnet_50():
+    layers = distinct_layers(MODELS["ResNet-50"], 2)
+    assert layers[0] == Layer((2, 3, 224, 224), (64, 3, 7, 7), (2, 2), (3, 3), 1, (1, 1), False)
+    kinds = [benchmark_layers.kind(layer) for layer in layers]
+    assert (kinds.count("dense"), kinds.count("1x1"), len(kinds)) == (8, 15, 23)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_layers_workload_has_its_options(monkeypatch, has_bias):
+    monkeypatch.setattr(general, "randn", partial(torch.randn, dtype=general.DTYPE))
+    monkeypatch.setattr(general, "matrix_flops_per_microsecond", lambda: 1.0)
+    layer = Layer((2, 4, 30), (6, 2, 3), (2,), "valid", 2, (5,), has_bias)
+    workload = general.workload(layer, channels_last=True, is_backward=True)
+    inputs = workload.make_inputs()
+    assert inputs[-1].shape == (2, 6, 10)
+    gradients = workload.contenders[OURS](*inputs)()
+    assert [g.shape for g in gradients] == [layer.input, layer.weight, (6,)][: 2 + has_bias]
+
+
+def test_a_survey_reports_its_groups_and_its_worst_rows_first(monkeypatch, tmp_path, capsys):
+    # Each call carries the time that it is said to take.
+    monkeypatch.setattr(harness, "time_eager", lambda calls: calls[0].args[0])
+
+    def row(name, ours, theirs):
+        def taking(time):
+            return lambda x: partial(lambda _: x, time)
+
+        contenders = {OURS: taking(ours), "PyTorch": taking(theirs)}
+        workload = Workload(
+            lambda: (torch.ones(1),), contenders, forward(torch.clone), partial(abs, 1.0)
+        )
+        return Row(name, lambda: workload, "PyTorch")
+
+    rows = [row("a: fast", 1, 16), row("b: level", 3, 3), row("a: slow", 8, 2)]
+    rows.append(Row("b: broken", lambda: 1 / 0))
+    results = benchmark_layers.SURVEY.run(rows, tmp_path / "layers.json", "cpu")
+    stored = Run.read(tmp_path / "layers.json").suites["general"]
+    assert [result.name for result in stored] == ["b: broken", "a: slow", "b: level", "a: fast"]
+    printed = capsys.readouterr().out
+    assert "| a | 2 | 2.00 | 0.25 | 8.12 | 16.00 | 1 | 1 |" in printed
+    assert "| b | 1 | 1.00 | 1.00 | 1.00 | 1.00 | 0 | 0 |" in printed
+    assert (exit_status(results), exit_status(results[1:])) == (1, 0)
