@@ -26,7 +26,7 @@ for _family in (_causal, _light):
 
 _flops.register_formulas()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Explanation",
