@@ -71,3 +71,9 @@ def gpu_kernels(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_tf32(monkeypatch):
+    # torch.export raises once the newer switch has been set.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

@@ -1,0 +1,183 @@
+"""Which of torch's convolution modules `patch` takes: parametrised ones and subclasses too."""
+
+import copy
+import logging
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import kernels_run, randn
+from support.tools import HAS_TORCHSCRIPT, close
+from support.twins import assert_same_on_our_kernels, image, twins
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+
+from causal_conv import patch, unpatch
+
+pytestmark = [
+    pytest.mark.usefixtures("without_tf32"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+    pytest.mark.filterwarnings("ignore:Using padding='same'"),
+]
+
+
+REWEIGHTINGS = {
+    "weight_norm": parametrizations.weight_norm,
+    "spectral_norm": parametrizations.spectral_norm,
+    "old_weight_norm": nn.utils.weight_norm,
+    "old_spectral_norm": nn.utils.spectral_norm,
+    "prune": lambda module: prune.l1_unstructured(module, "weight", 0.5),
+}
+
+
+@pytest.mark.parametrize("name", REWEIGHTINGS)
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_computed_weights(device, name, patched_first):
+    def make(is_patched):
+        torch.manual_seed(0)
+        module = nn.Conv2d(4, 4, 3, groups=4, device=device)
+        names = patch(module) if is_patched and patched_first else []
+        REWEIGHTINGS[name](module)
+        assert not is_patched or names + patch(module) == [""]
+        return module
+
+    plain, patched = make(False), make(True)
+    close(patched.state_dict(), plain.state_dict())
+    assert_same_on_our_kernels(plain, patched, image(device))
+    assert repr(patched) == f"causal_conv.{plain!r}"
+    assert unpatch(patched) == [""]
+    assert repr(patched) == repr(plain)
+    with kernels_run() as kernels:
+        close(patched(x := image(device)), plain(x))
+    assert not kernels
+
+
+def test_parametrisations_come_and_go_while_patched(device):
+    module = parametrizations.weight_norm(nn.Conv2d(4, 4, 1, device=device))
+    kind, x = type(module), image(device)
+    expected = module(x)
+    patch(module)
+    close(copy.deepcopy(module)(x), expected)
+    unpatch(module)
+    assert type(module) is kind
+    patch(module)
+    parametrize.register_parametrization(module, "bias", nn.Identity())
+    unpatch(module)
+    close(module(x), expected)
+    patch(module)
+    for name in ("weight", "bias"):
+        parametrize.remove_parametrizations(module, name)
+    assert unpatch(module) == [""]
+    assert type(module) is nn.Conv2d
+    close(module(x), expected)
+
+
+class Empty(nn.Conv2d):
+    pass
+
+
+class Cropping(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x)[..., :-1]
+
+
+class Explicit(nn.Conv2d):
+    def forward(self, x):
+        return nn.Conv2d.forward(self, x) + 1
+
+
+class Standardised(nn.Conv2d):
+    def forward(self, x):
+        return self.convolve(x)
+
+    def convolve(self, x):
+        return self._conv_forward(x, self.weight - self.weight.mean(), self.bias)
+
+
+class Scaling(Cropping):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, 2 * weight, bias)
+
+
+class Functional(nn.Conv2d):
+    def forward(self, x):
+        return F.conv2d(x, self.weight)
+
+
+class OwnFormula(Cropping):
+    def _conv_forward(self, x, weight, bias):
+        return nn.Conv2d._conv_forward(self, x, weight, None)
+
+
+@pytest.mark.parametrize("kind", [Empty, Cropping, Explicit, Standardised, Scaling])
+def test_a_subclass_that_ends_in_torchs_method_is_taken(device, kind):
+    plain, patched = twins(kind(4, 4, 1), device)
+    x = image(device)
+    for module in (patched, copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))):
+        assert isinstance(module, kind)
+        assert repr(module) == f"causal_conv.{plain!r}"
+        assert_same_on_our_kernels(plain, module, x)
+        close(torch.fx.symbolic_trace(module)(x), plain(x))
+        if HAS_TORCHSCRIPT and kind in (Empty, Standardised):
+            close(torch.jit.script(module)(x), plain(x))
+            vars(module).pop("__overloads__")  # scripting leaves it
+        assert patch(module) == []
+        assert unpatch(module) == [""]
+        assert (type(module), vars(module).keys()) == (kind, vars(plain).keys())
+
+
+def test_subclasses_and_parametrised_layers_compile_into_one_graph(device):
+    layers = parametrizations.weight_norm(nn.Conv2d(4, 4, 1)), Scaling(4, 4, 3, groups=4)
+    plain, patched = twins(nn.Sequential(*layers).to(memory_format=torch.channels_last), device)
+    compiled = torch.compile(patched, backend="aot_eager", fullgraph=True)
+    assert_same_on_our_kernels(plain, compiled, image(device))
+
+
+def test_wav2vec2s_positional_convolution_is_taken(device):
+    from transformers.models.wav2vec2 import modeling_wav2vec2 as modeling
+
+    config = modeling.Wav2Vec2Config(
+        hidden_size=8, num_conv_pos_embeddings=4, num_conv_pos_embedding_groups=2
+    )
+    plain, patched = twins(modeling.Wav2Vec2PositionalConvEmbedding(config), device)
+    assert_same_on_our_kernels(plain, patched, randn(2, 7, 8, device=device))
+
+
+def test_each_convolution_that_is_left_is_logged_with_its_reason(caplog):
+    replaced = nn.Conv2d(4, 4, 1)
+    replaced._conv_forward = F.conv2d
+    left = [
+        (nn.Conv2d(4, 4, 3), "dense=False"),
+        (nn.Conv1d(4, 4, 1), "pointwise=False"),
+        (nn.Conv3d(1, 4, 1), "include"),
+        (nn.ConvTranspose2d(1, 1, 1), "transposed"),
+        (nn.LazyConv2d(4, 1), "lazy"),
+        (nn.Conv2d(1, 1, 1, dtype=torch.complex64), "complex64"),
+        (replaced, "has been replaced"),
+        (Functional(1, 1, 1), "not seen to end in"),
+        (OwnFormula(1, 1, 1), "not seen to end in"),
+    ]
+    model = nn.Sequential(*(module for module, _ in left), nn.Conv2d(1, 1, 1))
+    caplog.set_level(logging.INFO, "causal_conv")
+    assert patch(model, pointwise=False, include=lambda name, _: name != "2") == ["9"]
+    for i, (line, (_, reason)) in enumerate(zip(caplog.messages, left, strict=True)):
+        assert f"left '{i}' to torch" in line
+        assert reason in line
+    model[4](torch.ones(1, 4, 1, 1))
+    assert patch(model[4]) == [""]
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_module_names_a_bad_argument(device, tracked):
+    _, patched = twins(nn.Conv2d(4, 4, 3, padding=(2, 0)), device)
+    faults = {
+        "input must have 4 channels": randn(2, 3, 5, 5),
+        "input must have shape": randn(5, 5),
+        "as large as the dilated filter": randn(2, 4, 5, 2),
+        "input must be empty only": randn(2, 4, 0, 5),
+        "weight must have the dtype of the input": randn(2, 4, 5, 5).double(),
+    }
+    for message, x in faults.items():
+        with torch.set_grad_enabled(tracked), pytest.raises(RuntimeError, match=message):
+            patched(x.to(device))
