@@ -101,7 +101,8 @@ def _report(modules: list[tuple[str, Module]], unfused: set[Module], included: s
         kinds = ", ".join(dict.fromkeys(type(module).__name__ for _, module in unknown))
         message = (
             f"causal_conv: patch left alone {len(unknown)} layer(s) that it does not recognise "
-            f"({kinds}), first {unknown[0][0]!r}"
+            f"({kinds}), first {unknown[0][0]!r}. One that imports causal_conv1d, as Mamba's does, "
+            "needs only the stand-in package"
         )
     if _log.isEnabledFor(logging.INFO):
         filters = {child for _, module in layers for child in _bypassed_filters(module)}

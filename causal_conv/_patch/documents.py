@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._runtime.checks import refuse
+from .._runtime.extension import not_a_tensor
+
 KEYWORD = "causal_conv_documents"
 
 _WARNED: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
@@ -60,12 +63,24 @@ def is_readable(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not tensor.is_meta and not is_captured
 
 
+def _check_boundaries(cu_seqlens: Tensor, tokens: int) -> None:
+    """Looks only at those on the CPU, since the host must not wait for a GPU."""
+    if cu_seqlens.is_cpu and is_readable(cu_seqlens):
+        values = cu_seqlens.tolist()
+        if values[:1] != [0] or values != sorted(values) or values[-1] > tokens:
+            raise refuse("cu_seq_lens_q", f"rise from 0 to at most {tokens}", values)
+
+
 def given_documents(keywords: dict[str, Any], tokens: Tensor, owner: Any) -> Documents | None:
     """The documents that the keywords state. `tokens` is any tensor (batch, seqlen, ...)."""
     ids, cu_seqlens = keywords.get("seq_idx"), keywords.get("cu_seq_lens_q")
     cu_seqlens = keywords.get("cu_seqlens") if cu_seqlens is None else cu_seqlens
+    for name, given in (("seq_idx", ids), ("cu_seq_lens_q", cu_seqlens)):
+        if given is not None and not isinstance(given, Tensor):
+            raise not_a_tensor(name, given)
     batch, seqlen = tokens.shape[:2]
     if ids is None and cu_seqlens is not None and seqlen > 1:
+        _check_boundaries(cu_seqlens, batch * seqlen)
         places = torch.arange(batch * seqlen, device=cu_seqlens.device).view(batch, seqlen)
         ids = torch.searchsorted(cu_seqlens[1:].long(), places, right=True, out_int32=True)
     return None if ids is None else Documents(owner, ids, cu_seqlens)

@@ -23,6 +23,10 @@ _CACHE_HIDES_PACKING = (
     "position_ids restart, but transformers keeps packed documents apart only without a cache. "
     "Pass use_cache=False."
 )
+_ATTENTION_MIXES = (
+    "the convolutions keep this batch's documents apart, but attention does not. Pass position_ids "
+    "that restart, use_cache=False and no attention_mask."
+)
 
 
 def install(model: Module, unfused: set[Module]) -> None:
@@ -82,6 +86,8 @@ def _add_documents(
     documents = given_documents(arguments, tokens, model)
     if documents is None and reads_positions:
         documents = _from_positions(model, arguments, len(tokens))
+    elif documents and reads_positions and tokens.shape[1] > 1 and _hides_packing(model, arguments):
+        documents.warn_once_if_packed(_ATTENTION_MIXES)
     if documents is None:
         return None
     # Some layers are handed no keyword but `seq_idx`. An unfused one may raise on it.
@@ -98,7 +104,7 @@ def _from_positions(model: Any, arguments: dict[str, Any], batch: int) -> Docume
     if positions is None or positions.shape[1] == 1 or has_cache:
         return None
 
-    if "flash" in (model.config._attn_implementation or ""):
+    if _uses_flash(model):
         # Flash attention has a rule of its own: one row, with no padding.
         if batch > 1 or not (mask is None or isinstance(mask, Tensor)):
             return None
@@ -112,6 +118,24 @@ def _from_positions(model: Any, arguments: dict[str, Any], batch: int) -> Docume
         documents.warn_once_if_packed(_CACHE_HIDES_PACKING)
         return None
     return documents
+
+
+def _hides_packing(model: Any, arguments: dict[str, Any]) -> bool:
+    """Whether attention has no way to learn of the documents, whatever the tensors hold."""
+    mask, use_cache = arguments.get("attention_mask"), arguments.get("use_cache")
+    has_own_mask = mask is not None and getattr(mask, "ndim", None) != 2
+    if has_own_mask or arguments.get("cache") is not None:  # a paged cache knows its sequences
+        return False
+    has_positions = arguments.get("position_ids") is not None
+    if _uses_flash(model):
+        return not has_positions and arguments.get("cu_seq_lens_q") is None
+    caches = _caches_by_default(model) if use_cache is None else use_cache
+    has_cache = caches or arguments.get("past_key_values") is not None
+    return not has_positions or mask is not None or has_cache
+
+
+def _uses_flash(model: Any) -> bool:
+    return "flash" in (model.config._attn_implementation or "")
 
 
 def _starting_at(starts: Tensor, model: Module, batch: int) -> Documents:

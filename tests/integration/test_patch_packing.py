@@ -191,6 +191,46 @@ def test_a_cache_by_default_warns_once():
     assert "use_cache=False" in message
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"use_cache": None},
+        {"use_cache": True},
+        {"position_ids": None},
+        {"attention_mask": torch.ones(1, sum(LENGTHS))},
+    ],
+)
+@pytest.mark.parametrize("flag", ["return_seq_idx", "return_flash_attn_kwargs"])
+def test_boundaries_that_attention_does_not_get_warn_once(flag, change):
+    model = pair("lfm2", "cpu")[1]
+    batch = collated(model, **{flag: True}) | {"use_cache": False}
+    assert our_warnings(lambda: model(**batch)) == []
+    (message,) = our_warnings(lambda: [model(**batch | change) for _ in range(2)])
+    assert "but attention does not" in message
+    assert not torch.allclose(model(**batch | change).logits, each_alone(model), atol=1e-3)
+
+
+def test_a_mask_of_the_callers_own_gets_no_warning():
+    model = pair("lfm2", "cpu")[1]
+    batch = collated(model, return_seq_idx=True)
+    mask = (batch["seq_idx"] == batch["seq_idx"].T).tril()[None, None]
+    assert our_warnings(lambda: model(**batch, attention_mask=mask)) == []
+
+
+@pytest.mark.parametrize("boundaries", [LENGTHS, (0, 7, 5, 13), (0, 5, 14), ()], ids=str)
+def test_bad_boundaries_raise_on_the_cpu(boundaries):
+    model = pair("lfm2", "cpu")[1]
+    with pytest.raises(RuntimeError, match="cu_seq_lens_q must rise from 0 to at most 13"):
+        model(**collated(model), cu_seq_lens_q=torch.tensor(boundaries))
+
+
+@pytest.mark.parametrize("name", ["seq_idx", "cu_seq_lens_q"])
+def test_boundaries_in_a_list(name):
+    model = pair("lfm2", "cpu")[1]
+    with pytest.raises(TypeError, match=f"{name} must be a tensor, got list"):
+        model(**collated(model), **{name: [0, 13]})
+
+
 def test_the_host_waits_no_more_than_without_patch(device):
     def waits(model):
         with OpsRun() as ops:
