@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._runtime.autograd import needs_gradient
 from .._runtime.checks import INTEGERS, MAX_WIDTH, expect, refuse
+from .._runtime.extension import not_a_tensor
 
 StateShape = tuple[int, int, int]  # sequences, dim, history
 
@@ -88,6 +89,8 @@ def _check_packed(a: ForwardArguments | UpdateArguments, name: str) -> None:
 def check_sizes(a: ForwardArguments | UpdateArguments) -> StateShape:
     """Checks the arguments from which the shapes of the results follow."""
     x, weight, name = a.x, a.weight, "bcx" if a.gated else "x"
+    if not isinstance(weight, Tensor):
+        raise not_a_tensor("weight", weight)
     if a.cu_seqlens is not None:
         _check_packed(a, name)
     if x.dim() != 3 and not (x.dim() == 2 and isinstance(a, UpdateArguments)):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import FLOATS, refuse
+from .._runtime.extension import not_a_tensor
 
 Sizes = int | Sequence[int]
 MAX_SIZE = 2**31 - 1
@@ -131,4 +132,4 @@ def check_conv(
 def expect_tensors(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     for name, value in (("input", x), ("weight", weight), ("bias", x if bias is None else bias)):
         if not isinstance(value, Tensor):
-            raise TypeError(f"causal_conv: {name} must be a tensor, got {type(value).__name__}")
+            raise not_a_tensor(name, value)

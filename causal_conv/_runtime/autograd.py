@@ -37,7 +37,8 @@ def update_needs_reference(x: Tensor, *parameters: Tensor | None) -> bool:
 def needs_gradient(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
+            # What is no tensor at all is left for the op to refuse by name.
+            if getattr(tensor, "requires_grad", False):
                 return True
     return False
 

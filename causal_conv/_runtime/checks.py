@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .extension import _C
+from .extension import _C, not_a_tensor
 
 # The name of each activation, by its code in csrc/core/activation.h.
 ACTIVATIONS: tuple[str | None, ...] = (None, *_C.activations[1:])
@@ -39,6 +39,8 @@ def expect(
     """Checks an optional tensor. With `or_longer`, its last dimension may be larger."""
     if tensor is None:
         return
+    if not isinstance(tensor, Tensor):
+        raise not_a_tensor(name, tensor)
     if tensor.device != x.device:
         raise refuse(name, f"be on the device of the input, {x.device}", tensor.device)
     if tensor.dtype not in dtypes:

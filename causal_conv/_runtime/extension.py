@@ -48,9 +48,17 @@ HAS_GPU_KERNELS = _C.backend in ("cuda", "hip")
 _warned_of_cpu_build = False
 
 
+def not_a_tensor(name: str, value: object) -> TypeError:
+    return TypeError(f"causal_conv: {name} must be a tensor, got {type(value).__name__}")
+
+
 def has_kernels(x: torch.Tensor) -> bool:
     """Whether our ops take tensors on the device of `x`. Where not, the reference serves them."""
-    if x.is_cuda:
+    try:
+        is_cuda = x.is_cuda
+    except AttributeError:  # Every 1-D function asks this first, and a `try` costs a call nothing.
+        raise not_a_tensor("the input", x) from None
+    if is_cuda:
         if not HAS_GPU_KERNELS:
             _warn_of_cpu_build()
         return HAS_GPU_KERNELS

@@ -1,9 +1,10 @@
 """The two functions of SGLang's `kernels/ops/mamba/causal_conv1d_triton.py`.
 
-`block_table`, `metadata` and the values in `seq_lens_cpu` only size SGLang's launches, and we need
+The values in `block_table`, `metadata` and `seq_lens_cpu` only size SGLang's launches, and we need
 none of them. Arguments are checked whatever `validate_data` says.
 """
 
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -38,9 +39,12 @@ def causal_conv1d_fn(
     A slot of `conv_states`, (slots, dim, width - 1 or more), has its history in its first columns.
     Slot `pad_slot_id` and the negative ones are padding, whose output is 0. `output_split_size`
     cuts the result into dense planes, (dim / size, tokens, size). `kwargs` mean nothing to SGLang's
-    function either.
+    function either, so they only get a warning.
     """
-    if block_table is None and seq_lens_cpu is not None and query_start_loc is not None:
+    if ignored := [name for name, value in kwargs.items() if value is not None]:
+        message = f"causal_conv: SGLang's causal_conv1d_fn ignores {', '.join(ignored)}"
+        warnings.warn(message, stacklevel=2)
+    if block_table is None and seq_lens_cpu is not None and isinstance(query_start_loc, Tensor):
         # SGLang serves only the listed sequences, and its other tensors may end with those.
         boundaries = len(seq_lens_cpu) + 1
         if query_start_loc.numel() > boundaries:

@@ -1,5 +1,6 @@
 """The causal convolution as a module."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -49,6 +50,11 @@ class CausalConv1d(torch.nn.Module):
             raise refuse("width", f"be from 1 to {MAX_WIDTH}", width)
         if dilation < 1:
             raise refuse("dilation", "be at least 1", dilation)
+        if bias not in (True, False, None):  # an activation, or the third of Conv1d's sizes
+            message = (
+                f"causal_conv: the third argument is bias, and {bias!r} counts as {bool(bias)}"
+            )
+            warnings.warn(message, stacklevel=2)
         self.dim, self.width, self.activation, self.dilation = dim, width, activation, dilation
         self.weight = torch.nn.Parameter(torch.empty(dim, 1, width, device=device, dtype=dtype))
         self.register_parameter(

@@ -8,7 +8,7 @@ from support import assert_same_bits, randn
 
 import causal_conv
 from causal_conv import causal_conv1d_fn, causal_conv1d_update, reference
-from causal_conv.engines import vllm
+from causal_conv.engines import sglang, vllm
 
 pytestmark = pytest.mark.not_emulated
 each_implementation = pytest.mark.parametrize("functions", [causal_conv, reference])
@@ -240,3 +240,46 @@ def test_out_is_held_apart_from_each_tensor_of_the_fullest_call(name):
     inside = out.view(given.dtype).flatten()[: given.numel()].view(given.shape).copy_(given)
     with pytest.raises(RuntimeError, match=f"out .* must not share memory with {name},"):
         causal_conv1d_update(**arguments | {name: inside}, out=out)
+
+
+TAPS = {"x": zeros(1, 8, 2), "weight": zeros(8, 4), "bias": zeros(8)}
+PREFILL = TAPS | {"cu_seqlens": ints(0, 2), "initial_states": zeros(1, 8, 3)}
+PREFILL["final_states_out"] = zeros(1, 8, 3)
+STEP = TAPS | {"conv_state": zeros(1, 8, 3), "conv_state_indices": ints(0)}
+ENGINE_PREFILL = TAPS | {"x": zeros(8, 2), "conv_states": zeros(1, 8, 3)}
+ENGINE_PREFILL |= {"query_start_loc": ints(0, 2), "cache_indices": ints(0)}
+GOOD_CALLS = [
+    (causal_conv1d_fn, TAPS | {"seq_idx": ints(0, 1)[None]}),
+    (causal_conv1d_fn, PREFILL | {"residual": zeros(1, 8, 2), "out": zeros(1, 8, 2)}),
+    (causal_conv1d_update, STEP | {"rollback": ints(0), "out": zeros(1, 8, 2)}),
+    (causal_conv.split_conv1d_fn, PREFILL | {"sizes": (4, 4)}),
+    (causal_conv.split_conv1d_update, STEP | {"sizes": (4, 4)}),
+    (
+        causal_conv.tree_conv1d,
+        STEP | {"parents": ints(-1, 0)[None], "states_out": zeros(1, 2, 8, 3)},
+    ),
+    (causal_conv.lightconv1d, TAPS | {"weight": zeros(2, 3)}),
+    (causal_conv.dynamicconv1d, TAPS | {"weight": zeros(1, 2, 3, 2)}),
+    (vllm.causal_conv1d_fn, ENGINE_PREFILL),
+    (vllm.causal_conv1d_update, STEP),
+    (sglang.causal_conv1d_fn, ENGINE_PREFILL | {"seq_lens_cpu": [2]}),
+    (sglang.causal_conv1d_update, STEP),
+]
+
+
+@pytest.mark.parametrize(("function", "arguments"), GOOD_CALLS)
+def test_a_list_for_a_tensor_is_named(function, arguments):
+    """Where our checks do not come first, torch's dispatcher names it."""
+    function(**arguments)
+    for name, value in arguments.items():
+        if torch.is_tensor(value):
+            ours = f"{'the input' if name == 'x' else name} must be a tensor, got list"
+            with pytest.raises((TypeError, RuntimeError), match=f"{ours}|argument '{name}'"):
+                function(**arguments | {name: value.tolist()})
+
+
+def test_a_keyword_that_sglang_would_ignore_gets_a_warning():
+    with pytest.warns(UserWarning, match="ignores conv_state_indices$"):
+        sglang.causal_conv1d_fn(
+            **ENGINE_PREFILL, seq_lens_cpu=[2], conv_state_indices=ints(0), metadata=None
+        )

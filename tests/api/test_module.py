@@ -56,3 +56,9 @@ def test_steps_continue_a_prefill(device):
 def test_bad_arguments(make, message):
     with pytest.raises(RuntimeError, match=message):
         make()
+
+
+@pytest.mark.parametrize("third", ["silu", 4])
+def test_something_else_in_the_place_of_bias_gets_a_warning(third):
+    with pytest.warns(UserWarning, match=f"third argument is bias, and {third!r} counts as True"):
+        CausalConv1d(8, 8, third)
