@@ -105,9 +105,13 @@ def sglang_prefill(t):
     return prefill(t, t.ints([3, 8, -1, 4, 0, 2])) | {"seq_lens_cpu": [1, 21, 3, 0, 2, 9]}
 
 
+def sglang_prefill_from_zeros(t):
+    return sglang_prefill(t) | {"has_initial_state": None}
+
+
 def sglang_prefill_channel_first_from_zeros(t):
-    a = sglang_prefill(t)
-    return a | {"x": a["x"].contiguous(), "has_initial_state": None, "activation": None}
+    a = sglang_prefill_from_zeros(t)
+    return a | {"x": a["x"].contiguous(), "activation": None}
 
 
 def sglang_prefill_of_the_listed_sequences(t):
@@ -121,6 +125,10 @@ def sglang_prefill_in_planes(t):
     blocks = t.ints([[0, 0], [1, 0], [1, 1], [2, 0], [4, 0], [5, 0], [-1, 0]])
     changes = {"seq_lens_cpu": None, "block_table": blocks, "output_split_size": DIM // 3}
     return sglang_prefill(t) | changes
+
+
+def sglang_prefill_in_planes_from_zeros(t):
+    return sglang_prefill_in_planes(t) | {"has_initial_state": None}
 
 
 def sglang_decode(t):

@@ -39,7 +39,7 @@ struct UpdatePlan {
         x(p.x),
         in_gate(p.in_gate),
         initial(p.states.initial, channels, p.states.initial_len),
-        final(p.states.final, channels, may_stage_final(p.states) ? p.states.final_len : 0),
+        final(p.states.final, channels, may_stage_final(p) ? p.states.final_len : 0),
         staging_bytes(greater(initial.staging_bytes(), final.staging_bytes())),
         filter(p),
         slots_like_tokens(p.dilation == 1 && !p.states.ring_counts && is_like_x(p, initial) &&
@@ -65,9 +65,12 @@ struct UpdatePlan {
     return !states.data || (states.access == ColumnLayout::kPacks && states.dtype == p.x.dtype);
   }
 
-  // The two states share one staged block, so they must be alike if both may be staged.
-  static bool may_stage_final(const States& states) {
-    return !states.initial || states.initial.channel_stride == 1 ||
+  static bool may_stage_final(const DepthwiseParams& p) {
+    const States& states = p.states;
+    // A staged block is written back whole. Unless it was read first, no column may have to stay.
+    if (!states.initial) return !states.aligned_left || states.final_len == p.history();
+    // The two states share one staged block, so they must be alike if both may be staged.
+    return states.initial.channel_stride == 1 ||
            (states.initial.dtype == states.final.dtype && states.initial_len == states.final_len);
   }
 };
