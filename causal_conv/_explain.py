@@ -102,6 +102,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     on_reference |= on_torch
     aliases = {name: _alias(t.to("meta") if on_reference else t) for name, t in tensors.items()}
     arguments = {**bound.arguments, **aliases}
+    arguments |= arguments.pop("kwargs", {})  # `bind` nests what a function's `**kwargs` takes.
 
     with trace_kernels(dry_run=True) as kernels:
         results = _as_tuple(fn(**arguments))

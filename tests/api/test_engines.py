@@ -73,6 +73,7 @@ def test_torch_does_nothing_but_allocate_and_slice(device, name):
     assert [op for op in ops if not op.startswith(free)] == []
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", CALLS)
 def test_explain_names_the_kernels_and_writes_nothing(device, name):
     arguments, untouched = (build(name, Tensors(device)) for _ in range(2))
