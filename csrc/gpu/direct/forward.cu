@@ -21,15 +21,14 @@ __global__ void pack_filter_rows_kernel(CC_PARAM GeneralParams p, CC_PARAM Filte
     const int index = static_cast<int>(item), quad = index / kQuad / rows.packs;
     const int row = quad / quads, slot = quad % quads * kQuad + index % kQuad;
     const int filter = index / kQuad % rows.packs * channels + slot % channels;
-    const int tap = (row - 1) * row_taps + slot / channels;
+    const int height = p.axes[1].taps, pieces = ceil_div(p.axes[2].taps, row_taps);
+    const int line = (row - 1) / pieces, kw = (row - 1) % pieces * row_taps + slot / channels;
     float value = 0;
     if (row == 0) {
       if (p.bias) value = load_any<Math, float>(p.bias, 0, filter, 0);
-    } else if (slot / channels < row_taps) {
-      const int width = p.axes[2].taps, height = p.axes[1].taps;
-      const int64_t offset =
-          p.weight.offset(filter / p.out_channels, filter % p.out_channels, 0, tap / width / height,
-                          tap / width % height, tap % width);
+    } else if (slot / channels < row_taps && kw < p.axes[2].taps) {
+      const int64_t offset = p.weight.offset(filter / p.out_channels, filter % p.out_channels, 0,
+                                             line / height, line % height, kw);
       value = load_element<Math, float>(p.dtype, p.weight.data, offset);
     }
     rows.data[index] = value;
@@ -45,26 +44,27 @@ struct FilterSteps {
         to_next_plane(p.axes[0].dilation * p.x.strides[0] - p.axes[1].taps * to_next_row) {}
 };
 
-// A call with this few products takes about as long as a launch. Its threads read a contiguous
-// weight as it lies, element by element, and spare the launch that would repack it.
-constexpr int64_t kFewProducts = 1 << 22;
+// A call with this few products takes about as long as a launch. Its threads read the weight as it
+// lies, element by element, and spare the launch that would repack it.
+constexpr int64_t kFewProducts = 1 << 24;
 
 bool reads_weight_in_place(const GeneralParams& p) {
-  int64_t dense = 1;
-  for (int axis = kLastAxis; axis >= 0; dense *= p.axes[axis--].taps) {
-    if (p.axes[axis].taps > 1 && p.weight.strides[axis] != dense) return false;
-  }
-  return (p.out_channels == 1 || p.weight.out_stride == dense) &&
-         (p.groups == 1 || p.weight.group_stride == p.out_channels * dense) &&
-         p.out_pixels() * p.batch <= kFewProducts / (p.filters() * dense);
+  const Filters& w = p.weight;
+  return (p.out_channels == 1 || p.groups == 1 ||
+          w.group_stride == p.out_channels * w.out_stride) &&
+         p.out_pixels() * p.batch <= kFewProducts / (p.filters() * p.taps());
 }
 
+// Loads `count` taps of each channel, and zeros for the others.
 template <class T, int kTaps, int kChannels>
-CC_DEVICE void load_in_place(Floats<kChannels> (&taps)[kTaps], const T* first, int64_t pitch) {
+CC_DEVICE void load_in_place(Floats<kChannels> (&taps)[kTaps], const T* first, int64_t pitch,
+                             int64_t tap_stride = 0, int count = kTaps) {
 #pragma unroll
   for (int c = 0; c < kChannels; ++c, first += pitch) {
 #pragma unroll
-    for (int k = 0; k < kTaps; ++k) taps[k][c] = Pack<T, 1>::load(first + k).widen()[0];
+    for (int k = 0; k < kTaps; ++k) {
+      taps[k][c] = Pack<T, 1>::load_branching(k < count, first + k * tap_stride).widen()[0];
+    }
   }
 }
 
@@ -77,7 +77,7 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
   constexpr int kOut = V::kOut;
   const Axis &depth = p.axes[0], &height = p.axes[1], &width = p.axes[2];
   const int thread = blockIdx.x * kThreads + threadIdx.x;
-  if (!grid.holds(thread)) return;
+  if (thread >= grid.count()) return;
   const auto item = grid.item(thread);
   const auto at = grid.tiling.locate(item.tile);
   const int channel = item.pack * kOut, in_channel = multiplier.divide(channel).quotient;
@@ -86,10 +86,8 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
   // ---- Start from the bias ----
   await_prior_kernels();
   Floats<kOut> sums[kTile], bias[1]{};
-  const int filter_taps = depth.taps * height.taps * width.taps;
-  std::conditional_t<kInPlace, const T*, const float*> weights;  // the row before the next
+  const float* weights = nullptr;  // the packed row before the next
   if constexpr (kInPlace) {
-    weights = static_cast<const T*>(p.weight.data) + (channel * filter_taps - V::kTaps);
     const int64_t pitch = p.bias.channel_stride;
     if (p.bias) load_in_place(bias, static_cast<const T*>(p.bias.data) + channel * pitch, pitch);
   } else {
@@ -111,21 +109,28 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
 #pragma unroll 1
     do {
 #pragma unroll 1
-      for (int kw = 0; kw < (V::kAnyWidth ? width.taps : 1); ++kw) {
-        weights += kInPlace ? V::kTaps : FilterRows::kQuads<V::kTaps, kOut> * kQuad * filter.packs;
+      for (int kw = 0; kw < (V::kInPieces ? width.taps : 1); kw += V::kTaps) {
+        if (!kInPlace) weights += FilterRows::kQuads<V::kTaps, kOut> * kQuad * filter.packs;
         if (static_cast<unsigned>(h) >= rows_inside) continue;
         Floats<V::kIn> window[V::kSpan];
         Floats<kOut> taps[V::kTaps];
+        const int count = V::kTaps == kPiece ? width.taps - kw : V::kTaps;
         if constexpr (kInPlace) {
-          load_in_place(taps, weights, filter_taps);
+          const Filters& w = p.weight;
+          const int64_t pitch = p.out_channels == 1 ? w.group_stride : w.out_stride;
+          const int64_t row =
+              w.offset(0, 0, 0, depth.taps - planes_left, height.taps - rows_left, kw);
+          load_in_place(taps, static_cast<const T*>(w.data) + channel * pitch + row, pitch,
+                        w.strides[kLastAxis], count);
         } else {
           filter.load(taps, weights);
         }
         load_window<V>(window, x, width, first, spacing, kw);
 #pragma unroll
-        for (int i = 0; i < kTile; ++i) {
+        for (int k = 0; k < V::kTaps; ++k) {
+          if (k >= count) break;
 #pragma unroll
-          for (int k = 0; k < V::kTaps; ++k) {
+          for (int i = 0; i < kTile; ++i) {
             sums[i] = Math::fma(taps[k], broadcast<kOut>(window[i * V::kStride + k]), sums[i]);
           }
         }
@@ -144,7 +149,7 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
 
 FilterRows FilterRows::build(const GeneralParams& p, int row_taps, int channels, Context& context) {
   const int packs = p.filters() / channels, quads = ceil_div(row_taps * channels, kQuad);
-  const int count = static_cast<int>(p.taps() / row_taps + 1) * quads * packs * kQuad;
+  const int count = (row_count(p, row_taps) + 1) * quads * packs * kQuad;
   const FilterRows rows{context.scratch<float>(count), packs};
   launch(context, "pack_filter_rows", pack_filter_rows_kernel, grid_for_items(count), p, rows,
          row_taps, channels, quads, count);
@@ -155,11 +160,13 @@ Refusal Direct::refuse(const GeneralParams& p, const GeneralGrads& g) {
   if (const Refusal refusal = refuse_extents(p, g)) return refusal;
   if (p.in_channels != 1) return "several input channels a group";
   if ((p.taps() + 1) * p.filters() > kMaxGridThreads / kWarp) return "a weight this large";
-  const bool fits = Tiling::count_of(p, &Axis::out) <= kMaxGridThreads / p.filters();
+  const bool fits = Tiling::most(p, &Axis::out) <= kMaxGridThreads / p.filters();
   return fits ? nullptr : "an output this large";
 }
 
-void Direct::forward(const GeneralParams& p, Context& context) {
+void Direct::forward(const GeneralParams& given, Context& context) {
+  GeneralParams p = given;
+  if (GeneralGrads none; runs_down_columns(p, p.x)) transpose(p, none);
   dispatch_element(p.dtype, [&]<class T>(Tag<T>) {
     // Under a channel multiplier, a thread's channels fill a 16-byte store.
     constexpr int kMultiplied = 16 / sizeof(T);

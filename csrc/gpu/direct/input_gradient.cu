@@ -16,6 +16,11 @@ namespace {
 
 constexpr int kTaps = 3;
 
+bool has_kernel(const Axis& a) { return a.taps == kTaps && a.stride == 2 && a.dilation == 1; }
+
+// Tiles start where the middle tap falls, which with an even padding is one position early.
+CC_INLINE int lead_of(const Axis& a) { return 1 - a.pad % 2; }
+
 // The depth and the height, over which the filter has `rows` rows.
 struct OuterAxes {
   Divisor depth_stride, height_stride, height_taps;
@@ -31,16 +36,15 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<kChannels>)
                                  CC_PARAM OuterAxes outer, bool warp_reduces, Access dx_access) {
   constexpr bool kAlongRows = kAccess == Access::kAlongRows;
   [[maybe_unused]] constexpr int kUnrolled = kAlongRows ? 4 : 1;
-  // A tile reads kSpan positions of dy, of which kLead lie before half its own position.
-  constexpr int kPad = kTaps / 2, kLead = kPad / 2, kSpan = (kTile - 1 + kPad) / 2 + kLead + 1;
+  constexpr int kSpan = kTile / 2 + 1;  // the positions of dy that a tile reads
   const Axis &depth = p.axes[0], &height = p.axes[1], &width = p.axes[2];
   const bool by_warp = kChannels > 1 && warp_reduces;
   const int thread = blockIdx.x * kThreads + threadIdx.x;
   const int owner = by_warp ? thread / kWarp : thread, lane = by_warp ? thread % kWarp : 0;
-  if (!grid.holds(owner)) return;
+  if (owner >= grid.count()) return;
   const auto item = grid.item(owner);
   const auto at = grid.tiling.locate(item.tile);
-  const int first = at.w * kTile;
+  const int first = at.w * kTile - lead_of(width), first_in_dy = (first + width.pad - 1) >> 1;
   const int packs = kChannels == 1 || warp_reduces ? p.out_channels / kChannels : 1;
 
   // ---- Find the filter rows that join this row of dx to a row (d, h) of dy ----
@@ -74,18 +78,18 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<kChannels>)
       Floats<kChannels> window[kSpan], taps[kTaps];
       filter.load(taps, filter.at<kTaps, kChannels>(1 + row, pack));
       if constexpr (kAlongRows) {
-        dy.template load_along<kLead>(window, first / 2 - kLead);
+        dy.template load_along<0>(window, first_in_dy);
       } else if constexpr (kAccess == Access::kScalar && kChannels > 1) {
-        dy.load_scalars(window, first / 2 - kLead, 1);
+        dy.load_scalars(window, first_in_dy, 1);
       } else {
-        dy.load_across(window, first / 2 - kLead, 1);
+        dy.load_across(window, first_in_dy, 1);
       }
 #pragma unroll
       for (int w = 0; w < kTile; ++w) {
 #pragma unroll
         for (int k = 0; k < kTaps; ++k) {
-          if ((w + kPad + k) % 2 != 0) continue;
-          sums[w] = Math::fma(taps[k], window[(w + kPad - k) / 2 + kLead], sums[w]);
+          if ((w + 1 + k) % 2 != 0) continue;
+          sums[w] = Math::fma(taps[k], window[(w + 1 - k) / 2], sums[w]);
         }
       }
     }
@@ -113,19 +117,19 @@ bool reduces_by_warp(const GeneralParams& p, const GeneralGrads& g) {
 }
 
 bool is_too_large(const GeneralParams& p, const GeneralGrads& g) {
-  return Tiling::count_of(p, &Axis::in) >
+  return Tiling::most(p, &Axis::in) >
          kMaxGridThreads / p.groups / (reduces_by_warp(p, g) ? kWarp : 1);
 }
 
 void launch_piece(const GeneralParams& p, const GeneralGrads& g, Context& context) {
   const Axis& width = p.axes[kLastAxis];
-  const Tiling tiling(p, &Axis::in, g.dx);
+  const Tiling tiling(p, &Axis::in, g.dx, lead_of(width));
   const bool dy_packs = packs_along(g.dy, g.dy.channel_stride, kQuad, p.dtype);
   const bool warp_reduces = reduces_by_warp(p, g);
   const bool side_by_side = dy_packs && p.out_channels == 1 && p.groups % kQuad == 0 &&
                             packs_along(g.dx, g.dx.channel_stride, kQuad, p.dtype);
   const TileGrid grid(tiling, side_by_side ? p.groups / kQuad : p.groups);
-  const int64_t threads = int64_t{tiling.count} * grid.packs * (warp_reduces ? kWarp : 1);
+  const int64_t threads = int64_t{grid.count()} * (warp_reduces ? kWarp : 1);
   const OuterAxes outer{Divisor(p.axes[0].stride), Divisor(p.axes[1].stride),
                         Divisor(p.axes[1].taps), p.axes[0].taps * p.axes[1].taps};
 
@@ -133,27 +137,31 @@ void launch_piece(const GeneralParams& p, const GeneralGrads& g, Context& contex
   const int channels = warp_reduces || side_by_side ? kQuad : 1;
   const FilterRows filter = FilterRows::build(p, kTaps, channels, context);
   dispatch_element(p.dtype, [&]<class T>(Tag<T>) {
-    const bool along_rows = access_of(g.dy, width.out, 1, p.dtype) == kAlongRows;
+    // Quads are aligned only at the usual padding.
+    const auto access = [&](const Volume& volume, int length) {
+      return width.pad == 1 ? access_of(volume, length, 1, p.dtype) : kScalar;
+    };
+    const bool along_rows = access(g.dy, width.out) == kAlongRows;
     const auto one_channel = along_rows ? direct_input_gradient_kernel<T, kAlongRows, 1>
                                         : direct_input_gradient_kernel<T, kScalar, 1>;
     const auto four_channels = dy_packs ? direct_input_gradient_kernel<T, kAcrossChannels, kQuad>
                                         : direct_input_gradient_kernel<T, kScalar, kQuad>;
     launch(context, "direct_input_gradient", channels == 1 ? one_channel : four_channels,
            {ceil_div(threads, kThreads), kThreads}, p, g, grid, filter, outer, warp_reduces,
-           access_of(g.dx, width.in, 1, p.dtype));
+           access(g.dx, width.in));
   });
 }
 
 }  // namespace
 
 bool Direct::has_input_gradient(const GeneralParams& p, const GeneralGrads& g) {
-  const Axis& a = p.axes[kLastAxis];
-  if (a.taps != kTaps || a.stride != 2 || a.dilation != 1 || a.pad != kTaps / 2) return false;
+  if (!has_kernel(p.axes[kLastAxis])) return false;
   const GeneralParams sample = with_batch(p, 1);
   return !(features_of(p) & ~kSupports) && !refuse(sample, g) && !is_too_large(sample, g);
 }
 
-void Direct::input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context) {
+void Direct::input_gradient(GeneralParams p, GeneralGrads g, Context& context) {
+  if (has_kernel(p.axes[1]) && runs_down_columns(p, g.dx)) transpose(p, g);
   for_each_piece(p, g, is_too_large, [&](auto&... piece) { launch_piece(piece..., context); });
 }
 

@@ -3,6 +3,8 @@
 // the row's taps over them in registers. docs/internals/direct.md explains the design.
 #pragma once
 
+#include <utility>
+
 #include "gpu/device/volume.cuh"
 #include "gpu/direct/family.cuh"
 
@@ -10,7 +12,8 @@ namespace causal_conv::gpu::direct {
 
 // A longer tile reloads less of the halo, but takes more registers. `Row::store` assumes two quads.
 inline constexpr int kTile = 8;
-inline constexpr int kQuad = 4;  // the elements of one vector access
+inline constexpr int kPiece = 8;  // the taps of a long filter row that a thread holds at once
+inline constexpr int kQuad = 4;   // the elements of one vector access
 static_assert(kTile == 2 * kQuad);
 
 // The blocks of a multiprocessor, which cap a thread's registers. Retune them with the `general`
@@ -37,23 +40,32 @@ inline Access access_of(const Volume& v, int length, int channels, DType dtype) 
 // do under a channel multiplier.
 //
 // A width of 1 stands for a filter of any width, each of whose taps then counts as a filter row.
-// With nothing to slide over, the tiles of a row are interleaved, so that accesses coalesce.
+// With nothing to slide over, the tiles of a row are interleaved, so that accesses coalesce. A
+// width of kPiece stands for any longer filter, each of whose pieces counts as a filter row.
 template <int kWidth, int kStep, Access kAccess, int kOutputs>
 struct Variant {
   static constexpr bool kAnyWidth = kWidth == 1, kAlongRows = kAccess == Access::kAlongRows;
+  static constexpr bool kInPieces = kAnyWidth || kWidth == kPiece;
   static constexpr int kTaps = kWidth, kStride = kStep, kSpan = (kTile - 1) * kStride + kTaps;
   static constexpr int kIn = kAccess == Access::kAcrossChannels ? kOutputs : 1, kOut = kOutputs;
   // Vector loads along a row are aligned for this padding, give or take whole quads.
   static constexpr int kUsualPad = kTaps / 2;
 
+  static bool has_filter(const Axis& a) {
+    const bool has_width = kInPieces ? a.taps >= kTaps : a.taps == kTaps;
+    return kAnyWidth || (has_width && a.stride == kStride && a.dilation == 1);
+  }
+
   // `y` is the output or its gradient.
   static bool serves(const GeneralParams& p, const Volume& y) {
     const Axis& a = p.axes[kLastAxis];
-    if (!kAnyWidth && (a.taps != kTaps || a.stride != kStride || a.dilation != 1)) return false;
+    if (!has_filter(a)) return false;
     if (kIn > 1 ? p.out_channels != 1 || p.groups % kIn : p.out_channels % kOut) return false;
     const Access input = access_of(p.x, a.in, kIn, p.dtype);
     const Access output = access_of(y, a.out, kOut, p.dtype);
-    if (kAccess == Access::kScalar) return kAnyWidth || p.out_channels == 1;
+    // Along adjacent elements, three taps save fewer loads than interleaved tiles save sectors.
+    const bool pays = kTaps > 3 || p.x.strides[kLastAxis] != 1;
+    if (kAccess == Access::kScalar) return kAnyWidth || (p.out_channels == 1 && pays);
     return input == kAccess && (kOut > kIn ? output != Access::kScalar : output == kAccess) &&
            (!kAlongRows || (a.pad - kUsualPad) % kQuad == 0);
   }
@@ -77,36 +89,66 @@ void dispatch_variant(const GeneralParams& p, const Volume& y, const F& f) {
   try_variants<Variant<3, 2, kAlongRows, kMultiplied>, Variant<1, 1, kScalar, kMultiplied>>(p, y,
                                                                                             f) ||
       tuned(Variant<1, 1, kAcrossChannels, kQuad>{}) || tuned(Variant<1, 1, kAlongRows, 1>{}) ||
-      try_variants<Variant<1, 1, kAcrossChannels, kQuad>, Variant<5, 1, kScalar, 1>,
-                   Variant<7, 1, kScalar, 1>, Variant<1, 1, kScalar, 1>>(p, y, f);
+      try_variants<Variant<5, 2, kAcrossChannels, kQuad>, Variant<1, 1, kAcrossChannels, kQuad>>(
+          p, y, f) ||
+      tuned(Variant<1, 1, kScalar, 1>{}) ||
+      try_variants<Variant<5, 2, kScalar, 1>, Variant<kPiece, 1, kScalar, 1>,
+                   Variant<1, 1, kScalar, 1>>(p, y, f);
+}
+
+// A contiguous row that does not split into quads is loaded element by element, and lanes that are
+// a tile apart would each touch another sector. Such an image is transposed, by exchanging its
+// axes' strides: a tile then runs down a column, and lanes along the row. That changes the order of
+// the taps, so it follows from sizes and not from alignment.
+inline bool runs_down_columns(const GeneralParams& p, const Volume& image) {
+  const Axis& a = p.axes[kLastAxis];
+  const bool is_unrolled =
+      a.dilation == 1 &&
+      (a.taps == 3 ? a.stride <= 2 : a.stride == 1 && (a.taps == 5 || a.taps == 7));
+  const bool has_quads = is_unrolled && (a.in | a.out | (a.pad - a.taps / 2)) % kQuad == 0;
+  return !has_quads && p.out_channels == 1 && image.strides[kLastAxis] == 1 &&
+         p.axes[1].out > kTile / 2 && p.axes[1].taps > 1;
+}
+
+inline void transpose(GeneralParams& p, GeneralGrads& g) {
+  std::swap(p.axes[1], p.axes[2]);
+  for (int64_t* strides :
+       {p.x.strides, p.y.strides, p.weight.strides, g.dy.strides, g.dx.strides}) {
+    std::swap(strides[1], strides[2]);
+  }
 }
 
 // How a tensor's rows are cut into tiles, and in which order threads take them.
 struct Tiling {
   Divisor per_row, height, depth;
   int count;  // of one channel
-  bool channels_last;
+  bool channels_last, goes_down;
 
-  // `size` is &Axis::in or &Axis::out.
-  static int64_t count_of(const GeneralParams& p, int Axis::* size) {
-    return int64_t{p.batch} * (p.axes[0].*size) * (p.axes[1].*size) *
-           ceil_div(p.axes[2].*size, kTile);
+  // A bound on the count, for tiles along either axis and from any first position. `size` is
+  // &Axis::in or &Axis::out.
+  static int64_t most(const GeneralParams& p, int Axis::* size) {
+    const int64_t height = p.axes[1].*size, width = p.axes[2].*size;
+    const int64_t down = height > kTile / 2 ? width * (height / kTile + 1) : 0;
+    return int64_t{p.batch} * (p.axes[0].*size) * greater(height * (width / kTile + 1), down);
   }
 
-  Tiling(const GeneralParams& p, int Axis::* size, const Volume& volume)
-      : per_row(ceil_div(p.axes[2].*size, kTile)),
+  // The first tile starts `lead` positions before its row.
+  Tiling(const GeneralParams& p, int Axis::* size, const Volume& volume, int lead = 0)
+      : per_row(ceil_div(p.axes[2].*size + lead, kTile)),
         height(p.axes[1].*size),
         depth(p.axes[0].*size),
-        count(static_cast<int>(count_of(p, size))),
-        channels_last(volume.channel_stride == 1) {}
+        count(p.batch * depth.value() * height.value() * per_row.value()),
+        channels_last(volume.channel_stride == 1),
+        goes_down(channels_last ||
+                  (0 < volume.strides[1] && volume.strides[1] < volume.strides[2])) {}
 
   // In the result, `w` counts tiles. In channels-last a warp spans channels, and consecutive tiles
-  // go down the image so that they share inputs.
+  // go down the image so that they share inputs. In a transposed image they do so to be adjacent.
   CC_DEVICE Pixel locate(int index) const {
-    const auto [rest, inner] = (channels_last ? height : per_row).divide(index);
-    const auto [plane, outer] = (channels_last ? per_row : height).divide(rest);
+    const auto [rest, inner] = (goes_down ? height : per_row).divide(index);
+    const auto [plane, outer] = (goes_down ? per_row : height).divide(rest);
     const auto [sample, d] = depth.divide(plane);
-    return {sample, d, channels_last ? inner : outer, channels_last ? outer : inner};
+    return {sample, d, goes_down ? inner : outer, goes_down ? outer : inner};
   }
 
   // A tile's positions are `first`, `first + spacing` and so on.
@@ -120,24 +162,28 @@ struct Tiling {
   }
 };
 
-// A thread for each tile of each pack of channels.
+// A thread for each tile of each pack of channels, in the order in which they lie in memory.
 struct TileGrid {
   Tiling tiling;
-  Divisor inner;
-  int packs;
+  Divisor within_pack, packs;  // the first is the tiles that come before the next pack's
 
   struct Item {
     int pack, tile;
   };
 
   TileGrid(const Tiling& tiling, int packs)
-      : tiling(tiling), inner(tiling.channels_last ? packs : tiling.count), packs(packs) {}
+      : tiling(tiling),
+        within_pack(tiling.channels_last
+                        ? 1
+                        : tiling.per_row.value() * tiling.height.value() * tiling.depth.value()),
+        packs(packs) {}
 
-  Grid grid() const { return {ceil_div(int64_t{tiling.count} * packs, kThreads), kThreads}; }
-  CC_DEVICE bool holds(int thread) const { return thread < tiling.count * packs; }
+  CC_INLINE int count() const { return tiling.count * packs.value(); }
+  Grid grid() const { return {ceil_div(count(), kThreads), kThreads}; }
   CC_DEVICE Item item(int thread) const {
-    const auto [slow, fast] = inner.divide(thread);
-    return {tiling.channels_last ? fast : slow, tiling.channels_last ? slow : fast};
+    const auto [rest, inner] = within_pack.divide(thread);
+    const auto [outer, pack] = packs.divide(rest);
+    return {pack, outer * within_pack.value() + inner};
   }
 };
 
@@ -168,6 +214,20 @@ struct Row {
 #pragma unroll
     for (int i = 0; i < kCount; ++i, address += int64_t{spacing} * stride) {
       packs[i] = Channels::load_branching(holds(first + i * spacing), address);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = packs[i].widen();
+  }
+
+  // The same for one channel at consecutive positions. Each address takes one instruction, where
+  // the compiler would keep every position's offset in two registers, and spill.
+  template <int kCount>
+  CC_DEVICE void load_consecutive(Floats<1> (&values)[kCount], int first) const {
+    const T* address = data + int64_t{first} * stride;
+    Pack<T, 1> packs[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      packs[i] = Pack<T, 1>::load_if(holds(first + i), offset_by(address, stride, i * sizeof(T)));
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = packs[i].widen();
@@ -221,7 +281,7 @@ struct Row {
     T* address = data + int64_t{first} * stride;
 #pragma unroll
     for (int i = 0; i < kTile; ++i, address += int64_t{spacing} * stride) {
-      if (!holds(first + i * spacing)) break;
+      if (!holds(first + i * spacing)) continue;
       const auto pack = Pack<T, kChannels>::narrow(values[i]);
       if (access == Access::kAcrossChannels) {
         pack.store(address);
@@ -244,7 +304,7 @@ struct Row {
 };
 
 // Loads the inputs under the tile that starts at output `first`, for one row of the filter. Only
-// in a filter of any width can that row's `tap` be other than 0.
+// in a filter in pieces can that row's first `tap` be other than 0.
 template <class V, class T>
 CC_DEVICE void load_window(Floats<V::kIn> (&window)[V::kSpan], const Row<T>& x, const Axis& width,
                            int first, int spacing, int tap) {
@@ -252,6 +312,8 @@ CC_DEVICE void load_window(Floats<V::kIn> (&window)[V::kSpan], const Row<T>& x, 
     x.template load_along<V::kUsualPad>(window, width.source(first, 0));
   } else if constexpr (V::kAnyWidth) {
     x.load_across(window, width.source(first, tap), spacing * width.stride);
+  } else if constexpr (V::kIn == 1) {
+    x.load_consecutive(window, width.source(first, 0) + tap);
   } else {
     x.load_across(window, width.source(first, 0), 1);
   }
@@ -274,6 +336,11 @@ CC_DEVICE Floats<kOut> broadcast(const Floats<kIn>& input) {
   } else {
     return splat<kOut>(input[0]);
   }
+}
+
+// The count of a filter's rows, if each has up to `row_taps` taps.
+inline int row_count(const GeneralParams& p, int row_taps) {
+  return p.axes[0].taps * p.axes[1].taps * ceil_div(p.axes[2].taps, row_taps);
 }
 
 // The weights repacked in fp32, as (filter row, quad, pack of channels, 4). Row 0 holds the bias.

@@ -29,8 +29,8 @@ struct Split {
   Split(const GeneralParams& p, const Volume& dy, int row_taps, int channels, int threads_wanted)
       : tiling(p, &Axis::out, dy),
         packs(p.filters() / channels),
-        rows(p.taps() / row_taps),
-        row_width(p.axes[2].taps / row_taps),
+        rows(row_count(p, row_taps)),
+        row_width(ceil_div(p.axes[2].taps, row_taps)),
         height(p.axes[1].taps),
         multiplier(p.out_channels),
         lanes(tiling.channels_last ? 1 : kWarp) {
@@ -46,7 +46,7 @@ template <class T, class V>
 __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
     direct_weight_gradient_kernel(CC_PARAM GeneralParams p, CC_PARAM Volume dy,
                                   CC_PARAM Split split, CC_PARAM PartialSums<float> partial,
-                                  Access dy_access) {
+                                  Access dy_access, bool transposed) {
   constexpr int kIn = V::kIn, kOut = V::kOut;
   const Axis &depth = p.axes[0], &height = p.axes[1], &width = p.axes[2];
   const bool by_warp = kIn == 1 && split.lanes > 1;
@@ -59,7 +59,8 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
   const int row = by_warp ? inner.remainder : outer;
   const int channel = (by_warp ? outer : inner.remainder) * kOut;
   const int in_channel = split.multiplier.divide(channel).quotient;
-  const auto [rest, kw] = split.row_width.divide(row);
+  const auto [rest, piece] = split.row_width.divide(row);
+  const int kw = V::kInPieces ? piece * V::kTaps : 0;
   const auto [kd, kh] = split.height.divide(rest);
   const int spacing = split.tiling.spacing<V>();
 
@@ -106,14 +107,20 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
       if (lane == 0) partial.at(part, tap, channel + c) = sum;
     }
   };
+  const int plane = kd * height.taps * width.taps;
 #pragma unroll
-  for (int k = 0; k < V::kTaps; ++k) store(row * V::kTaps + k, sums[k]);
+  for (int k = 0; k < V::kTaps; ++k) {
+    if (V::kInPieces && kw + k >= width.taps) break;
+    store(plane + (transposed ? (kw + k) * height.taps + kh : kh * width.taps + kw + k), sums[k]);
+  }
   if (row == 0) store(partial.taps - 1, bias_sum);
 }
 
 }  // namespace
 
-void Direct::weight_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context) {
+void Direct::weight_gradient(GeneralParams p, GeneralGrads g, Context& context) {
+  const bool transposed = runs_down_columns(p, p.x);
+  if (transposed) transpose(p, g);
   dispatch_element(p.dtype, [&]<class T>(Tag<T>) {
     dispatch_variant<kQuad>(p, g.dy, [&]<class V>(V) {
       const Split split(p, g.dy, V::kTaps, V::kOut,
@@ -123,7 +130,7 @@ void Direct::weight_gradient(const GeneralParams& p, const GeneralGrads& g, Cont
       const int64_t threads = int64_t{split.threads_per_part()} * split.parts;
       launch(context, "direct_weight_gradient", direct_weight_gradient_kernel<T, V>,
              {ceil_div(threads, kThreads), kThreads}, p, g.dy, split, partial,
-             access_of(g.dy, p.axes[kLastAxis].out, V::kOut, p.dtype));
+             access_of(g.dy, p.axes[kLastAxis].out, V::kOut, p.dtype), transposed);
       partial.reduce(g.dweight, g.dbias, 1, context);
     });
   });
