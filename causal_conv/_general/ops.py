@@ -65,7 +65,10 @@ def _fake_backward(
     a: ConvArguments, dout: Tensor, wants_dx: bool, wants_dweight: bool, wants_dbias: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     dx = _empty(a.input, a.input.shape, a.channels_last) if wants_dx else a.input.new_empty(0)
-    dweight = a.input.new_empty(a.weight.shape if wants_dweight else 0)
+    channels_inside = a.weight.shape[1] > 1 and a.weight.stride(1) == 1
+    dweight = (
+        _empty(a.input, a.weight.shape, channels_inside) if wants_dweight else a.input.new_empty(0)
+    )
     return dx, dweight, a.input.new_empty(a.weight.shape[0] if wants_dbias else 0)
 
 
@@ -85,9 +88,8 @@ def _with_strides_of(weight: Tensor, dweight: Tensor) -> Tensor:
     """DDP and fused optimisers compare all strides, even those of axes of size 1."""
     if dweight.stride() == weight.stride():
         return dweight
-    if weight.is_contiguous():
-        return dweight.as_strided(weight.shape, weight.stride())
-    return torch.empty_like(weight).copy_(dweight) if weight.stride(1) == 1 else dweight
+    is_dense = weight.is_contiguous() or weight.movedim(1, -1).is_contiguous()
+    return dweight.as_strided(weight.shape, weight.stride()) if is_dense else dweight
 
 
 def _reference(a: ConvArguments) -> Tensor:

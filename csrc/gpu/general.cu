@@ -1,8 +1,8 @@
 // Chooses the kernels of a general convolution, from its arguments alone.
 //
 //   depthwise 1-D at stride 1     the kernels of depthwise.cu
+//   dense, grouped, filter banks  gemm/
 //   one input channel a group     direct/
-//   dense and grouped             gemm/
 //   whatever those do not take    generic/
 //
 // Families differ in the order of their sums, and a sample must have the same bits in any batch.
@@ -79,19 +79,32 @@ void backward_1d(const GeneralParams& p, const GeneralGrads& g, Context& context
 
 // ---- Forward ----
 
-template <class Family>
-bool try_forward(const GeneralParams& p, Context& context) {
+template <class Family, class... Options>
+bool try_forward(const GeneralParams& p, Context& context, const Options&... options) {
   if (!takes<Family>(with_batch(p, 1), GeneralGrads{}, context)) return false;
-  for_each_piece(p, {}, Family::refuse, [&](auto& q, auto&) { Family::forward(q, context); });
+  for_each_piece(p, {}, Family::refuse,
+                 [&](auto& q, auto&) { Family::forward(q, options..., context); });
   return true;
 }
 
-void run_forward(const GeneralParams& p, Context& context) {
-  if (try_forward<Direct>(p, context) || try_forward<Gemm>(p, context)) return;
+void run_forward(const GeneralParams& p, const PhaseGroup& phases, Context& context) {
+  if (try_forward<Gemm>(p, context, phases) || try_forward<Direct>(p, context)) return;
   generic::forward(p, context);
 }
 
 // ---- The input's gradient ----
+
+// Only the GEMM family runs sibling phases together, so it must take them all.
+std::vector<PhaseConvolution> plan_phases(const GeneralParams& p, const GeneralGrads& g) {
+  const auto is_product = [](const PhaseConvolution& convolution) {
+    return !Gemm::refuse(with_batch(convolution.params, 1), {});
+  };
+  if (p.groups == 1 && !(features_of(p) & ~Gemm::kSupports)) {
+    auto together = transposed(p, g.dy, g.dx, true);
+    if (std::ranges::all_of(together, is_product)) return together;
+  }
+  return transposed(p, g.dy, g.dx, false);
+}
 
 void input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context) {
   if (is_depthwise_1d(p)) {
@@ -103,14 +116,15 @@ void input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& cont
     const int64_t count = p.in_pixels() * p.batch * p.groups * p.in_channels;
     generic::fill_zeros(g.dx.data, count * size_of(p.dtype), context);
   }
-  if (g.dy) for_each_phase(p, g.dy, g.dx, [&](const auto& phase) { run_forward(phase, context); });
+  if (!g.dy) return;
+  for (const auto& [params, phases] : plan_phases(p, g)) run_forward(params, phases, context);
 }
 
 }  // namespace
 
 void general_forward(const GeneralParams& p, Context& context) {
   if (!p.y) return;
-  if (!is_depthwise_1d(p)) return run_forward(p, context);
+  if (!is_depthwise_1d(p)) return run_forward(p, {}, context);
   for_each_piece(p, {}, needs_pieces_1d,
                  [&](auto& q, auto&) { depthwise_forward(as_1d(q), context); });
 }
@@ -121,10 +135,10 @@ void general_backward(const GeneralParams& p, const GeneralGrads& g, Context& co
     if (g.dweight) backward_1d(p, g, context);
     // That pass has also computed dx, which stands unless the batch needs pieces.
     if (g.dweight && !needs_pieces_1d(p, g)) return;
-  } else if (takes<Direct>(p, g, context)) {
-    if (g.dweight) Direct::weight_gradient(p, g, context);
   } else if (takes<Gemm>(p, g, context)) {
     dy = Gemm::backward(p, g, context);
+  } else if (takes<Direct>(p, g, context)) {
+    if (g.dweight) Direct::weight_gradient(p, g, context);
   } else if (g.dweight || g.dbias) {
     generic::weight_gradient(p, g, context);
   }

@@ -68,9 +68,10 @@ class ConvCall {
     return result;
   }
 
-  // A tensor without gaps, in the call's layout.
-  Tensor empty(Sizes sizes) const {
-    if (!channels_last_) return empty_contiguous(x, sizes);
+  // A tensor without gaps, by default in the call's layout.
+  Tensor empty(Sizes sizes) const { return empty(sizes, channels_last_); }
+  Tensor empty(Sizes sizes, bool channels_last) const {
+    if (!channels_last) return empty_contiguous(x, sizes);
     Integers strides(sizes.size(), 1);
     int64_t stride = greater<int64_t>(sizes[1], 1);
     for (size_t i = sizes.size() - 1; i >= 2; --i) {
@@ -155,12 +156,13 @@ std::tuple<Tensor, Tensor, Tensor> general_backward(Tensor dy, Tensor input, Ten
 
   const auto none = [&] { return empty_placeholder(call.x); };
   const Tensor dx = wants_dx ? call.empty(call.x.sizes) : none();
-  const Tensor dweight = wants_dweight ? empty_contiguous(call.x, call.weight.sizes) : none();
+  const bool channels_inside = p.in_channels > 1 && p.weight.in_stride == 1;
+  const Tensor dweight = wants_dweight ? call.empty(call.weight.sizes, channels_inside) : none();
   const Tensor dbias = wants_dbias ? empty_contiguous(call.x, call.weight.sizes.first(1)) : none();
   GeneralGrads g;
   if (wants_dx) g.dx = call.volume(Argument("dx", dx, Access::kWrite));
-  g.dweight = {Argument("dweight", dweight, Access::kWrite).data, 0, p.in_channels * p.taps(), 1,
-               p.dtype};
+  g.dweight = {Argument("dweight", dweight, Access::kWrite).data, channels_inside ? 1 : p.taps(),
+               p.in_channels * p.taps(), channels_inside ? p.in_channels : 1, p.dtype};
   g.dbias = Argument("dbias", dbias, Access::kWrite).view(-1, 0, -1);
 
   TorchContext context(call.x);

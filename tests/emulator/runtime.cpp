@@ -34,7 +34,7 @@ std::string setting(const char* name, std::initializer_list<const char*> choices
 
 // A fiber that plays the same thread of one block after another.
 struct Thread {
-  enum State { kReady, kAtWaveSync, kAtBarrier, kDone };
+  enum State { kReady, kAtWaveSync, kAtBarrier, kPolling, kDone };
   struct Offer {
     uint64_t value = 0, round = 0;
   };
@@ -87,6 +87,18 @@ class Machine {
     thread.scheduler = std::move(thread.scheduler).resume();
   }
 
+  void poll(const std::function<bool()>& is_done) {
+    while (error_.empty() && !is_done()) wait(Thread::kPolling);
+    idle_sweeps_ = 0;
+  }
+
+  void sync_first(int count) {
+    const uint64_t complete = (arrivals_++ / count + 1) * count;
+    idle_sweeps_ = 0;
+    wait(Thread::kPolling);  // The last to arrive must not run ahead of its wavefront.
+    poll([&] { return arrivals_ >= complete; });
+  }
+
   uint64_t exchange(uint64_t value, int source) {
     const uint64_t round = round_;
     threads_[threadIdx.x].offers[round % 2] = {value, round};
@@ -111,7 +123,9 @@ class Machine {
   void run_block() {
     const std::span block(threads_, blockDim.x);
     for (Thread& thread : block) thread.state = Thread::kReady;
+    arrivals_ = idle_sweeps_ = 0;
     do {
+      if (++idle_sweeps_ > 2) fault("threads wait for each other for ever");
       for (const int wave : in_order((blockDim.x + wave_size_ - 1) / wave_size_)) {
         const size_t first = wave * wave_size_;
         run_wave(block.subspan(first, std::min<size_t>(wave_size_, block.size() - first)));
@@ -122,7 +136,8 @@ class Machine {
       // HIP leaves this undefined.
       if (in_state(Thread::kAtBarrier) && in_state(Thread::kDone))
         fault("a thread left before a barrier");
-    } while (release(block, Thread::kAtBarrier));
+      if (!in_state(Thread::kPolling)) idle_sweeps_ = 0;
+    } while (release(block, Thread::kPolling) || release(block, Thread::kAtBarrier));
   }
 
   // A wavefront runs as far as it can before another starts: the schedule that a missing barrier
@@ -164,7 +179,8 @@ class Machine {
   int wave_size_ = 32;
   std::string order_, error_;
   std::mt19937 random_;
-  uint64_t round_ = 0;
+  uint64_t round_ = 0, arrivals_ = 0;
+  int idle_sweeps_ = 0;  // over all threads, since a poll last succeeded
 };
 
 Machine& machine = *new Machine;  // never destroyed: its fibers never end
@@ -181,6 +197,8 @@ void launch(const char* name, int64_t blocks, int threads, int shared_bytes,
 void* shared_memory() { return machine.shared(); }
 void sync_block() { machine.wait(Thread::kAtBarrier); }
 void sync_wave() { machine.wait(Thread::kAtWaveSync); }
+void sync_first(int count) { machine.sync_first(count); }
+void poll(const std::function<bool()>& is_done) { machine.poll(is_done); }
 int lane() { return machine.lane(); }
 int wave_size() { return std::stoi(setting("CAUSAL_CONV_EMULATOR_WAVE", {"32", "64"})); }
 uint64_t exchange(uint64_t value, int source) { return machine.exchange(value, source); }

@@ -1,7 +1,7 @@
 // The part of a GPU that the kernels use, on the host. gpu/platform.cuh is its only client.
 //
-// Blocks run one at a time, and a block's threads as fibers that switch only at a barrier or a
-// shuffle. Two environment variables, read at each launch, choose the machine:
+// Blocks run one at a time, and a block's threads as fibers that switch only at a barrier, a
+// shuffle or a poll. Two environment variables, read at each launch, choose the machine:
 //
 //   CAUSAL_CONV_EMULATOR_WAVE   32 or 64: the lanes of a wavefront
 //   CAUSAL_CONV_EMULATOR_ORDER  forward, backward or shuffled: of blocks, wavefronts and lanes
@@ -38,6 +38,11 @@ void launch(const char* name, int64_t blocks, int threads, int shared_bytes,
 void* shared_memory();
 void sync_block();
 void sync_wave();
+// A barrier of the block's first `count` threads.
+void sync_first(int count);
+// Lets the block's other threads run until `is_done()`. Faults if none of them can bring that
+// about.
+void poll(const std::function<bool()>& is_done);
 int lane();
 int wave_size();
 // Offers `value` to the wavefront, and returns what lane `source` offered.

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from support import has_tensor_cores
 from support.calls import Prefill, Update
-from support.conv_calls import Conv
+from support.conv_calls import Conv, has_tma
 from support.head_calls import HeadCall
 from support.split_calls import Split, SplitUpdate
 from support.tree_calls import Tree
@@ -63,7 +63,10 @@ def convs_in(layout):
     yield Conv((2, 4, 5, 24), 4, (3, 3), 2, 1, groups=4, layout=layout)
     yield Conv((2, 4, 5, 24), 4, (7, 7), 1, 3, groups=4, layout=layout)
     yield Conv((2, 1, 5, 24), 32, (3, 3), 2, 1, layout=layout)
-    yield Conv((2, 72, 6, 8), 72, (1, 1), layout=layout)
+    yield Conv((2, 4, 17, 11), 4, (9, 3), padding=1, groups=4, layout=layout)
+    for height in (5, 15):
+        yield Conv((2, 72, height, 8), 72, (1, 1), layout=layout)
+    yield Conv((2, 3, 9, 13), 136, (4, 4), 4, 1, layout=layout)
     yield Conv((2, 16, 6, 7), 20, (3, 3), 2, 1, layout=layout)
     yield Conv((2, 32, 4, 5), 48, (1, 2), 3, groups=8, layout=layout)
     for tf32 in (False, True):
@@ -89,8 +92,8 @@ KERNELS = {
         strided_dynamic_forward strided_dynamic_dx strided_dynamic_dweight""",
     "direct": "pack_filter_rows direct direct_input_gradient direct_weight_gradient",
     "gemm": """
-        pack_filters gradient_rows gemm gemm_weight_gradient reduce_weight_gradient
-        copy gather planes""",
+        pack_filters store_rows gemm gemm_weight_gradient reduce_weight_gradient
+        copy gather planes tma tma_planes""",
     "generic": """
         generic_forward generic_edges generic_dz generic_backward generic_initial_gradients
         generic_filter_gradients generic_tree generic_norm generic_norm_backward generic_copy
@@ -120,5 +123,6 @@ def test_every_kernel(gpu_kernels):
         for part in re.split(r"_[a-z0-9]+_\d+_", kernel)
     }
     unusable = set() if has_tensor_cores() else {"wide_tensor_forward", "wide_tensor_backward"}
+    unusable |= set() if has_tma() else {"tma", "tma_planes"}
     # The op layer makes this copy with torch's kernel.
     assert ran - {"copy_gradient"} == set(" ".join(KERNELS.values()).split()) - unusable

@@ -5,17 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 from support import (
-    EMULATED,
     TUNED_DTYPES,
     assert_same_bits,
-    has_tensor_cores,
     kernels_run,
     with_gradients,
 )
-from support.conv_calls import Conv, arrange, tf32
+from support.conv_calls import Conv, tf32
 
 import causal_conv
-from causal_conv._runtime.extension import _C
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -40,85 +37,33 @@ def test_direct(gpu_kernels, dtype, layout, multiplier, width, stride):
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize(
     "call",
-    [
-        Conv((2, 8, 5, 24), 8, (3, 3), 2, 1, groups=8),
-        Conv((2, 1, 3, 5, 24), 32, (2, 2, 4)),
-        Conv((2, 40, 6, 8), 72, (1, 1)),
-        Conv((2, 144, 4, 5), 40, (2, 3), groups=2, weight_layout="channels_last"),
-    ],
-    ids=["depthwise", "fan-out", "pointwise", "grouped"],
+    [Conv((1, 8, 5, 24), 8, (3, 3), 2, 1, groups=8), Conv((1, 1, 3, 5, 24), 32, (2, 2, 4))],
+    ids=["depthwise", "fan-out"],
 )
-def test_a_weight_is_read_in_place_with_the_bits_of_its_repacking(
-    gpu_kernels, dtype, layout, bias, call
-):
-    call = replace(call, dtype=dtype, layout=layout, bias=bias)
-    assert not call.check(gpu_kernels)[0].startswith("pack")
-    (x, weight, biases), _ = call.tensors(gpu_kernels)
+def test_a_small_call_reads_its_weight_in_place(gpu_kernels, dtype, layout, bias, call):
+    """With the bits that a large batch has, whose weight is repacked."""
+    call = replace(call, dtype=dtype, layout=layout, bias=bias, weight_layout="sliced")
+    assert call.check(gpu_kernels)[0] == "direct"
+    (x, weight, biases), dy = call.tensors(gpu_kernels)
+    batch = 2**24 // (dy[0, 0].numel() * weight.numel()) + 1
     with kernels_run() as kernels:
-        repacked = call.function()(x, arrange(weight, "sliced", gpu_kernels), biases)
-    assert kernels[0].startswith("pack")
-    assert_same_bits(call.function()(x, weight, biases), repacked)
+        repacked = call.function()(x.expand(batch, *x.shape[1:]), weight, biases)
+    assert kernels == ["pack_filter_rows", "direct"]
+    assert_same_bits(call.function()(x, weight, biases), repacked[-1:])
 
 
-def has_wgmma():
-    built = any(name.startswith("9.0") for name in _C.architectures.split())
-    return _C.backend == "cuda" and built and torch.cuda.get_device_capability() == (9, 0)
-
-
-def units(dtype, allow_tf32=False):
-    """What a matrix product must run on. It follows from the device and the build alone."""
-    if dtype == torch.float32:
-        return "tf32" if allow_tf32 and has_tensor_cores() else "fma"
-    return "wgmma" if has_wgmma() else "mma" if has_tensor_cores() else "fma"
-
-
+@every_dtype
+@both_layouts
+@pytest.mark.parametrize("padding", [0, 1, (2, 3)])
 @pytest.mark.parametrize(
-    ("dtype", "allow_tf32"), [*((d, False) for d in TUNED_DTYPES), (torch.float32, True)], ids=str
+    ("taps", "stride"), [((3, 3), 1), ((3, 3), 2), ((5, 5), 2), ((11, 9), 1), ((2, 17), 1)]
 )
-@pytest.mark.parametrize(
-    ("layout", "loader"), [("contiguous", "gather"), ("channels_last", "copy")]
-)
-@pytest.mark.parametrize(("filters", "width"), [(16, 16), (40, 64), (120, 128)])
-def test_gemm(gpu_kernels, dtype, allow_tf32, layout, loader, filters, width):
-    """Ragged tiles, and more steps than shared memory holds."""
-    batch = 2 if EMULATED else 200  # enough tiles that the launcher keeps them wide
-    call = Conv((batch, 8, 6, 12), filters, (5, 5 if filters == 16 else 1), padding="same")
-    kernels = replace(call, dtype=dtype, layout=layout, tf32=allow_tf32).check(gpu_kernels)
-    on = units(dtype, allow_tf32)
-    assert kernels == [
-        "pack_filters",
-        f"gemm_{on}_{width}_{loader}",
-        *(["gradient_rows"] if layout == "contiguous" else []),
-        f"gemm_weight_gradient_{on}_{width}_{loader}",
-        "reduce_weight_gradient",
-        "pack_filters",
-        f"gemm_{on}_16_copy",
-    ]
-
-
-@pytest.mark.parametrize("dtype", TUNED_DTYPES[:2], ids=str)
-@pytest.mark.parametrize("filters", [24, 72])
-def test_pointwise_reads_planes_as_they_are(gpu_kernels, dtype, filters):
-    batch = 3 if EMULATED else 300
-    kernels = Conv((batch, 70, 6, 8), filters, (1, 1), dtype=dtype).check(gpu_kernels)
-    assert kernels[1] == f"gemm_{units(dtype)}_128_planes"
-
-
-@pytest.mark.not_emulated
-@pytest.mark.parametrize("dtype", TUNED_DTYPES[:2], ids=str)
-@pytest.mark.parametrize(
-    ("channels", "taps", "layout", "with_wgmma", "without"),
-    [
-        (72, (3, 3), "contiguous", "gemm_wgmma_256_gather", "128_gather"),
-        (72, (3, 3), "channels_last", "gemm_wgmma_256_copy", "128_copy"),
-        (584, (1, 1), "contiguous", "gemm_wgmma_128_planes", "128_planes"),
-        (584, (1, 1), "channels_last", "gemm_wgmma_256_copy", "128_copy"),
-    ],
-)
-def test_the_widest_tile(gpu, dtype, channels, taps, layout, with_wgmma, without):
-    call = Conv((40, channels, 14, 12), 488, taps, padding="same", dtype=dtype, layout=layout)
-    product = next(name for name in call.check(gpu) if name.startswith("gemm"))
-    assert product == (with_wgmma if has_wgmma() else f"gemm_{units(dtype)}_{without}")
+def test_direct_on_rows_without_quads(gpu_kernels, dtype, layout, padding, taps, stride):
+    """Contiguous images then run down their columns, and long filter rows in pieces."""
+    call = Conv((2, 4, 17, 19), 4, taps, stride, padding, groups=4, dtype=dtype, layout=layout)
+    kernels = call.check(gpu_kernels)
+    assert {"direct", "direct_weight_gradient"} <= set(kernels)
+    assert ("direct_input_gradient" in kernels) == ((taps, stride) == ((3, 3), 2))
 
 
 @both_layouts
@@ -156,6 +101,8 @@ FAMILIES = {
     "fan-out": Conv((3, 1, 9, 16), 32, (3, 3), 2, 1),
     "dense": Conv((3, 16, 7, 9), 24, (2, 2)),
     "pointwise": Conv((3, 16, 7, 8), 24, (1, 1)),
+    "patches": Conv((3, 3, 9, 13), 24, (4, 4), 4),
+    "filter bank": Conv((3, 1, 150), 20, (21,), 5, 7),
     "merged groups": Conv((3, 32, 4, 5), 48, (2, 2), groups=8),
     "grouped 3-D": Conv((3, 6, 3, 4, 5), 4, (2, 2, 3), groups=2),
 }
@@ -185,6 +132,8 @@ ODD_SIZES = {
     "multiplier": Conv((3, 1, 5, 19), 36, (3, 3), 2, 1),
     "dense at stride 2": Conv((3, 9, 5, 11), 17, (2, 3), (1, 2), 1),
     "pointwise": Conv((3, 19, 3, 8), 21, (1, 1)),
+    "dense on whole chunks": Conv((3, 16, 5, 9), 16, (2, 3), (1, 2), 1),
+    "direct down columns": Conv((3, 3, 9, 11), 3, (3, 3), 2, groups=3),
     "merged groups": Conv((3, 9, 5, 9), 15, (2, 2), groups=3),
 }
 
@@ -287,17 +236,6 @@ def test_inputs_and_gradients_of_stride_0(gpu_kernels, call):
         expanded = with_gradients(call.function(), (x, weight, bias), dy)
         dense = with_gradients(call.function(), (x.contiguous(), weight, bias), dy.contiguous())
     torch.testing.assert_close(expanded, dense, rtol=1e-4, atol=1e-4)
-
-
-def test_tf32_follows_torchs_switch(gpu_kernels):
-    x = torch.full((1, 8, 4, 4), 1 + 2**-15, device=gpu_kernels)
-    weight = torch.ones(8, 8, 1, 1, device=gpu_kernels)
-    with tf32(False):
-        assert causal_conv.conv2d(x, weight).unique().item() == 8 + 2**-12
-    with tf32(True), kernels_run() as kernels:
-        y = causal_conv.conv2d(x, weight)
-    assert kernels[-1] == f"gemm_{units(torch.float32, allow_tf32=True)}_16_gather"
-    assert y.unique().item() == (8 if has_tensor_cores() else 8 + 2**-12)
 
 
 @pytest.mark.not_emulated

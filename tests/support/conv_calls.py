@@ -9,10 +9,28 @@ import torch
 import torch.nn.functional as F
 
 import causal_conv
-from support import assert_within_bound, kernels_run, randn, to_numpy, with_gradients
+from causal_conv._runtime.extension import _C
+from support import (
+    EMULATED,
+    assert_within_bound,
+    has_tensor_cores,
+    kernels_run,
+    randn,
+    to_numpy,
+    with_gradients,
+)
 from support.guards import guarded_allocations
 
 LAYOUTS = ["contiguous", "channels_last", "sliced", "sliced_channels_last", "reversed"]
+
+
+def has_wgmma():
+    built = any(name.startswith("9.0") for name in _C.architectures.split())
+    return _C.backend == "cuda" and built and torch.cuda.get_device_capability() == (9, 0)
+
+
+def has_tma():
+    return has_tensor_cores() if EMULATED else has_wgmma()
 
 
 def arrange(values, layout, device):

@@ -191,7 +191,7 @@ def convs(draw, in_channels, out_channels, groups):
     def each(*choices):
         return tuple(draw(st.sampled_from(choices)) for _ in range(rank))
 
-    taps = (*each(1, 2, 3)[1:], draw(st.sampled_from([1, 2, 3, 3, 4, 5, 7])))
+    taps = (*each(1, 2, 3)[1:], draw(st.sampled_from([1, 2, 3, 3, 4, 5, 7, 9])))
     stride, dilation = each(1, 1, 2, 2, 3), each(1, 1, 1, 2, 3)
     padding = draw(st.sampled_from(["half", "half", "any", "same", "valid"]))
     spans = [(k - 1) * d + 1 for k, d in zip(taps, dilation, strict=True)]
@@ -228,10 +228,10 @@ def convs(draw, in_channels, out_channels, groups):
 
 CONVS = {
     "direct": convs(
-        st.just(1), st.sampled_from([1, 1, 1, 1, 2, 4, 8, 32]), st.sampled_from([1, 3, 4, 4])
+        st.just(1), st.sampled_from([1, 1, 1, 1, 2, 4, 16, 32]), st.sampled_from([1, 3, 4, 4])
     ),
     "dense": convs(
-        st.sampled_from([2, 3, 8, 8, 12]),
+        st.sampled_from([2, 3, 8, 8, 12, 16, 16]),
         st.sampled_from([1, 3, 8, 8, 16, 20]),
         st.sampled_from([1, 1, 2, 3]),
     ),

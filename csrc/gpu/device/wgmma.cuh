@@ -35,47 +35,70 @@ CC_DEVICE void pin(FragmentC (&sums)[kCount]) {
   for (FragmentC& c : sums) asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]));
 }
 
+// Writes four matrices to shared memory: the inverse of `load_matrices`.
+template <bool kTransposed>
+CC_DEVICE void store_matrices(void* row, const Matrices<4>& m) {
+#define CC_STORE(shape)                                                           \
+  asm volatile("stmatrix.sync.aligned.m8n8." shape                                \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),  \
+               "r"(m.words[0]), "r"(m.words[1]), "r"(m.words[2]), "r"(m.words[3]) \
+               : "memory")
+  if constexpr (kTransposed) {
+    CC_STORE("x4.trans");
+  } else {
+    CC_STORE("x4");
+  }
+#undef CC_STORE
+}
+
 // clang-format off
 #define CC_SUMS_2(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3]), \
                      "+f"(c[i + 1][0]), "+f"(c[i + 1][1]), "+f"(c[i + 1][2]), "+f"(c[i + 1][3])
 #define CC_SUMS_8(i) CC_SUMS_2(i), CC_SUMS_2(i + 2), CC_SUMS_2(i + 4), CC_SUMS_2(i + 6)
 #define CC_SUMS_16(i) CC_SUMS_8(i), CC_SUMS_8(i + 8)
-#define CC_SUMS_32(i) CC_SUMS_16(i), CC_SUMS_16(i + 16)
 #define CC_TEN(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
-#define CC_30 CC_TEN() CC_TEN(1) CC_TEN(2)
-#define CC_60 CC_30 CC_TEN(3) CC_TEN(4) CC_TEN(5)
-#define CC_120 CC_60 CC_TEN(6) CC_TEN(7) CC_TEN(8) CC_TEN(9) CC_TEN(10) CC_TEN(11)
-#define CC_WGMMA_OF(type, n, operands, ...)                                                     \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" n "k16.f32." type "." type " {" operands ";" \
+#define CC_30(a, b, c) CC_TEN(a) CC_TEN(b) CC_TEN(c)
+#define CC_90 CC_30(, 1, 2) CC_30(3, 4, 5) CC_30(6, 7, 8)
+#define CC_WGMMA_OF(type, shape, operands, ...)                                                  \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" shape ".f32." type "." type " {" operands ";" \
                : __VA_ARGS__ : "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB}))
-#define CC_MULTIPLY(...)                                                  \
-  if constexpr (std::is_same_v<T, Half>) CC_WGMMA_OF("f16", __VA_ARGS__); \
-  else CC_WGMMA_OF("bf16", __VA_ARGS__)
+#define CC_MULTIPLY(n, operands, transposes, ...)                                                           \
+  if constexpr (sizeof(T) == 4) CC_WGMMA_OF("tf32", n "k8", operands ", 1, 1, 1", __VA_ARGS__);             \
+  else if constexpr (std::is_same_v<T, Half>)                                                               \
+    CC_WGMMA_OF("f16", n "k16", operands ", 1, 1, 1, " transposes, __VA_ARGS__);                            \
+  else CC_WGMMA_OF("bf16", n "k16", operands ", 1, 1, 1, " transposes, __VA_ARGS__)
 
-// c[m, n] += sum_k a[m, k] * b[n, k] over 64 x (8 * kCount) x 16. Warp `w` of the four holds rows
-// from `16 * w` on. The rows of a transposed operand run along m or n, not along k.
+// c[m, n] += sum_k a[m, k] * b[n, k] over 64 x (8 * kCount) x 32 bytes. Warp `w` of the four holds
+// rows from `16 * w` on. The rows of a transposed operand run along m or n, not along k. Floats
+// cannot be transposed, and are truncated to TF32.
 template <class T, bool kTransposedA, bool kTransposedB, int kCount>
 CC_DEVICE void multiply(FragmentC (&c)[kCount], uint64_t a, uint64_t b) {
+  static_assert(sizeof(T) == 2 || !(kTransposedA || kTransposedB));
   if constexpr (kCount == 2) {
-    CC_MULTIPLY("16", "%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, 1, 1, 1, %10, %11", CC_SUMS_2(0));
+    CC_MULTIPLY("16", "%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9", "%10, %11", CC_SUMS_2(0));
+  } else if constexpr (kCount == 4) {
+    CC_MULTIPLY("32", CC_TEN() "%10, %11, %12, %13, %14, %15}, %16, %17", "%18, %19",
+                CC_SUMS_2(0), CC_SUMS_2(2));
   } else if constexpr (kCount == 8) {
-    CC_MULTIPLY("64", CC_30 "%30, %31}, %32, %33, 1, 1, 1, %34, %35", CC_SUMS_8(0));
+    CC_MULTIPLY("64", CC_30(, 1, 2) "%30, %31}, %32, %33", "%34, %35", CC_SUMS_8(0));
   } else if constexpr (kCount == 16) {
-    CC_MULTIPLY("128", CC_60 "%60, %61, %62, %63}, %64, %65, 1, 1, 1, %66, %67", CC_SUMS_16(0));
+    CC_MULTIPLY("128", CC_30(, 1, 2) CC_30(3, 4, 5) "%60, %61, %62, %63}, %64, %65", "%66, %67",
+                CC_SUMS_16(0));
+  } else if constexpr (kCount == 24) {
+    CC_MULTIPLY("192", CC_90 "%90, %91, %92, %93, %94, %95}, %96, %97", "%98, %99",
+                CC_SUMS_16(0), CC_SUMS_8(16));
   } else {
-    CC_MULTIPLY("256", CC_120 "%120, %121, %122, %123, %124, %125, %126, %127}, "
-                "%128, %129, 1, 1, 1, %130, %131", CC_SUMS_32(0));
+    CC_MULTIPLY("256", CC_90 CC_30(9, 10, 11) "%120, %121, %122, %123, %124, %125, %126, %127}, "
+                "%128, %129", "%130, %131", CC_SUMS_16(0), CC_SUMS_16(16));
   }
 }
 // clang-format on
 
 #undef CC_MULTIPLY
 #undef CC_WGMMA_OF
-#undef CC_120
-#undef CC_60
+#undef CC_90
 #undef CC_30
 #undef CC_TEN
-#undef CC_SUMS_32
 #undef CC_SUMS_16
 #undef CC_SUMS_8
 #undef CC_SUMS_2
@@ -90,6 +113,8 @@ template <int kPending>
 __device__ void await();
 template <int kCount>
 __device__ void pin(FragmentC (&sums)[kCount]);
+template <bool kTransposed>
+__device__ void store_matrices(void* row, const Matrices<4>& m);
 template <class T, bool kTransposedA, bool kTransposedB, int kCount>
 __device__ void multiply(FragmentC (&c)[kCount], uint64_t a, uint64_t b);
 

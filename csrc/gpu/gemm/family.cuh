@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/features.h"
+#include "core/general_split.h"
 
 namespace causal_conv::gpu::gemm {
 
@@ -9,7 +10,7 @@ struct Gemm {
   static constexpr const char* kName = "gemm";
   static constexpr Features kSupports = 0;
   static Refusal refuse(const GeneralParams& p, const GeneralGrads& g);
-  static void forward(const GeneralParams& p, Context& context);
+  static void forward(const GeneralParams& p, const PhaseGroup& phases, Context& context);
   // Computes the gradients of the weight and the bias, where they are wanted. Returns `dy` in the
   // layout that the input's gradient reads fastest, which may be a channels-last copy.
   static Volume backward(const GeneralParams& p, const GeneralGrads& g, Context& context);

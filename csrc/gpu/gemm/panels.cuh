@@ -35,10 +35,18 @@ struct Panel {
 
   char* data;
 
-  CC_DEVICE T* at(unsigned row, unsigned column) const {
+  // In bytes.
+  static CC_DEVICE unsigned offset(unsigned row, unsigned column) {
     const unsigned byte = column * sizeof(T);
-    return reinterpret_cast<T*>(data + byte / kSwizzleBytes * kSlabBytes +
-                                swizzled(row, byte % kSwizzleBytes));
+    return byte / kSwizzleBytes * kSlabBytes + swizzled(row, byte % kSwizzleBytes);
+  }
+  CC_DEVICE T* at(unsigned row, unsigned column) const {
+    return reinterpret_cast<T*>(data + offset(row, column));
+  }
+  // The element `rows` below another, whose row is a multiple of a larger power of two. This takes
+  // one instruction, and no register that outlives it.
+  CC_DEVICE const T* below(unsigned offset, int rows) const {
+    return reinterpret_cast<T*>(data + (offset ^ rows * kChunkBytes) + rows * kSwizzleBytes);
   }
 };
 
@@ -65,10 +73,13 @@ struct Operand {
     } else if constexpr (sizeof(T) == 2) {
       return load_matrices<4, true>(at(i + down, k + deeper + lane % 8));
     } else {
+      // A lane takes two neighbouring depths, so that the warp's loads meet no bank twice. That
+      // reorders the sum, which is right because floats are only transposed in both operands.
+      const unsigned own = panel.offset(k + lane % 4 * 2, i + lane / 4);
       Matrices<4> m;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        m.words[j] = load_vector<uint32_t>(at(i + j % 2 * 8 + lane / 4, k + j / 2 * 4 + lane % 4));
+        m.words[j] = load_vector<uint32_t>(panel.below(own ^ j % 2 * 8 * sizeof(T), j / 2));
       }
       return m;
     }
@@ -79,10 +90,23 @@ struct Operand {
     if constexpr (kTransposed) {
       Floats<4> values;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) values[j] = Math::widen(*at(i, k + j));
+      for (int j = 0; j < 4; ++j) values[j] = Math::widen(*panel.below(panel.offset(k, i), j));
       return values;
     } else {
       return Pack<T, 4>::load(at(i, k)).widen();
+    }
+  }
+
+  // The quads of an even `i` and of the next. Transposed, the two share each load.
+  CC_DEVICE void load_quads(Floats<4> (&quads)[2], int i, int k) const {
+    if constexpr (kTransposed) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const Floats<2> pair = Pack<T, 2>::load(panel.below(panel.offset(k, i), j)).widen();
+        quads[0][j] = pair[0], quads[1][j] = pair[1];
+      }
+    } else {
+      quads[0] = quad(i, k), quads[1] = quad(i + 1, k);
     }
   }
 };

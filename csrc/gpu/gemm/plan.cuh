@@ -3,8 +3,8 @@
 #pragma once
 
 #include "gpu/gemm/family.cuh"
-#include "gpu/gemm/im2col.cuh"
-#include "gpu/gemm/product.cuh"
+#include "gpu/gemm/loaders.cuh"
+#include "gpu/gemm/pipeline.cuh"
 
 namespace causal_conv::gpu::gemm {
 
@@ -17,25 +17,14 @@ inline constexpr int kWidestMerge = 64, kWidestFmaMerge = 16;
 template <class T, class InputLoader>
 constexpr int blocks_per_multiprocessor(int width) {
   const bool lean = sizeof(T) == 2 && !InputLoader::kHoldsTile;
-  return width == kWidestTile ? 1 : width <= (lean ? 64 : 16) ? 3 : 2;
+  return width <= (lean ? 64 : 16) ? 3 : 2;
 }
 
 // The narrowest tile that covers `channels`, or the one that wastes least on them.
 template <class T>
-int tile_width_for(int channels, const Context& context) {
+int tile_width_for(int channels) {
   if (channels <= 16) return 16;
-  if (channels <= 64 || (sizeof(T) == 4 && round_up(channels, 128) - channels >= 64)) return 64;
-  const bool widest = sizeof(T) == 2 && round_up(channels, 128) % kWidestTile == 0;
-  return widest && device_code(context).wgmma ? kWidestTile : 128;
-}
-
-template <class T, class F>
-void dispatch_tile_width(int width, F&& f) {
-  if constexpr (sizeof(T) == 2 && kMayHaveWgmma) {
-    dispatch_value<16, 64, 128, kWidestTile>(width, f);
-  } else {
-    dispatch_value<16, 64, 128>(width, f);
-  }
+  return channels <= 64 || (sizeof(T) == 4 && round_up(channels, 128) - channels >= 64) ? 64 : 128;
 }
 
 inline bool uses_tensor_cores(const GeneralParams& p, const Context& context) {

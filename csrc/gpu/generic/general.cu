@@ -37,8 +37,8 @@ __global__ void generic_weight_gradient_kernel(CC_PARAM GeneralParams p, CC_PARA
   const int64_t weights = p.taps() * p.in_channels;
   for_each_item((weights + 1) * p.filters() * kWarp, [&](int64_t index) {
     const int lane = take(index, kWarp), filter = take(index, p.filters());
-    const int64_t element = index;
-    const bool is_bias = element == weights;
+    const bool is_bias = index == weights;
+    const int64_t tap = index % p.taps();
     const int kw = take(index, width.taps), kh = take(index, height.taps);
     const int kd = take(index, depth.taps);
     const int channel = filter / p.out_channels * p.in_channels + static_cast<int>(index);
@@ -57,7 +57,7 @@ __global__ void generic_weight_gradient_kernel(CC_PARAM GeneralParams p, CC_PARA
     }
     sum = warp_sum(sum);
     const View& target = is_bias ? g.dbias : g.dweight;
-    if (lane == 0 && target) store_any<Math>(target, 0, filter, is_bias ? 0 : element, sum);
+    if (lane == 0 && target) store_any<Math>(target, is_bias ? 0 : index, filter, tap, sum);
   });
 }
 

@@ -1,0 +1,167 @@
+// The pipeline of a block that loads by TMA. Producer warps fill a ring of stages, and two
+// warpgroups multiply them. They meet only at each stage's two barriers, so the producers run on
+// into the next tile while the last is stored. Nothing here knows of convolution.
+#pragma once
+
+#include "gpu/device/tma.cuh"
+#include "gpu/gemm/tile.cuh"
+
+namespace causal_conv::gpu::gemm {
+
+// A step is a long chain of dependent instructions for one producer, so several take them in turn.
+inline constexpr int kProducers = 4, kRingThreads = kThreads + kProducers * kWarp;
+// A box has as many rows as a warpgroup multiplies. Two of them are a step's first operand.
+inline constexpr int kBoxRows = kTileHeight / 2, kBoxBytes = kBoxRows * kSwizzleBytes;
+
+// Narrow tiles are mostly epilogue, which a second block hides behind its own.
+CC_INLINE constexpr int ring_blocks_per_multiprocessor(int width) { return width <= 64 ? 2 : 1; }
+
+// A step's cycles: those of the tensor cores, or those in which L2 delivers its operands.
+inline int step_cycles(int height, int width) {
+  constexpr int kBytesPerCycle = 56;
+  return greater(4 * width, (height + width) * kSwizzleBytes / kBytesPerCycle);
+}
+
+// What a launch asks of its rings.
+struct RingWork {
+  int64_t tiles;
+  int width, steps;
+  int b_rows;         // of the second operand's panel
+  int own_bytes = 0;  // the kernel's other shared memory
+  int b_period = 0;   // tiles this far apart have the same second operand, if any do
+};
+
+// Shared memory holds the barriers, then what the kernel keeps for itself, then the stages.
+struct RingLayout {
+  static constexpr int kMaxStages = 8;
+  // A block keeps its second operand if that idles no more than one multiprocessor in this many.
+  static constexpr int kIdleShare = 16;
+
+  Grid grid;
+  int first_stage, stage_bytes, stages;
+  // Each stage then holds the same step of the same second operand on every lap, and loads it once.
+  // Otherwise all blocks would keep asking the same few slices of L2 for a small weight.
+  bool keeps_b;
+
+  RingLayout(const RingWork& work, const Context& context)
+      : first_stage(kAtomBytes + work.own_bytes),
+        stage_bytes(2 * kBoxBytes + work.b_rows * kSwizzleBytes) {
+    const int fixed = first_stage + alignment_bytes(context);
+    const auto stages_of = [&](int blocks) {
+      const int most = tma::shared_bytes_per_block(context) - (blocks - 1) * kAtomBytes;
+      return lesser((most / blocks - fixed) / stage_bytes, kMaxStages);
+    };
+    const int count = multiprocessors(context), most = ring_blocks_per_multiprocessor(work.width);
+    const int resident = work.tiles > count && stages_of(most) >= 2 ? most : 1;
+    int blocks = static_cast<int>(lesser<int64_t>(work.tiles, resident * count));
+    stages = stages_of(resident);
+    keeps_b = work.b_period > 0 && work.steps <= stages && work.tiles > 2 * blocks &&
+              blocks % work.b_period <= blocks / kIdleShare;
+    if (keeps_b) blocks -= blocks % work.b_period, stages -= stages % work.steps;
+    // A block that asks for no more than it can fill leaves room for the next kernel's.
+    stages = static_cast<int>(lesser<int64_t>(stages, ceil_div(work.tiles, blocks) * work.steps));
+    grid = {blocks, kRingThreads, fixed + stages * stage_bytes};
+  }
+};
+
+// A warp's place in the ring. All its lanes hold the same, so that it can lie in uniform registers.
+class Ring {
+ public:
+  // The whole block makes the ring.
+  CC_DEVICE explicit Ring(const RingLayout& layout) : layout_(layout) {
+    if (threadIdx.x == 0) {
+#pragma unroll
+      for (int i = 0; i < RingLayout::kMaxStages; ++i) full(i).init(1), empty(i).init(kConsumers);
+      tma::publish_barriers();
+    }
+    __syncthreads();
+  }
+
+  CC_DEVICE bool multiplies() const { return warp_ < kConsumers; }
+  CC_DEVICE char* own_memory() const { return base_ + kAtomBytes; }
+
+  // The producers' loop. `start(tile)` returns a function `load(step, a, b, landed)`, which one
+  // lane calls to fill a stage. `b` is null if the stage holds it already.
+  template <class Steps, class Start>
+  CC_DEVICE void produce(int tiles, Steps steps_of, Start start) {
+    // With more producers than stages, one could mistake an earlier lap's barrier for its own.
+    const int producers = lesser(kProducers, layout_.stages);
+    int step = stage_ = warp_ - kConsumers;
+    if (step >= producers) return;
+    bool has_b = false;
+#pragma unroll 1
+    for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+      const int steps = steps_of(tile);
+      if (step < steps) {
+        const auto load = start(tile);
+#pragma unroll 1
+        for (; step < steps; step += producers) {
+          empty(stage_).await(parity_ ^ 1);
+          if (tma::elect()) load(step, a(), has_b ? nullptr : b(), full(stage_));
+          advance(producers);
+          has_b |= parity_ && layout_.keeps_b;
+        }
+      }
+      step -= steps;
+    }
+  }
+
+  // Adds `steps` products to the tile. `depth()` says how much of each step counts, and
+  // `inspect(b)` may read the second operand while it is multiplied.
+  template <class T, bool kTransposedA, bool kTransposedB, class Sums, class Depth, class Inspect>
+  CC_DEVICE void accumulate(Sums& tile, int steps, Depth depth, Inspect inspect) {
+    const auto release = [&](int stage) {
+      if (tma::elect()) empty(stage).arrive();
+    };
+    int previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const Operand<T, kTileHeight, kTransposedA> left{{a()}};
+      const Operand<T, Sums::kWidth, kTransposedB> right{{b()}};
+      full(stage_).await(parity_);
+      tile.multiply_on_tensor_cores(left, right, warp_, depth());
+      inspect(right);
+      // This step's product keeps the tensor cores busy while the last one's stage is given back.
+      tile.template await<1>();
+      if (step > 0) release(previous);
+      previous = stage_;
+      advance(1);
+    }
+    tile.finish();
+    release(previous);
+  }
+
+ private:
+  static constexpr int kConsumers = kThreads / kWarp;
+
+  CC_DEVICE tma::Barrier& full(int stage) const {
+    return reinterpret_cast<tma::Barrier*>(base_)[stage];
+  }
+  CC_DEVICE tma::Barrier& empty(int stage) const { return full(RingLayout::kMaxStages + stage); }
+  CC_DEVICE char* a() const { return base_ + (layout_.first_stage + stage_ * layout_.stage_bytes); }
+  CC_DEVICE char* b() const { return a() + 2 * kBoxBytes; }
+
+  CC_DEVICE void advance(int steps) {
+    if ((stage_ += steps) >= layout_.stages) stage_ -= layout_.stages, parity_ ^= 1;
+  }
+
+  const RingLayout& layout_;
+  char* const base_ = aligned_shared_memory();
+  // The shuffle shows the compiler that a warp's lanes take the same branches.
+  const int warp_ = shuffle(threadIdx.x / kWarp, 0);
+  int stage_ = 0, parity_ = 0;
+};
+
+// Calls `f` with the width as a constant. Only wgmma has the registers for the two widest.
+template <int... kNarrow, class F>
+void dispatch_ring_width(int width, F&& f) {
+  if constexpr (kMayHaveWgmma) {
+    dispatch_value<kNarrow..., 128, 192, 256>(width, f);
+  } else if constexpr (tma::kMayExist) {
+    dispatch_value<kNarrow..., 128>(width, f);
+  }
+}
+
+inline constexpr int kWidestTile = kMayHaveWgmma ? 256 : 128;
+
+}  // namespace causal_conv::gpu::gemm

@@ -1,0 +1,207 @@
+"""Each route of the GEMM family gives torch's fp64 values, and is the one that runs."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from support import (
+    EMULATED,
+    TUNED_DTYPES,
+    assert_same_bits,
+    has_tensor_cores,
+    kernels_run,
+    with_gradients,
+)
+from support.conv_calls import Conv, arrange, has_tma, has_wgmma, tf32
+
+import causal_conv
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+both_layouts = pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+every_dtype = pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+narrow_dtypes = pytest.mark.parametrize("dtype", TUNED_DTYPES[:2], ids=str)
+
+
+def units(dtype, allow_tf32=False):
+    """What a matrix product must run on. It follows from the device and the build alone."""
+    if dtype == torch.float32:
+        return "tf32" if allow_tf32 and has_tensor_cores() else "fma"
+    return "wgmma" if has_wgmma() else "mma" if has_tensor_cores() else "fma"
+
+
+def products(kernels):
+    return [name for name in kernels if name.startswith("gemm")]
+
+
+def loaders(kernels):
+    return [re.split(r"_\d+_", name)[1] for name in products(kernels)]
+
+
+@pytest.fixture
+def with_tma(gpu_kernels):
+    if not has_tma():
+        pytest.skip("needs Hopper, or the emulator with tensor cores")
+    return gpu_kernels
+
+
+@pytest.mark.parametrize(
+    ("dtype", "allow_tf32"), [*((d, False) for d in TUNED_DTYPES), (torch.float32, True)], ids=str
+)
+@pytest.mark.parametrize(
+    ("layout", "loader"), [("contiguous", "gather"), ("channels_last", "copy")]
+)
+@pytest.mark.parametrize(("filters", "width"), [(16, 16), (40, 64), (120, 128)])
+def test_a_blocks_own_loads(gpu_kernels, dtype, allow_tf32, layout, loader, filters, width):
+    """Ragged tiles, and more steps than shared memory holds. TMA takes no taps of one chunk."""
+    batch = 2 if EMULATED else 200  # enough tiles that the launcher keeps them wide
+    taps = (5, 5 if filters == 16 else 1)
+    call = Conv((batch, 16 // dtype.itemsize, 6, 12), filters, taps, padding="same", dtype=dtype)
+    kernels = replace(call, layout=layout, tf32=allow_tf32).check(gpu_kernels)
+    on = units(dtype, allow_tf32)
+    assert kernels[:-1] == [
+        "pack_filters",
+        f"gemm_{on}_{width}_{loader}",
+        *(["store_rows"] if layout == "contiguous" else []),
+        f"gemm_weight_gradient_{on}_{width}_{loader}",
+        "reduce_weight_gradient",
+        "pack_filters",
+    ]
+
+
+# The axes differ in every option, so that a tensor map with two of them exchanged is caught.
+BY_TMA = {
+    "1-D": Conv((3, 80, 70), 48, (3,), 1, 9, 4),
+    "1-D at stride 8": Conv((2, 16, 131), 16, (10,), 8, 2),
+    "2-D": Conv((3, 32, 9, 13), 48, (2, 3), (1, 2), (2, 1), (3, 1)),
+    "3-D": Conv((2, 16, 5, 6, 9), 16, (2, 1, 3), (1, 1, 2), (0, 1, 2), (2, 1, 1)),
+    "grouped": Conv((2, 96, 5, 7), 96, (2, 2), padding="same", groups=2),
+}
+
+
+@every_dtype
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "sliced_channels_last"])
+@pytest.mark.parametrize("call", BY_TMA.values(), ids=BY_TMA)
+def test_tma(with_tma, dtype, layout, call):
+    kernels = replace(call, dtype=dtype, layout=layout, weight_layout=layout, tf32=True).check(
+        with_tma
+    )
+    assert kernels.count("store_rows") == (
+        0 if layout == "channels_last" else 3 - (dtype.itemsize == 4)
+    )
+    forward, of_weight, *of_input = loaders(kernels)
+    assert {forward, *of_input} == {"tma"}
+    assert (of_weight == "tma") == (dtype != torch.float32)
+
+
+@narrow_dtypes
+@pytest.mark.parametrize(
+    "call",
+    [
+        Conv((2, 16, 1, 200), 16, (1, 2), padding=(0, 129)),
+        Conv((2, 16, 3, 2, 40), 16, (2, 1, 2), dilation=(1, 1, 32)),
+        Conv((2, 16, 100), 16, (20,), 9),
+    ],
+    ids=["padding", "dilation", "stride"],
+)
+def test_what_no_tensor_map_holds(with_tma, dtype, call):
+    call = replace(call, input=(*call.input[:2], *(max(n, 2) for n in call.input[2:])))
+    assert loaders(replace(call, dtype=dtype, layout="channels_last").check(with_tma))[0] == "copy"
+
+
+@narrow_dtypes
+@pytest.mark.parametrize("filters", [24, 72])
+@pytest.mark.parametrize("height", [5, 15])
+def test_pointwise_reads_planes_as_they_are(gpu_kernels, dtype, filters, height):
+    """TMA takes them unless its boxes of 64 pixels would be over a quarter empty."""
+    batch = 3 if EMULATED else 300
+    kernels = Conv((batch, 72, height, 8), filters, (1, 1), dtype=dtype).check(gpu_kernels)
+    if has_tma() and height == 15:
+        assert loaders(kernels) == ["tma_planes"] * 3
+        assert not {"store_rows", "pack_filters"} & set(kernels)
+    else:
+        assert kernels[0] == f"gemm_{units(dtype)}_128_planes"
+
+
+@pytest.mark.not_emulated
+@every_dtype
+@both_layouts
+@pytest.mark.parametrize("taps", [(1, 1), (2, 2)])
+@pytest.mark.parametrize("width", [32, 64, 128, 192, 256])
+def test_every_width_of_tma(with_tma, dtype, layout, taps, width):
+    """Each block takes several tiles, and so goes round its ring."""
+    call = Conv((210, 144, 16, 15), width - 8, taps, padding="same", dtype=dtype, tf32=True)
+    forward = products(replace(call, layout=layout).check(with_tma))[0]
+    assert forward.startswith(f"gemm_{units(dtype, True)}_{width}_tma")
+
+
+@every_dtype
+@both_layouts
+@pytest.mark.parametrize(
+    ("call", "launches"),
+    [
+        (Conv((2, 3, 17, 35), 16, (8, 16), (8, 16)), 1),
+        (Conv((2, 8, 7, 9), 16, (2, 2), 2, 1), 1),
+        (Conv((2, 1, 333), 18, (64,), 16, 32), 1),
+        (Conv((2, 12, 45), 16, (16,), 8, 4), 1),
+        (Conv((2, 2, 4, 5, 9), 16, (2, 3, 4), (2, 3, 4), (1, 0, 2)), 1),
+        (Conv((2, 3, 14, 15), 16, (7, 7), 4, 3), 4),
+        (Conv((2, 4, 30), 16, (3,), 5, 1), 1),
+    ],
+    ids=["patches", "padded patches", "STFT", "codec", "3-D", "ragged", "gaps"],
+)
+def test_phases_with_as_many_taps_share_a_launch(gpu_kernels, dtype, layout, call, launches):
+    kernels = replace(call, dtype=dtype, layout=layout, tf32=True).check(gpu_kernels)
+    assert len(products(kernels)) == 2 + launches
+
+
+@both_layouts
+def test_a_nan_in_dy_reaches_only_the_inputs_under_it(gpu_kernels, layout):
+    call = Conv((2, 3, 14, 15), 16, (7, 7), 4, 3, layout=layout)
+    (x, weight, bias), dy = call.tensors(gpu_kernels)
+    dy[1, 5, 1, 2] = torch.nan
+    dx = with_gradients(call.function(), (x, weight, bias), dy)[1]
+    under = torch.zeros(x.shape, dtype=torch.bool)
+    under[1, :, 1:8, 5:12] = True
+    assert torch.equal(dx.isnan().cpu(), under)
+
+
+@every_dtype
+@both_layouts
+@pytest.mark.parametrize(
+    "call",
+    [
+        Conv((2, 40, 6, 8), 72, (1, 1)),
+        Conv((2, 144, 3, 4), 16, (1, 2), groups=2, weight_layout="channels_last"),
+        Conv((2, 48, 7, 5), 32, (3, 3), (2, 1), weight_layout="channels_last"),
+    ],
+    ids=["pointwise", "grouped", "strided"],
+)
+def test_a_weight_is_read_in_place_with_the_bits_of_its_repacking(gpu_kernels, dtype, layout, call):
+    call = replace(call, dtype=dtype, layout=layout)
+    kernels = call.check(gpu_kernels)
+    assert "pack_filters" not in kernels[: kernels.index(products(kernels)[0])]
+    (x, weight, bias), dy = call.tensors(gpu_kernels)
+    with kernels_run() as kernels:
+        sliced = arrange(weight, "sliced", gpu_kernels)
+        repacked = with_gradients(call.function(), (x, sliced, bias), dy)
+    assert "pack_filters" in kernels[: kernels.index(products(kernels)[0])]
+    for got, expected in zip(
+        with_gradients(call.function(), (x, weight, bias), dy), repacked, strict=True
+    ):
+        assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize("channels", [4, 8])
+def test_tf32_follows_torchs_switch_and_rounds(gpu_kernels, channels):
+    x = torch.full((1, channels, 4, 4), 1 + 2**-10 - 2**-15, device=gpu_kernels)
+    weight = torch.ones(8, channels, 2, 2, device=gpu_kernels)
+    exact, rounded = (4 * channels * (1 + 2**-10 - error) for error in (2**-15, 0))
+    with tf32(False):
+        assert causal_conv.conv2d(x, weight).unique().item() == exact
+    with tf32(True), kernels_run() as kernels:
+        y = causal_conv.conv2d(x, weight)
+    route = "32_tma" if channels == 8 and has_tma() else "16_gather"
+    assert kernels[-1] == f"gemm_{units(torch.float32, allow_tf32=True)}_{route}"
+    assert y.unique().item() == (rounded if has_tensor_cores() else exact)
