@@ -75,10 +75,13 @@ struct TensorCore {
     // Of a square's four 8x8 quarters, two are equal, and the lower left is the last step's upper
     // right. So a step loads only two words.
     const uint32_t* diagonal = table + kTableLead + lane_index() % 4 * 2 - lane_index() / 4;
+    // The compiler does not know that this is zero. Where it knows that two registers of a fragment
+    // are equal, it copies the fragment anew for every product.
+    const uint32_t zero = static_cast<uint32_t>(taps) >> 31;
     uint32_t lower = diagonal[-8];
     const auto multiply = [&](int step) CC_INLINE_LAMBDA {
       const uint32_t middle = diagonal[16 * step], upper = diagonal[16 * step + 8];
-      const FragmentA toeplitz{middle, lower, upper, middle};
+      const FragmentA toeplitz{middle, lower ^ zero, upper, middle ^ zero};
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) mma<E>(z.fragments[i], toeplitz, inputs[step + i]);
       lower = upper;
@@ -124,8 +127,8 @@ struct TensorCore {
    public:
     CC_DEVICE void add(const E* window, const E* inputs, int taps) {
       uint32_t u[kOctets]{}, w[kOctets + 2 * kSums + 4]{};
-      const auto load_four = [](uint32_t* to, const E* buffer, int octet) {
-        const auto m = load_matrices<4, true>(matrix_rows(buffer, octet));
+      const auto load_four = [](uint32_t* to, const E* buffer, int octet, bool paired = false) {
+        const auto m = load_matrices<4, true>(matrix_rows(buffer, octet, paired));
 #pragma unroll
         for (int i = 0; i < 4; ++i) to[octet + i] = m.words[i];
       };
@@ -137,7 +140,7 @@ struct TensorCore {
       FragmentC totals{};
 #pragma unroll
       for (int octet = 0; octet < kOctets; octet += 4) {
-        load_four(u, inputs, octet);
+        load_four(u, inputs, octet, true);
         load_four(w, window, octet);
         mma<E>(totals, four(octet), {ones, ones});
       }
@@ -149,7 +152,8 @@ struct TensorCore {
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet) {
           // An MMA's inner axis is the 8 segments at this octet, and again two octets on.
-          if (octet % 4 < 2) mma<E>(sums_[i], four(octet + 2 * i), {u[octet], u[octet + 2]});
+          const uint32_t* pair = u + octet + octet % 2;
+          if (octet % 4 < 2) mma<E>(sums_[i], four(octet + 2 * i), {pair[0], pair[1]});
         }
       }
     }
@@ -188,9 +192,12 @@ struct TensorCore {
   // The segment in column `n`, chosen so that `store` meets no bank twice.
   static CC_DEVICE int segment(int n) { return kSegment == 64 ? n / 2 + n % 2 * 4 : n; }
 
-  // For `load_matrices`: four octets, from `octet` on, in every segment.
-  static CC_DEVICE const E* matrix_rows(const E* buffer, int octet) {
-    const int own = kSegment * segment(lane_index() % 8) + lane_index() / 8 * 8;
+  // For `load_matrices`: four octets, from `octet` on, in every segment. `paired` gives them in the
+  // order 0, 2, 1, 3, so that each half is a fragment as it stands.
+  static CC_DEVICE const E* matrix_rows(const E* buffer, int octet, bool paired = false) {
+    const int matrix = lane_index() / 8;
+    const int own =
+        kSegment * segment(lane_index() % 8) + (paired ? matrix % 2 * 2 + matrix / 2 : matrix) * 8;
     return buffer + padded<Config, E>(own) + padded<Config, E>(8 * octet);
   }
 };
