@@ -23,11 +23,16 @@ each_core = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], id
 
 def is_step(call):
     """Whether it has states, and sequences that are short on average."""
-    if isinstance(call, HeadCall) or call.batch * call.seqlen > 64 * call.sequences:
+    if isinstance(call, HeadCall):
         return False
+    mean_length = call.batch * call.seqlen / call.sequences
     if isinstance(call, Update):
-        return True
-    return call.seq_idx is None and (call.initial_spare, call.final_spare) != (None, None)
+        return mean_length <= 64
+    if call.seq_idx is not None:
+        return False
+    if call.final_spare is not None:
+        return mean_length <= 64
+    return call.initial_spare is not None and mean_length <= 16
 
 
 def check(call, device, cores=None):
