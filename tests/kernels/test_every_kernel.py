@@ -46,6 +46,7 @@ def calls_in(layout):
     yield Prefill(layout=layout, width=40, weight_dtype=FP32, activation=None, seqlen=530)
     yield Prefill(layout=layout, width=17, **DOCUMENTS, **STATES)
     yield Update(layout=layout, width=17, **POOL, **SLOTS)
+    yield Prefill(layout=layout, width=17, **STATES)
     yield Update(layout=layout, width=17)
     heads = {"layout": layout, "sizes": (256, 96, 8), "l2norm": (256, 96, None)}
     yield Split(**heads, **DOCUMENTS, **STATES)
@@ -85,7 +86,7 @@ KERNELS = {
         channel_first_phases_backward edges_backward
         split_decode split_update split_forward split_backward""",
     "wide": """
-        wide_timeline wide_hidden_taps wide_states wide_step
+        wide_timeline wide_cuts wide_documents wide_states wide_step
         wide_register_forward wide_register_backward wide_tensor_forward wide_tensor_backward""",
     "dynamic": """
         tiled_dynamic_forward tiled_dynamic_dx tiled_dynamic_dweight tiled_dynamic_dbias

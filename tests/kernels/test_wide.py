@@ -95,6 +95,8 @@ def test_large_inputs(gpu, width, dtype, layout):
         {"cu_seqlens": [0, 4, 4, 77, 150], "initial_spare": 1, "final_spare": 0, "dilation": 3},
         {"cu_seqlens": [1, 4, 149], "initial_spare": 1, "final_spare": 0, "dilation": 3},
         {"seq_idx": [0] * 15 + [1, 0, -1, 0] + [2] * 90 + [-1] * 5 + [3] * 34 + [4, 3]},
+        {"seq_idx": [4] + [1] * 7 + [-1] * 9 + [1] * 6 + [0, 9, 2] + [3] * 124, "initial_spare": 1},
+        {"seq_idx": [0] * 70 + [1] * 75 + [2] * 5, "final_spare": 2, "dilation": 3},
         {"seq_idx": [5] * 3 + [1, 5] * 9 + [7] * 129, "initial_spare": 0, "final_spare": 0},
         {"seq_idx": [-1] * 3 + [0] * 47 + [1] * 100, "initial_spare": 2, "dilation": 2},
     ],
@@ -108,10 +110,39 @@ def test_every_option(device, options, fusion, dtype, layout):
 
 @each_layout
 @each_core
-def test_documents_across_tiles_and_mask_words(device, dtype, layout):
-    seq_idx = [0] * 150 + [1] * 40 + [0] * 260 + [2] * 150
+@pytest.mark.parametrize(
+    "lengths_and_ids",
+    [
+        pytest.param([(150, 0), (68, 1), (232, 0), (150, 2)], id="an id returns within reach"),
+        pytest.param([(150, 0), (69, 1), (231, 0), (150, 2)], id="an id returns out of reach"),
+        pytest.param([(99, 0), (68, -1), (99, 1), (69, -1), (265, 2)], id="padding as a gap"),
+        pytest.param([(5, i) for i in range(120)], id="gaps that fill the tables"),
+        pytest.param([(1, i) for i in range(600)], id="gaps that have no room"),
+    ],
+)
+def test_documents_across_tiles(device, lengths_and_ids, dtype, layout):
+    seq_idx = [document for length, document in lengths_and_ids for _ in range(length)]
     sizes = {"batch": 1, "dim": dim_for(layout), "seqlen": 600, "width": 70}
     check(Prefill(**sizes, seq_idx=seq_idx, layout=layout, dtype=dtype, activation=None), device)
+
+
+def test_documents_in_more_octets_than_the_warps_take_at_once(gpu_kernels):
+    batch, seqlen = 3, 88001
+    seq_idx = (torch.rand(batch * seqlen) < 0.01).cumsum(0).tolist()
+    sizes = {"batch": batch, "dim": 1, "seqlen": seqlen, "width": 9}
+    call = Prefill(**sizes, seq_idx=seq_idx, index_dtype=torch.int64, layout="channel_first")
+    check(call, gpu_kernels)
+
+
+@each_core
+@each_fusion
+@pytest.mark.parametrize("state_layout", ["channel_first", "channel_last"])
+@pytest.mark.parametrize("dim", [8, 12, 13])
+def test_states_in_packs_halves_and_elements(device, dim, state_layout, fusion, dtype):
+    sizes = {"batch": 2, "dim": dim, "seqlen": 131, "width": 20, "initial_spare": 1}
+    cores = MIXED if fusion == FUSIONS["gated"] and dtype == torch.bfloat16 else None
+    layouts = {"layout": "channel_last", "state_layout": state_layout}
+    check(Prefill(**sizes, **layouts, dtype=dtype, **fusion), device, cores)
 
 
 @each_core
@@ -144,4 +175,11 @@ def test_long_filters_with_options(device, options, dtype):
 )
 def test_the_widest_filter(gpu_kernels, dtype, weight_dtype):
     sizes = {"batch": 1, "dim": 1, "seqlen": 4200, "width": 4096}
-    check(Prefill(**sizes, dtype=dtype, weight_dtype=weight_dtype, activation=None), gpu_kernels)
+    call = Prefill(**sizes, dtype=dtype, weight_dtype=weight_dtype, activation=None)
+    check(call, gpu_kernels, MIXED if weight_dtype else None)
+
+
+def test_the_widest_filter_whose_pieces_and_sums_fit(gpu_kernels):
+    sizes = {"batch": 1, "dim": 1, "seqlen": 600, "width": 3072}
+    dtypes = {"dtype": torch.bfloat16, "weight_dtype": torch.float32}
+    check(Prefill(**sizes, **dtypes, activation=None), gpu_kernels)

@@ -10,7 +10,6 @@
 // Memory:  a buffer for each channel, with its reversed filter, the window of dz and the tile of u.
 // Why:     both gradients of an input read the same dz. So one pass over dz and u gives them both,
 //          and u needs no halo.
-#include "core/depthwise_formula.h"
 #include "gpu/device/partial_sums.cuh"
 #include "gpu/wide/family.cuh"
 #include "gpu/wide/walk.cuh"
@@ -37,11 +36,12 @@ constexpr Tuning kLong{
 constexpr int kShortWalkWidth = 48, kShortWalkFactor = 4;
 // The positions of a halo that are prefetched: the fewer where they cover a class's taps.
 constexpr int kShortHalo = 64, kLongHalo = 128;
+// Beyond this width, shared memory has no room for both the pieces of a filter and its sums.
+constexpr int kMaxSplitWidth = 3072;
 
 struct Operands {
   Operand dz, x;
   Operand sinks[2];  // dx, and with gates the gradient of the input gate
-  View dfinal, dinitial;
 };
 
 // The sum of the existing tap `k` places from the newest, for the block's channel `c`.
@@ -93,41 +93,24 @@ CC_RARE void take_out_masked_inputs(const DepthwiseParams& p, const Plan& plan,
   sync_warp();
 }
 
-// Adds the final states' gradients to the results, and stores those that fall in a gap.
+// Stores the sum of a padded tap, or adds it to what masked inputs have left there.
 template <class Config>
-CC_RARE void exchange_with_states(const DepthwiseParams& p, const Plan& plan,
-                                  const Operands& operands, int first) {
-  const Walk<Config> walk{p, plan};
-  const Formula<Math, float> formula{p};
-  walk.tile.for_each_near_state(
-      first, Config::kTokens, [&](const Sequence& s, int c, int at, int t) {
-        float& du = walk.tile.template buffer<float>(c, 0)[padded<Config, float>(at)];
-        const int channel = walk.first_channel + c;
-        const int64_t final = int64_t{t} - s.end + p.states.final_len;
-        const int64_t initial = int64_t{t} - s.begin + p.states.initial_len;
-        if (operands.dfinal && t < s.end && final >= 0 && survives(p, s, t))
-          du += formula.load(operands.dfinal, s.index, channel, final);
-        if (t < s.begin && initial >= 0)
-          formula.store(operands.dinitial, s.index, channel, initial, du);
-      });
-  Config::sync();
+CC_DEVICE void keep_sum(const PartialSums<float>& sums, const Walk<Config>& walk, int c,
+                        int padded_tap, float sum, bool adds) {
+  const int k = padded_tap - walk.plan.shift;
+  if (k < 0 || k >= walk.p.width || walk.existing_tap(k).remainder) return;
+  float& kept = sum_at(sums, walk, c, k);
+  kept = adds ? kept + sum : sum;
 }
 
-// Stores the sums of `taps` padded taps from `first_tap` on, or adds them to those that are there.
-template <class Config, class Correlation>
-CC_DEVICE void keep_sums(const Correlation& correlation, const PartialSums<float>& sums,
-                         const Walk<Config>& walk, int c, int first_tap, int taps, bool adds) {
-  correlation.finish(taps, [&](int padded_tap, float sum) {
-    const int k = first_tap + padded_tap - walk.plan.shift;
-    if (k < 0 || k >= walk.p.width || walk.existing_tap(k).remainder) return;
-    float& kept = sum_at(sums, walk, c, k);
-    kept = adds ? kept + sum : sum;
-  });
+// Registers keep the sums of a long filter's first section, and the buffer those of the others.
+template <class Config>
+CC_DEVICE float& later_sum(const Walk<Config>& walk, int padded_tap) {
+  return walk.tile.template buffer<float>(0, walk.plan.sums_offset)[padded_tap - kSection];
 }
 
-// Registers keep the sums of a long filter's first section. The others' go to memory tile by tile.
 template <class Config>
-CC_DEVICE void correlate_later_sections(const PartialSums<float>& sums, const Walk<Config>& walk) {
+CC_DEVICE void correlate_later_sections(const Walk<Config>& walk) {
   using E = typename Config::E;
   const Plan& plan = walk.plan;
 #pragma unroll 1
@@ -136,7 +119,7 @@ CC_DEVICE void correlate_later_sections(const PartialSums<float>& sums, const Wa
     typename CoreOf<Config>::template Correlation<kSection> correlation;
     correlation.add(walk.tile.template buffer<E>(0, 0) + padded<Config, E>(first_tap),
                     walk.tile.template buffer<E>(0, plan.inputs_offset), taps);
-    keep_sums(correlation, sums, walk, 0, first_tap, taps, true);
+    correlation.finish(taps, [&](int tap, float sum) { later_sum(walk, first_tap + tap) += sum; });
   }
 }
 
@@ -148,15 +131,17 @@ __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
   if constexpr (!Config::kTensorCores || CC_MMA) {
     using E = typename Config::E;
     constexpr int kTokens = Config::kTokens, kChannels = Config::kWarpChannels;
+    constexpr bool kMayGate = !Config::kTensorCores;
     const Walk<Config> walk{p, plan};
     const Tile<Config>& tile = walk.tile;
     typename CoreOf<Config>::template Correlation<kTaps> correlations[kChannels];
     await_prior_kernels();
 
-    // ---- Masked inputs and later sections go straight into the sums, so those start at zero ----
-    const bool sums_in_memory = Config::kLong || plan.timeline.hidden_taps;
+    // ---- Masked inputs and later sections are added to sums in memory, which start at zero ----
+    for (int k = kSection + lane_index(); Config::kLong && k < plan.taps; k += kWarp)
+      later_sum(walk, k) = 0;
     const int taps = Config::kLong ? kSection : plan.taps;
-    if (sums_in_memory) {
+    if (plan.timeline.has_masks()) {
       const int spacing = walk.spacing();
 #pragma unroll 1
       for (int i = 0; i < kChannels && walk.first_channel + walk.own(i) < p.dim; ++i) {
@@ -170,19 +155,24 @@ __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
     constexpr int kHalo = kTaps < kShortHalo ? kShortHalo : kLongHalo;
     typename Tile<Config>::template Prefetch<kTokens + kHalo> window{};
     typename Tile<Config>::template Prefetch<kTokens> inputs{};
-    const auto prefetch = [&](int first) {
+    const auto prefetch = [&](int first) CC_INLINE_LAMBDA {
       tile.prefetch(window, operands.dz, first - plan.back, plan.window);
       tile.prefetch(inputs, operands.x, first, kTokens);
     };
-    const auto stage = [&](int first) {
+    const auto stage = [&](int first) CC_INLINE_LAMBDA {
       uint32_t left = tile.stage(window, operands.dz, plan.window, 0);
       const uint32_t inputs_left = tile.stage(inputs, operands.x, kTokens, plan.inputs_offset);
+      if (!tile.in_any_item(left | inputs_left | window.edges | inputs.edges |
+                            (kMayGate && p.gated())))
+        return;
+      tile.template amend<kMayGate>(window, operands.dz, first - plan.back, plan.window, 0);
+      tile.template amend<kMayGate>(inputs, operands.x, first, kTokens, plan.inputs_offset);
 #pragma unroll 1  // so that the general way to load is compiled once
-      for (int i = 0; i < 2 && (left | inputs_left); ++i, left = inputs_left) {
-        tile.stage_rest(left, i ? operands.x : operands.dz, i ? first : first - plan.back,
-                        i ? kTokens : plan.window, i ? plan.inputs_offset : 0);
+      for (int i = 0; i < 2; ++i, left = inputs_left) {
+        tile.template stage_rest<kMayGate>(left, i ? operands.x : operands.dz,
+                                           i ? first : first - plan.back, i ? kTokens : plan.window,
+                                           i ? plan.inputs_offset : 0);
       }
-      if (p.states.initial) Tile<Config>::stage_states(tile, first, kTokens, plan.inputs_offset);
     };
     walk.run(Direction::kBackward, prefetch, stage, [&](int first) CC_INLINE_LAMBDA {
       const bool masked = walk.is_masked(first);
@@ -192,23 +182,25 @@ __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
         correlations[i].add(tile.template buffer<E>(walk.own(i), 0),
                             tile.template buffer<E>(walk.own(i), plan.inputs_offset), taps);
       }
-      if constexpr (Config::kLong) correlate_later_sections(sums, walk);
+      if constexpr (Config::kLong) correlate_later_sections(walk);
 #pragma unroll 1
       for (int i = 0; i < kChannels; ++i) walk.convolve(walk.own(i), first, masked);
       Config::sync();
-      if (operands.dfinal || operands.dinitial)
-        exchange_with_states<Config>(p, plan, operands, first);
 #pragma unroll 1
-      for (int i = 0; i < (!Config::kTensorCores && p.gated() ? 2 : 1); ++i)
-        tile.template store<Direction::kBackward>(operands.sinks[i], first);
+      for (int i = 0; i < (kMayGate && p.gated() ? 2 : 1); ++i)
+        tile.template store<Direction::kBackward, kMayGate>(operands.sinks[i], first);
     });
 
     // ---- Store this part's sums ----
+    const bool sums_in_memory = plan.timeline.has_masks();
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
       const int c = walk.own(i);
       if (walk.first_channel + c >= p.dim) return;
-      keep_sums(correlations[i], sums, walk, c, 0, taps, sums_in_memory);
+      correlations[i].finish(
+          taps, [&](int tap, float sum) { keep_sum(sums, walk, c, tap, sum, sums_in_memory); });
+      for (int k = kSection + lane_index(); Config::kLong && k < plan.taps; k += kWarp)
+        keep_sum(sums, walk, c, k, later_sum(walk, k), sums_in_memory);
       const float dbias = correlations[i].total();
       if (lane_index() == 0) sums.at(walk.part, sums.taps - 1, walk.first_channel + c) = dbias;
     }
@@ -247,14 +239,13 @@ void Tiles::backward(const DepthwiseParams& given, const DepthwiseGrads& g, Cont
   const Call p(given);
   // A gate's product with dy has more bits than tensor cores take. So has an activation's gradient,
   // whose rounding would show in the gradient of an fp32 filter.
-  const bool tensor_cores = suits_tensor_cores(p, context) && !p.gated() &&
-                            !(splits_taps(p) && p.activation != Activation::kNone);
+  const bool tensor_cores =
+      suits_tensor_cores(p, context) && !p.gated() &&
+      !(splits_taps(p) && (p.activation != Activation::kNone || p.width > kMaxSplitWidth));
   Operands operands{{g.dy, Operand::kOutputGradient, p.out_gate, p.out_len},
-                    {p.x, Operand::kInput, p.in_gate, p.seqlen},
-                    {{g.dx, Operand::kInputGradient, p.in_gate, p.seqlen},
-                     {g.din_gate, Operand::kInputGradient, p.x, p.seqlen}},
-                    g.dfinal,
-                    g.dinitial};
+                    {p.x, Operand::kInput, p.in_gate, p.seqlen, p.states.initial},
+                    {{g.dx, Operand::kInputGradient, p.in_gate, p.seqlen, g.dinitial, g.dfinal},
+                     {g.din_gate, Operand::kInputGradient, p.x, p.seqlen, {}, g.dfinal}}};
   // What needs the pre-activation takes a forward pass of its own. Fused, it would need a second
   // halo as wide as the first.
   if (p.gated()) convolve(p, {g.dout_gate, Operand::kOutGateGradient, g.dy, p.out_len}, context);

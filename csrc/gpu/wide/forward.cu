@@ -37,22 +37,25 @@ __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
   if constexpr (!Config::kTensorCores || CC_MMA) {
     const Walk<Config> walk{p, plan};
     await_prior_kernels();
-    typename Tile<Config>::template Prefetch<Config::kTokens + kPrefetchedHalo> ahead{};
+    constexpr int kTokens = Config::kTokens, kPrefetched = kTokens + kPrefetchedHalo;
+    const Tile<Config>& tile = walk.tile;
+    typename Tile<Config>::template Prefetch<kPrefetched> ahead{};
     walk.run(
         Direction::kForward,
-        [&](int first) { walk.tile.prefetch(ahead, x, first - plan.back, plan.window); },
-        [&](int first) {
-          const uint32_t left = walk.tile.stage(ahead, x, plan.window, 0);
-          walk.tile.stage_rest(left, x, first - plan.back, plan.window, 0);
-          if (p.states.initial)
-            Tile<Config>::stage_states(walk.tile, first - plan.back, plan.window, 0);
+        [&](int first)
+            CC_INLINE_LAMBDA { tile.prefetch(ahead, x, first - plan.back, plan.window); },
+        [&](int first) CC_INLINE_LAMBDA {
+          const uint32_t left = tile.stage(ahead, x, plan.window, 0);
+          if (!tile.in_any_item(left | ahead.edges | p.gated())) return;
+          tile.template amend<true>(ahead, x, first - plan.back, plan.window, 0);
+          tile.template stage_rest<true>(left, x, first - plan.back, plan.window, 0);
         },
         [&](int first) {
           const bool masked = walk.is_masked(first);
 #pragma unroll 1
           for (int i = 0; i < Config::kWarpChannels; ++i) walk.convolve(walk.own(i), first, masked);
           Config::sync();
-          walk.tile.template store<Direction::kForward>(sink, first);
+          tile.template store<Direction::kForward, true>(sink, first);
         });
   }
 }
@@ -61,7 +64,7 @@ template <class E, const Tuning& kTuning>
 void launch_forward(const Call& p, Operand sink, Context& context) {
   using Config = ConfigOf<E, kTuning>;
   const Plan plan = make_plan<Config>(p, Direction::kForward, kTuning.blocks, context);
-  Operand x{p.x, Operand::kInput, p.in_gate, p.seqlen};
+  Operand x{p.x, Operand::kInput, p.in_gate, p.seqlen, p.states.initial};
   for (Operand* operand : {&x, &sink}) operand->fit(p, plan.timeline);
   launch(context, Config::kTensorCores ? "wide_tensor_forward" : "wide_register_forward",
          convolve_tiles_kernel<Config>, plan.grid, p, plan, x, sink);
@@ -78,9 +81,10 @@ void launch_on_tensor_cores(const Call& p, const Operand& sink, Context& context
 
 }  // namespace
 
-Refusal Tiles::refuse(const DepthwiseParams& p, const DepthwiseGrads&) {
+Refusal Tiles::refuse(const DepthwiseParams& p, const DepthwiseGrads& g) {
   if (p.width <= kMaxShortWidth) return "a width of 8 or less";
   if (!p.x || p.out_len == 0) return "an empty tensor";
+  if (p.states.initial.dtype == DType::kDouble || g.dfinal.dtype == DType::kDouble) return "fp64";
   if (p.pad_left < 0 || p.lead() < 0) return "padding that is negative, or wider than the filter";
   // The table of octets knows one length, and a dilated filter must start on its own phase.
   if (p.dilation > 1 && (p.out_len != p.seqlen || p.pad_left % p.dilation))

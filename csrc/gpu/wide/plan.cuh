@@ -71,16 +71,20 @@ struct Plan {
   int back, window;       // how far before its tile a window starts, and its positions
   int shift, taps;        // zero taps before the filter, and all taps
   int pieces;             // of each tap
-  int tiles, part_tiles;  // of the timeline, and of the *part* of it that one block walks
+  int beyond;             // the positions after the timeline that the tiles must cover
   Divisor parts, groups;  // blocks along the timeline, and across the channels
   Divisor spacing;        // of the taps that exist
   uint32_t absent_taps[kSection / 32]{};  // a bit for each of the others
   Divisor per_filter;                     // the channels that share a filter
   // In bytes. A channel's buffer holds the window, then backward the inputs, then the bias and a
-  // table for each piece of the filter. Results overwrite its start.
-  int inputs_offset, table_offset, pitch;
+  // table for each piece of the filter, and backward the sums of a long filter's later sections.
+  // Results overwrite its start.
+  int inputs_offset, table_offset, sums_offset, pitch;
   Grid grid;
 };
+
+// A block of one warp walks this many tiles at least, if that leaves this many blocks.
+inline constexpr int kLongWalk = 8, kFewestWarps = 1 << 12;
 
 template <class Config>
 Plan make_plan(const Call& p, Direction direction, int blocks, Context& context) {
@@ -99,12 +103,17 @@ Plan make_plan(const Call& p, Direction direction, int blocks, Context& context)
   // The bias gradient adds up windows, not tiles, so backward those must cover the timeline too.
   const bool backward = direction == Direction::kBackward;
   const bool shifted = plan.timeline.skew || plan.timeline.channel_skew;
-  const int beyond = (backward ? plan.back : 0) + (shifted ? kOctet : 0);
-  plan.tiles = ceil_div(plan.timeline.positions + beyond, Config::kTokens);
+  plan.beyond = (backward ? plan.back : 0) + (shifted ? kOctet : 0);
+  const int positions = plan.timeline.positions - plan.timeline.spare;
+  const int tiles = ceil_div(positions + plan.beyond, Config::kTokens);
   plan.groups = Divisor(ceil_div(int64_t{p.dim}, Config::kChannels));
-  // With fewer than two tiles, a block would have nothing to prefetch.
-  plan.part_tiles = greater(ceil_div(plan.tiles, ceil_div(blocks, plan.groups.value())), 2);
-  plan.parts = Divisor(ceil_div(plan.tiles, plan.part_tiles));
+  // With fewer than two tiles, a block would have nothing to prefetch. A single warp takes about a
+  // tile's time to start, so it walks further.
+  const auto tiles_for = [&](int all) {
+    return ceil_div(tiles, ceil_div(all, plan.groups.value()));
+  };
+  const int shortest = Config::kAlongTime ? clamp(tiles_for(kFewestWarps), 2, kLongWalk) : 2;
+  plan.parts = Divisor(ceil_div(tiles, greater(tiles_for(blocks), shortest)));
 
   // The cores load up to 32 positions beyond a window, and make no use of them. The bias is given
   // 16 bytes, which keeps the tables aligned.
@@ -112,14 +121,41 @@ Plan make_plan(const Call& p, Direction direction, int blocks, Context& context)
   const int inputs = backward ? padded<Config, E>(Config::kTokens) * sizeof(E) : 0;
   const int results = padded<Config, float>(Config::kTokens) * sizeof(float);
   plan.table_offset = greater(plan.inputs_offset + inputs, results) + 16;
-  plan.pitch = plan.table_offset + plan.pieces * CoreOf<Config>::table_words(plan.taps) * 4;
+  plan.sums_offset = plan.table_offset + plan.pieces * CoreOf<Config>::table_words(plan.taps) * 4;
+  const int later_sums = backward && Config::kLong ? round_up(plan.taps, 16) - kSection : 0;
+  plan.pitch = plan.sums_offset + later_sums * 4;
   plan.grid = {int64_t{plan.parts.value()} * plan.groups.value(), Config::kThreads,
                Config::buffer_offset(Config::kChannels, plan.pitch)};
   return plan;
 }
 
-// A tensor that tiles are loaded from or stored to, and the `side` tensor that is fused with it.
-struct Operand : View {
+// A tensor, and whether the eight elements that a thread moves are known to be aligned in it.
+struct Access : View {
+  bool packed = false;
+  bool in_halves = false;  // they are 16-bit, and only each four of them are aligned
+  int row_bytes = 0, token_bytes = 0;
+
+  Access(const View& view = {}) : View(view) {}
+
+  void fit(const DepthwiseParams& p, const Timeline& timeline) {
+    const int size = size_of(dtype);
+    if (!data || greater(batch_stride, time_stride * p.dilation) * size > INT32_MAX) return;
+    row_bytes = static_cast<int>(batch_stride * size);
+    token_bytes = static_cast<int>(time_stride * size);
+    if (is_along_time(p)) {
+      packed = time_stride == 1 && p.dilation == 1 &&
+               reinterpret_cast<uintptr_t>(data) / size % 8 == timeline.skew &&
+               batch_stride % 8 == timeline.period.value() % 8 &&
+               channel_stride % 8 == timeline.channel_skew;
+    } else {
+      packed = p.dim % 4 == 0 && packs_channels(*this, 4);
+      in_halves = size == 2 && !(p.dim % 8 == 0 && packs_channels(*this, 8));
+    }
+  }
+};
+
+// A tensor that tiles are loaded from or stored to, and those that go with it.
+struct Operand : Access {
   enum Role : uint8_t {
     kInput,                  // loads x; the side is the input gate
     kOutputGradient,         // loads dy; the side is the output gate
@@ -129,23 +165,23 @@ struct Operand : View {
     kInputGradient,          // stores the gradient of x or the input gate; the side is the other
   };
   Role role;
-  View side;
-  int length;  // of a row
-  // Whether the eight elements that a thread moves are known to be an aligned pack, and if so the
-  // strides. These follow from the timeline.
-  bool packed = false;
-  int row_bytes = 0, token_bytes = 0;
+  Access side;         // is fused with it
+  int length;          // of a row
+  Access past{};       // lies in the gaps: the initial states, or their gradient
+  View future{};       // the final states' gradient, which is added to the results
+  bool plain = false;  // packed, and with neither a side nor halves
+  // Along time, a pack that starts fewer bytes than this into the tensor also ends within it.
+  uint64_t edge_bytes = 0;
 
+  // The short path takes the side with the tensor, and states as if they were its tokens.
   void fit(const DepthwiseParams& p, const Timeline& timeline) {
-    const int size = size_of(dtype);
-    if (!data || greater(batch_stride, time_stride * p.dilation) * size > INT32_MAX) return;
-    row_bytes = static_cast<int>(batch_stride * size);
-    token_bytes = static_cast<int>(time_stride * size);
-    const bool skewed_alike = reinterpret_cast<uintptr_t>(data) / size % 8 == timeline.skew &&
-                              batch_stride % 8 == timeline.period.value() % 8 &&
-                              channel_stride % 8 == timeline.channel_skew;
-    packed = is_along_time(p) ? time_stride == 1 && p.dilation == 1 && skewed_alike
-                              : p.dim % 8 == 0 && packs_channels(*this, 8);
+    for (Access* access : {static_cast<Access*>(this), &side, &past}) access->fit(p, timeline);
+    packed &= !side || side.packed;
+    past.packed &= !is_along_time(p) && !side && past.dtype == dtype;
+    in_halves |= past.packed && past.in_halves;
+    plain = packed && !side && !in_halves;
+    const int64_t span = (p.batch - 1) * batch_stride + (p.dim - 1) * channel_stride + length;
+    edge_bytes = side ? 0 : greater<int64_t>(span - kOctet + 1, 0) * size_of(dtype);
   }
 };
 

@@ -1,5 +1,5 @@
-// Loads and stores eight elements along one axis of a tensor. They take one access if all of them
-// are wanted, adjacent and aligned, two if that holds of each half, and otherwise one access each.
+// Loads and stores eight elements of a tensor. They take one access if all of them
+// are wanted, adjacent and aligned, and otherwise one access each.
 //
 // `E` is the type that a kernel holds them in: the tensor's own 16-bit type, or float for any
 // dtype.
@@ -9,15 +9,20 @@
 
 namespace causal_conv::gpu::wide {
 
-// Loads an aligned pack, or zeros, without converting it. So nothing waits for the load until
-// `from_raw` converts it.
-template <class E>
-CC_DEVICE Pack<E, 8> fetch_raw(bool wanted, const char* address, DType dtype) {
-  Pack<E, 8> raw{};
-  load_global_if<16>(wanted, address, raw.words);
-  if constexpr (sizeof(E) == 4)
-    load_global_if<16>(wanted && dtype == DType::kFloat, address + 16, raw.words + 4);
-  return raw;
+// Loads an aligned pack over `raw` without converting it, so that nothing waits for the load until
+// `from_raw` does. Without `has_upper`, the tensor ends after the pack's first half.
+template <bool kInHalves, class E>
+CC_DEVICE void fetch_raw(Pack<E, 8>& raw, bool wanted, bool has_upper, const char* address,
+                         DType dtype) {
+  if constexpr (kInHalves) {
+    load_global_if<8>(wanted, address, raw.words);
+    load_global_if<8>(wanted && has_upper, address + 8, raw.words + 2);
+  } else {
+    load_global_if<16>(wanted, address, raw.words);
+    if constexpr (sizeof(E) == 4)
+      load_global_if<16>(wanted && has_upper && dtype == DType::kFloat, address + 16,
+                         raw.words + 4);
+  }
 }
 
 template <class E>
@@ -36,24 +41,51 @@ CC_DEVICE Pack<Half, 8> narrow_bits(DType dtype, const Floats<8>& values) {
               : bit_cast<Pack<Half, 8>>(Pack<BFloat16, 8>::narrow(values));
 }
 
+// The reverse of `from_raw`.
 template <class E>
-CC_DEVICE void put_rounded(bool wanted, char* address, DType dtype, const Floats<8>& values) {
-  if (sizeof(E) == 4 && dtype == DType::kFloat)
-    return Pack<float, 8>::narrow(values).store_if(wanted, address);
-  narrow_bits<E>(dtype, values).store_if(wanted, address);
+CC_DEVICE Pack<E, 8> to_raw(DType dtype, const Floats<8>& values) {
+  if (sizeof(E) == 2 || dtype == DType::kFloat) return Pack<E, 8>::narrow(values);
+  const Pack<Half, 8> bits = narrow_bits<E>(dtype, values);
+  return {bits.words[0], bits.words[1], bits.words[2], bits.words[3]};
+}
+
+// The reverse of `fetch_raw`.
+template <bool kInHalves, class E>
+CC_DEVICE void put_raw(const Pack<E, 8>& raw, bool wanted, bool has_upper, char* address,
+                       DType dtype) {
+  if constexpr (kInHalves) {
+    store_global_if<8>(wanted, address, raw.words);
+    store_global_if<8>(wanted && has_upper, address + 8, raw.words + 2);
+  } else {
+    store_global_if<16>(wanted, address, raw.words);
+    if constexpr (sizeof(E) == 4)
+      store_global_if<16>(wanted && has_upper && dtype == DType::kFloat, address + 16,
+                          raw.words + 4);
+  }
+}
+
+// Stores the `wanted` elements of a raw pack, which have a bit each.
+template <class E>
+CC_DEVICE void put_some_raw(const Pack<E, 8>& raw, uint32_t wanted, char* address, DType dtype) {
+  const bool is_float = sizeof(E) == 4 && dtype == DType::kFloat;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const uint32_t half = raw.words[i / 2] >> i % 2 * 16;
+    store_global_if<2>(!is_float && wanted >> i & 1, address + 2 * i, &half);
+    if constexpr (sizeof(E) == 4)
+      store_global_if<4>(is_float && wanted >> i & 1, address + 4 * i, raw.words + i);
+  }
 }
 
 // `exact`, rounded to `dtype`.
 template <class E>
 CC_DEVICE Pack<E, 8> round_to(DType dtype, const Floats<8>& exact) {
-  if (sizeof(E) == 2 || dtype == DType::kFloat) return Pack<E, 8>::narrow(exact);
-  const Pack<Half, 8> bits = narrow_bits<E>(dtype, exact);
-  return from_raw<E>({bits.words[0], bits.words[1], bits.words[2], bits.words[3]}, dtype);
+  return from_raw(to_raw<E>(dtype, exact), dtype);
 }
 
+// Eight tokens of one channel, a dilation apart.
 struct StridedPack {
   int row, channel, token;
-  bool along_time;
   int dilation;
   uint32_t wanted;  // a bit for each element
 
@@ -73,19 +105,10 @@ struct StridedPack {
   }
 
  private:
-  CC_DEVICE int64_t stride(const View& view) const {
-    return along_time ? view.time_stride * dilation : view.channel_stride;
-  }
+  CC_DEVICE int64_t stride(const View& view) const { return view.time_stride * dilation; }
 
   CC_DEVICE bool is_pack(const View& view, const void* first) const {
     return wanted == 0xff && stride(view) == 1 && reinterpret_cast<uintptr_t>(first) % 16 == 0;
-  }
-
-  // As with a count of channels that only 4 divides.
-  template <class T>
-  CC_DEVICE bool is_in_halves(const View& view, const T* first) const {
-    return !along_time && wanted == (wanted & 0x11) * 0xf && stride(view) == 1 &&
-           is_aligned(first, 4 * sizeof(T));
   }
 
   template <class T>
@@ -94,12 +117,11 @@ struct StridedPack {
     const bool whole = is_pack(view, first);
     const auto pack = Pack<T, 8>::load_branching(whole, first);
     if (whole || !wanted) return pack;
-    if (is_in_halves(view, first)) {
-      const Pack<T, 4> halves[] = {Pack<T, 4>::load_if(wanted & 1, first),
-                                   Pack<T, 4>::load_if(wanted >> 4, first + 4)};
-      return bit_cast<Pack<T, 8>>(halves);
-    }
-    return pack.gather([&](int i) { return wanted >> i & 1 ? first[i * stride(view)] : T{}; });
+    Pack<T, 1> elements[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i, first += stride(view))
+      elements[i] = Pack<T, 1>::load_if(wanted >> i & 1, first);
+    return pack.gather([&](int i) { return elements[i][0]; });
   }
 
   template <class T>
@@ -107,13 +129,11 @@ struct StridedPack {
     T* first = view.at<T>(row, channel, token);
     if (is_pack(view, first)) return pack.store(first);
     if (!wanted) return;
-    if (is_in_halves(view, first)) {
-      store_global_if<4 * sizeof(T)>(wanted & 1, first, pack.words);
-      return store_global_if<4 * sizeof(T)>(wanted >> 4, first + 4, pack.words + pack.kWords / 2);
-    }
 #pragma unroll
     for (int i = 0; i < 8; ++i, first += stride(view)) {
-      if (wanted >> i & 1) *first = pack[i];
+      const uint32_t word =
+          sizeof(T) == 4 ? pack.words[i % pack.kWords] : pack.words[i / 2] >> i % 2 * 16;
+      store_global_if<sizeof(T)>(wanted >> i & 1, first, &word);
     }
   }
 };

@@ -20,19 +20,40 @@ inline constexpr int kMaxTaps = kSection + kOctet - 1, kMaxLongTaps = kMaxWidth 
 
 inline bool is_long(const DepthwiseParams& p) { return p.width > kSection; }
 
-struct Octet {
+// An entry of a table is aligned, so that it is one load.
+struct alignas(16) Octet {
   static constexpr uint32_t kAll = 0xff;
-  enum Flag : uint8_t { kInvalid = 1, kTouchesState = 2 };
 
   int row, token;  // of the first position; in a gap the token lies before its sequence
-  int sequence;
   // These have a bit for each position.
-  uint8_t tokens;  // it is a token, and not in a gap
-  uint8_t live;    // that token is not padding
-  uint8_t masked;  // seq_idx hides a part of its window
-  uint8_t flags;
+  uint8_t tokens;   // it is a token, and not in a gap
+  uint8_t live;     // that token is not padding
+  uint8_t masked;   // seq_idx hides a part of its window
+  uint8_t invalid;  // an index of its sequence is out of range
+
+  // The bits of those eight tokens from `token` on that a row of `length` has.
+  static CC_DEVICE uint8_t in_row(int token, int length) {
+    const auto below = [](int count) { return 1u << clamp(count, 0, kOctet); };
+    return static_cast<uint8_t>(below(length - token) - below(-token));
+  }
 };
-static_assert(sizeof(Octet) == sizeof(uint4), "an entry of the table is one load");
+
+// Where an octet's positions lie in their sequence's states.
+struct alignas(16) StateOctet {
+  int slot;
+  int column, final_column;  // of the first position, even if that lies outside the state
+  // These have a bit for each position.
+  uint8_t read;     // the filter reads it from the initial state
+  uint8_t wrapped;  // its column is negative, and counts from the end of a ring
+  uint8_t initial;  // backward, it has a column in the initial state's gradient
+  uint8_t final;    // backward, it has one in the final state's
+};
+
+// What the documents of seq_idx came to, which the host cannot know.
+struct Documents {
+  int positions;
+  int are_masked;  // they have no gaps between them, and `hidden_taps` keeps them apart
+};
 
 struct Timeline {
   Divisor period;  // positions from one row, or one phase of it, to the next
@@ -42,9 +63,11 @@ struct Timeline {
   uint32_t skew = 0, channel_skew = 0;
   // A table, only with packing, states or dilation. Otherwise octets are found by arithmetic.
   const Octet* octets = nullptr;
-  // Only where octets touch states.
-  const Sequence* sequences = nullptr;
-  // Only with seq_idx: for each position, a bit for each tap that must not count.
+  const StateOctet* states = nullptr;
+  // Only with seq_idx. The tables then have `spare` positions for the gaps between documents.
+  const Documents* documents = nullptr;
+  int spare = 0;
+  // For each position of masked documents, a bit for each tap that must not count.
   const uint32_t* hidden_taps = nullptr;
   int hidden_words = 0;
 
@@ -66,19 +89,26 @@ struct Timeline {
     return bit_cast<Octet>(load_vector<uint4>(octets + static_cast<unsigned>(position) / kOctet));
   }
 
+  CC_DEVICE StateOctet look_up_state(int position) const {
+    if (!holds(position)) return {};
+    return bit_cast<StateOctet>(
+        load_vector<uint4>(states + static_cast<unsigned>(position) / kOctet));
+  }
+
   // The octet around `position`, in a tensor whose rows have `length` tokens.
   CC_DEVICE Octet octet(int position, int channel, int length) const {
     if (octets) return look_up(position);
     position = (position & -kOctet) - shift(channel);
     if (!holds(position)) return {};
     const auto [row, token] = row_and_token(position);
-    const auto below = [](int count) { return 1u << clamp(count, 0, kOctet); };
-    const auto tokens = static_cast<uint8_t>(below(length - token) - below(-token));
-    return {row, token, row, tokens, tokens, 0, 0};
+    const uint8_t tokens = Octet::in_row(token, length);
+    return {row, token, tokens, tokens, 0, 0};
   }
 
+  CC_DEVICE bool has_masks() const { return documents && documents->are_masked; }
+
   CC_DEVICE bool is_masked(int position) const {
-    return hidden_taps && look_up(position).masked >> position % kOctet & 1;
+    return documents && look_up(position).masked >> position % kOctet & 1;
   }
 
   // Which of the 32 taps from `32 * word` on are hidden from a masked position.

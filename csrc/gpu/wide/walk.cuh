@@ -38,8 +38,14 @@ struct Walk {
   // this one is processed, and the first tile while the filters are loaded.
   template <class Prefetch, class Stage, class Process>
   CC_DEVICE void run(Direction direction, Prefetch prefetch, Stage stage, Process process) const {
-    const int begin = part * plan.part_tiles * Config::kTokens;
-    const int end = lesser((part + 1) * plan.part_tiles, plan.tiles) * Config::kTokens;
+    const Timeline& timeline = plan.timeline;
+    // The shuffle tells the compiler that the warp agrees on the loop below.
+    const uint32_t positions =
+        (timeline.documents ? shuffle(timeline.documents->positions, 0) : timeline.positions) +
+        plan.beyond;
+    const auto [tiles, longer_parts] = plan.parts.divide(ceil_div(positions, Config::kTokens));
+    const int begin = (part * tiles + lesser(part, longer_parts)) * Config::kTokens;
+    const int end = begin + (tiles + (part < longer_parts)) * Config::kTokens;
     prefetch(begin);
     using Unsplit = std::conditional_t<(Config::kMaxPieces > 1), float, E>;
     pieces(plan) > 1 ? load_filters<Unsplit>(direction) : load_filters<E>(direction);
@@ -55,7 +61,7 @@ struct Walk {
 
   // Whether seq_idx hides anything from a position of the tile at `first`.
   CC_DEVICE bool is_masked(int first) const {
-    if (!plan.timeline.hidden_taps) return false;
+    if (!plan.timeline.has_masks()) return false;
     uint32_t masked = 0;
 #pragma unroll
     for (int octet = 0; octet < Config::kTokens / kOctet; octet += kWarp)
