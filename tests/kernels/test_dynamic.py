@@ -54,13 +54,31 @@ def test_channel_last_takes_any_length(device, seqlen):
     [
         {"dim": 6, "width": 9, "padding_l": 3},
         {"dim": 7, "heads": 7, "width": 4, "weight_dtype": torch.float32},
-        {"layout": "channel_first", "seqlen": 133, "dim": 10, "width": 7},
+        {"layout": "channel_first", "seqlen": 133, "dim": 6, "width": 7},
         {"layout": "odd_pitch", "seqlen": 3, "width": 5, "padding_l": 0},
     ],
     ids=str,
 )
 def test_heads_and_rows_without_aligned_packs(device, options, dtype, order):
     check(HeadCall(**options, dtype=dtype, filter_order=order), device, "strided")
+
+
+@pytest.mark.parametrize("order", FILTER_ORDERS)
+@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"seqlen": 33, "dim": 10, "width": 1},
+        {"seqlen": 127, "dim": 90, "width": 4, "weight_dtype": torch.float32},
+        {"seqlen": 129, "dim": 16, "width": 9, "padding_l": 3},
+        {"seqlen": 389, "dim": 8, "width": 7, "layout": "time_slice"},
+        {"seqlen": 141, "dim": 8, "width": 128, "padding_l": 0},
+    ],
+    ids=str,
+)
+def test_rows_of_any_length_and_alignment(device, options, dtype, order):
+    options = {"layout": "channel_first", **options}
+    check(HeadCall(**options, dtype=dtype, filter_order=order), device, "rows")
 
 
 @pytest.mark.parametrize(
@@ -71,8 +89,9 @@ def test_the_rest_takes_the_generic_kernels(device, options):
 
 
 @each_layout
-def test_a_bad_value_changes_only_its_windows(device, layout):
-    call = HeadCall(seqlen=40, width=5, layout=layout, filter_order="fairseq")
+@pytest.mark.parametrize("seqlen", [40, 41])
+def test_a_bad_value_changes_only_its_windows(device, layout, seqlen):
+    call = HeadCall(seqlen=seqlen, width=5, layout=layout, filter_order="fairseq")
     x, weight, bias, _ = call.inputs(device)
     clean = dynamicconv1d(x, weight, bias)
     x[1, 3, 14] = torch.nan
