@@ -74,10 +74,10 @@ struct GeneralParams {
   CC_INLINE int64_t out_pixels() const { return int64_t{axes[0].out} * axes[1].out * axes[2].out; }
 };
 
-// Only the gradients that are wanted are present. `dx` has no gaps; `dweight` is contiguous.
+// Only the gradients that are wanted are present. Neither `dx` nor `dweight` has gaps.
 struct GeneralGrads {
   Volume dy, dx;
-  View dweight;  // (-, filter, input channel and tap)
+  View dweight;  // (input channel, filter, tap), laid out as the weight is
   View dbias;    // (-, channel, -); never without `dweight`
 };
 
