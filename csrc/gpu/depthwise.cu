@@ -52,6 +52,11 @@ void depthwise_forward(const DepthwiseParams& p, Context& context) {
   }
 
   const bool stateful = p.states.initial || p.states.final;
+  // These two need a second launch for final states, so small calls are left to the update kernel.
+  if (p.states.initial && (!p.states.final || is_large_along_time(p)) &&
+      try_forward<ShortRows, Transposed>(p, context)) {
+    return generic::edges_forward(p, 0, context);
+  }
   if (stateful && takes<Update>(p, DepthwiseGrads{}, context)) {
     const bool rows_done = is_large_along_time(p) &&
                            try_forward<ChannelFirstFlat, ChannelFirst, ChannelFirstAny>(p, context);
@@ -61,7 +66,8 @@ void depthwise_forward(const DepthwiseParams& p, Context& context) {
   const bool in_place =
       p.states.final && p.states.final.data == p.states.initial.data && !p.seq_idx;
   const auto try_rows = [&] {
-    return (has_tiny_rows(p) && try_forward<ChannelLast>(p, context)) ||
+    return try_forward<ShortRows>(p, context) ||
+           (has_tiny_rows(p) && try_forward<ChannelLast>(p, context)) ||
            try_forward<ChannelFirstFlat, ChannelFirst, ChannelFirstAny, ChannelLast>(p, context);
   };
   if (in_place || is_single_step(p) || !try_rows()) return generic::forward(p, context);
@@ -77,6 +83,9 @@ void tree_forward(const TreeParams& p, Context& context) {
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context) {
   if (p.dim == 0) return;
   if (takes<wide::Tiles>(p, g, context)) return wide::Tiles::backward(p, g, context);
+  if (takes<ShortRows>(p, g, context)) return ShortRows::backward(p, g, context);
+  if ((p.states.initial || g.dfinal) && takes<Transposed>(p, g, context))
+    return Transposed::backward(p, g, context);
   if (try_backward<ChannelFirst>(p, g, context) ||
       try_backward<ChannelFirstPhases>(p, g, context) ||
       try_backward<ChannelFirstAny>(p, g, context) || try_backward<ChannelLast>(p, g, context)) {

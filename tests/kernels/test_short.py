@@ -10,14 +10,17 @@ import torch
 from support import (
     LAYOUTS,
     TUNED_DTYPES,
+    assert_same_bits,
     both_ways,
     kernels_run,
     lay_out,
     oracle,
+    randn,
     runs_gpu_kernels,
     with_gradients,
 )
 from support.calls import Prefill
+from support.guards import guarded_allocations
 
 from causal_conv import causal_conv1d_fn
 
@@ -113,7 +116,7 @@ def test_a_tensor_that_ends_within_a_pack(device, dtype, width):
 
 @each_family
 @pytest.mark.parametrize(
-    "shape", [(1, 264, 70), (70, 8, 19), (3, 8, 1500), (5, 136, 9), (5, 24, 2)]
+    "shape", [(1, 264, 70), (70, 8, 19), (3, 8, 1500), (5, 135, 9), (5, 23, 2)]
 )
 def test_several_blocks(device, layout, shape):
     call = Prefill(batch=shape[0], dim=shape[1], seqlen=shape[2], layout=layout)
@@ -123,8 +126,121 @@ def test_several_blocks(device, layout, shape):
 @each_fusion
 @pytest.mark.parametrize("seqlen", [2, 7])
 def test_many_tiny_rows_along_time_get_a_thread_each(device, seqlen, fusion):
-    call = Prefill(batch=5, dim=40, seqlen=seqlen, layout="channel_first", **fusion)
+    """These are not whole vectors, as `test_short_rows` has them."""
+    call = Prefill(batch=5, dim=41, seqlen=seqlen, layout="channel_first", **fusion)
     check(call, device, "channel_last_forward")
+
+
+@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+@pytest.mark.parametrize("width", [1, 3, 4, 5, 8])
+def test_short_rows(device, width, dtype):
+    for seqlen in [2, 3, 4, 7, 9, 15] + [8, 17, 31] * (dtype != torch.float32):
+        activation = None if seqlen == 9 else "silu"
+        sizes = {"batch": 5, "dim": 40, "seqlen": seqlen, "width": width}
+        call = Prefill(**sizes, **CF, dtype=dtype, activation=activation)
+        check(call, device, *both_ways("short_rows")[seqlen > 15 :])
+
+
+def test_short_rows_go_round_their_ring(device):
+    """It takes this many samples and channels for a warp to have more than its ring holds."""
+    check(Prefill(batch=1027, dim=512, seqlen=2, **CF), device, *both_ways("short_rows"))
+
+
+each_pair_of_states = pytest.mark.parametrize(
+    "states",
+    [{"initial_spare": 0}, {"final_spare": 0}, {"initial_spare": 0, "final_spare": 0}],
+    ids=["initial", "final", "both"],
+)
+
+
+@each_pair_of_states
+@pytest.mark.parametrize("state_layout", ["channel_first", "channel_last"])
+@pytest.mark.parametrize("width", [2, 4, 7])
+@pytest.mark.parametrize("seqlen", [2, 7, 16, 32, 47])
+def test_short_rows_with_states(device, seqlen, width, state_layout, states):
+    sizes = {"batch": 5, "dim": 40, "seqlen": seqlen, "width": width}
+    call = Prefill(**sizes, **CF, **states, state_layout=state_layout)
+    forward = "update" if "final_spare" in states else "short_rows_forward"
+    check(call, device, forward, "short_rows_backward")
+
+
+@each_pair_of_states
+@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+@pytest.mark.parametrize("width", [2, 4, 5, 8])
+@pytest.mark.parametrize("layout", ["channel_first", "time_slice"])
+def test_transposed_tiles(device, layout, width, dtype, states):
+    """Sequences start at every place in a group of taps, and next to the ends of stretches."""
+    options = {"dim": 35, "width": width, "layout": layout, "dtype": dtype, **states}
+    boundaries = list(accumulate([2, 0, 1, 2, 3, 0, 0, 19, 1, 1, 2, 25, 55, 1, 2, 140, 7, 8, 0]))
+    for sizes in [
+        {"batch": 2, "seqlen": 3},
+        {"batch": 2, "seqlen": 257, "state_layout": "channel_first"},
+        {"batch": 1, "seqlen": 301, "cu_seqlens": boundaries},
+    ]:
+        forward = "update" if "final_spare" in states else "transposed_forward"
+        check(Prefill(**options, **sizes), device, forward, "transposed_backward")
+
+
+def packed_step(x, weight, states, dy, boundaries):
+    """y, dx and the initial states' gradient."""
+
+    def convolve(x, states):
+        cu_seqlens = torch.tensor(boundaries, device=x.device)
+        return causal_conv1d_fn(
+            x, weight, initial_states=states, cu_seqlens=cu_seqlens, activation="silu"
+        )
+
+    with guarded_allocations(), kernels_run() as kernels:
+        results = with_gradients(convolve, (x, states), dy)
+    assert set(both_ways("transposed")) <= set(kernels)
+    return results
+
+
+@pytest.mark.parametrize("width", [3, 6])
+def test_a_transposed_walk_reads_past_its_sequence_unharmed(gpu_kernels, width):
+    like = {"dtype": torch.bfloat16, "device": gpu_kernels}
+    x, dy = (randn(1, 16, 90, layout="channel_first", **like) for _ in range(2))
+    weight, states = randn(16, width, **like), randn(3, 16, width - 1, **like)
+    clean = packed_step(x, weight, states, dy, [0, 29, 50, 90])
+    x[..., 29:50] = dy[..., 29:50] = states[1] = torch.nan
+    spoilt = packed_step(x, weight, states, dy, [0, 29, 50, 90])
+    tokens = [*range(29), *range(50, 90)]
+    for part, got, expected in zip([(0, ..., tokens)] * 2 + [[0, 2]], spoilt, clean, strict=True):
+        assert_same_bits(got[part], expected[part])
+
+
+@pytest.mark.parametrize(
+    "boundaries",
+    [[0, 200, 100, 300], [-5, 2**31 - 1, 7, 9], [2**32 + 1, 40, -(2**40), 2**40], [300, 9, 1, 0]],
+    ids=str,
+)
+def test_transposed_tiles_with_wild_boundaries(gpu_kernels, boundaries):
+    """The results mean nothing. A stray access shows in the guards, or in a memory checker."""
+    like = {"dtype": torch.bfloat16, "device": gpu_kernels}
+    x, dy = (randn(1, 17, 301, layout="channel_first", **like) for _ in range(2))
+    packed_step(x, randn(17, 4, **like), randn(3, 17, 3, **like), dy, boundaries)
+
+
+@pytest.mark.parametrize(("seqlen", "family"), [(32, "short_rows"), (130, "transposed")])
+def test_large_calls_store_their_final_states_afterwards(device, seqlen, family):
+    sizes = {"batch": 4096 // seqlen + 1, "dim": 128, "seqlen": seqlen}
+    call = Prefill(**sizes, **CF, initial_spare=0, final_spare=0)
+    check(call, device, *both_ways(family), "generic_edges")
+
+
+@pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("width", "dilation"), [(2, 2), (4, 7), (7, 3), (5, 33)])
+def test_dilated_rows_of_several_tiles(device, width, dilation, gated, dtype):
+    options = {"dim": 3, "width": width, "dilation": dilation, "gated": gated, "dtype": dtype, **CF}
+    for sizes in [
+        {"batch": 2, "seqlen": 512},
+        {"batch": 3, "seqlen": 1027},
+        {"batch": 1, "seqlen": 3203},
+        {"batch": 1, "seqlen": 1700, "cu_seqlens": [3, 514, 515, 1290, 1690]},
+    ]:
+        both = ANY if gated or dilation > 4 or width > 4 else ANY[1:]
+        check(Prefill(**options, **sizes), device, *both)
 
 
 @pytest.mark.not_emulated
@@ -278,7 +394,9 @@ def test_dilation(device, dtype, dilation, seqlen):
     [
         {"dilation": 16, "seqlen": 1204, "width": 2},
         {"dilation": 256, "seqlen": 1100, "width": 3},
-        {"dilation": 8, "seqlen": 600, "width": 4, "gated": True},
+        {"dilation": 96, "seqlen": 600, "width": 4, "gated": True},
+        {"dilation": 1031, "seqlen": 2500, "width": 3, "residual": True},
+        {"dilation": 515, "seqlen": 1300, "width": 8, "gated": True},
         {"dilation": 100, "seqlen": 701, "width": 5, "gated": True},
         {"dilation": 129, "seqlen": 1001, "width": 7},
         {"dilation": 512, "seqlen": 100, "width": 3, "initial_spare": 0, "final_spare": 0},

@@ -47,6 +47,24 @@ def test_on_every_path(device, dtype, width, dilation, gated):
             assert_same_bits(update(chunk, states, **options), y)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("width", [3, 4, 7])
+@pytest.mark.parametrize("seqlen", [7, 150])
+def test_with_a_lane_for_each_channel_of_rows(device, seqlen, width, dtype):
+    """It takes more channels than above to choose these kernels."""
+    like = {"dtype": dtype, "device": device}
+    x, weight, bias = randn(3, 24, seqlen, **like), randn(24, width, **like), randn(24, **like)
+    x[:, 0], x[:, 1], bias[:2] = 0.0, -0.0, -0.0
+    for state in (None, randn(3, 24, width - 1, **like)):
+        first, last = (
+            causal_conv.causal_conv1d_fn(
+                lay_out(x, layout), weight, bias, initial_states=state, activation="silu"
+            )
+            for layout in ("channel_first", "channel_last")
+        )
+        assert_same_bits(first, last)
+
+
 def training_step(device, layout):
     generator = torch.Generator().manual_seed(0)
     x, dy = (

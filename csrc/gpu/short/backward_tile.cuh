@@ -84,6 +84,7 @@ class BackwardTile {
     if constexpr (kThroughRegisters) {
       Token tokens[kTaps];
       fetch(tokens, kTileStages - 1, has_more);
+      prefetch(kPrefetchedGroup);
       run<kTaps>(filter, masks, stage_of(0));
       deposit(tokens, stage_of(kTileStages - 1));
     } else {
@@ -106,6 +107,8 @@ class BackwardTile {
   // No asynchronous copy is this small. A group is then loaded before one is walked, and put in the
   // ring after it.
   static constexpr bool kThroughRegisters = Channels::kBytes < 4;
+  // Those loads keep too few bytes in flight, so a later group is prefetched meanwhile.
+  static constexpr int kPrefetchedGroup = kTileStages + 1;
   using Raw = Input<T, kChannels, kGated>;
   struct Token {
     Raw input;
@@ -150,6 +153,12 @@ class BackwardTile {
       tokens[i] = {load_input(step, wanted && inputs_.holds(step)), dy_.load(step, is_output),
                    kGated ? out_gate_.load(step, is_output) : Channels{}};
     }
+  }
+
+  // Neighbouring lanes share a sector, so each of them takes another step.
+  CC_DEVICE void prefetch(int groups) const {
+    const int step = groups * kTaps + lane_index() % kTaps;
+    x_.prefetch_if(inputs_.holds(step), step), dy_.prefetch_if(outputs_.holds(step), step);
   }
 
   template <int kCount>

@@ -133,21 +133,42 @@ CC_DEVICE T* token_address(const View& view, int channel, const PackGrid::Positi
   return element<T>(view, position.row, channel) + position.token;
 }
 
+// One channel of one tensor, for a loop that is short of instructions. Its rows must lie at most
+// `kMaxStride` apart.
+template <class T>
+class ChannelRows {
+ public:
+  CC_DEVICE ChannelRows(const View& view, int channel)
+      : first_(element<T>(view, 0, channel)),
+        row_bytes_(static_cast<int>(view.batch_stride) * int{sizeof(T)}) {}
+
+  CC_DEVICE T* at(const PackGrid::Position& position) const {
+    return reinterpret_cast<T*>(offset_by(first_, position.row, row_bytes_)) + position.token;
+  }
+
+ private:
+  T* first_;
+  int row_bytes_;
+};
+
 // Zeroes the values that lie outside the row. The first one is token `first`.
 template <int N>
 CC_DEVICE Floats<N> clip_to_row(Floats<N> values, int first, int seqlen) {
+  // As bits, the tests become predicates several at a time.
+  static_assert(N < 32);
+  const uint32_t outside = ~0u << clamp(seqlen - first, 0, N) | ~(~0u << clamp(-first, 0, N));
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    if (static_cast<unsigned>(first + i) >= static_cast<unsigned>(seqlen)) values[i] = 0;
+    if (outside & 1u << i) values[i] = 0;
   }
   return values;
 }
 
+// `address` is that of the position.
 template <class T, int N>
-CC_DEVICE void store_in_row(const View& view, int channel, const PackGrid::Position& position,
-                            int seqlen, const Floats<N>& values) {
+CC_DEVICE void store_in_row(T* address, const PackGrid::Position& position, int seqlen,
+                            const Floats<N>& values) {
   const auto pack = Pack<T, N>::narrow(values);
-  T* address = token_address<T>(view, channel, position);
   if (position.token >= 0 && position.token + N <= seqlen) return pack.store(address);
   if (position.token >= seqlen) return;
 
@@ -235,12 +256,15 @@ struct PackWindow {
     return whole ? u : clip_to_row(u, token - kBefore, seqlen);
   }
 
-  // The pack's pre-activations.
+  // The pack's pre-activations. Forward must add the oldest tap first, as every kernel does.
+  // Backward starts with the one that always exists, which saves an instruction a token.
+  template <bool kOldestFirst = true>
   static CC_DEVICE Floats<kTokens> convolve(const Filter<kTaps, 1>& filter, int width,
                                             const Values& u) {
     auto z = splat<kTokens>(filter.bias[0]);
 #pragma unroll
-    for (int lag = kTaps - 1; lag >= 0; --lag) {
+    for (int turn = 0; turn < kTaps; ++turn) {
+      const int lag = kOldestFirst ? kTaps - 1 - turn : turn;
 #pragma unroll
       for (int i = 0; i < kTokens; ++i) {
         z[i] = fma_if(has_tap<kTaps>(width, lag), filter.taps[lag][0],

@@ -1,194 +1,336 @@
 // The backward of channel_first_any_forward.cu. The formulas are those of
 // channel_first_backward.cu, with the taps `dilation` apart.
 //
-// Grid:    a warp for every 4 tiles of 256 tokens of one channel. It leaves one part of the
-//          partial sums.
-// Warp:    stages a tile's inputs, computes its dz, and then its du. Lanes take every 32nd token,
-//          so each access is coalesced.
-// Memory:  the tile's u, dz and masks with their halos, where a tap can lie at any distance.
-#include "gpu/short/tap_masks.cuh"
+// Grid:    a warp for every few tiles of one channel. It leaves one part of the partial sums.
+// Warp:    computes a tile's dz, and then its du while the next tile is on its way. Lanes take
+//          every 32nd token, so a tap is one address and the steps are constant offsets from it.
+// Memory:  the tile's inputs with their halos, as they lie in memory, and its dz.
+// Why:     in shared memory a tap can lie at any distance, and a row can start anywhere.
+#include "gpu/device/excerpt.cuh"
+#include "gpu/short/channel_first.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarp;
+constexpr int kWarps = 4, kThreads = kWarps * kWarp;
 constexpr int kMaxHistory = 256;
-constexpr int kBackwardSteps = 8;  // tokens a lane takes from a tile
+// Longer tiles spend less on their set-up and their halo, and leave fewer warps resident.
+constexpr int kTileBytes = 2048;
+// A lane takes this many steps together. They make a *batch* of the warp's tokens.
+constexpr int kBatchSteps = 4, kBatch = kBatchSteps * kWarp;
+constexpr int kTestedSteps = 2;  // the same, where not all of them are plain
 
-// One row of one tensor. Beyond its ends it reads zeros.
-template <class T>
-struct TensorRow {
-  T* data;
-  int length;
-
-  CC_DEVICE TensorRow(const View& view, int row, int channel, int length)
-      : data(element<T>(view, row, channel)), length(length) {}
-
-  CC_DEVICE bool holds(int t) const {
-    return static_cast<unsigned>(t) < static_cast<unsigned>(length);
-  }
-  CC_DEVICE Pack<T, 1> load(int t, bool wanted = true) const {
-    return Pack<T, 1>::load_if(wanted & holds(t), data + t);
-  }
-  CC_DEVICE void store(int t, const Pack<T, 1>& value) const { value.store_if(holds(t), data + t); }
-};
-
-// Puts u of tokens [first - before, first + kSteps * 32 + after) at tile[-before] onwards.
-template <class T, bool kGated, int kSteps>
-CC_DEVICE void stage_inputs(const DepthwiseParams& p, int row, int channel, int first, int before,
-                            int after, float* tile) {
-  const int lane = lane_index();
-  const TensorRow<T> x(p.x, row, channel, p.seqlen), gate(p.in_gate, row, channel, p.seqlen);
-  const auto load = [&](int i) {
-    return Input<T, 1, kGated>{x.load(first + i), kGated ? gate.load(first + i) : Pack<T, 1>{}};
-  };
-  Input<T, 1, kGated> inputs[kSteps];
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) inputs[step] = load(step * kWarp + lane);
-  for (int halo = lane; halo < before + after; halo += kWarp) {
-    const int i = halo < before ? halo - before : halo - before + kSteps * kWarp;
-    tile[i] = load(i).widen()[0];
-  }
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) tile[step * kWarp + lane] = inputs[step].widen()[0];
-  sync_warp();
-}
-
-// Input `lag` taps before `newest`, or +0 where it does not count.
-CC_DEVICE float tap_input(const float* newest, int lag, int dilation, uint32_t mask) {
-  return counts(mask, lag) ? newest[-lag * dilation] : 0.0f;
-}
-
-template <int kTaps>
-CC_DEVICE Floats<1> convolve(const Filter<kTaps, 1>& filter, const float* newest, int dilation,
-                             uint32_t mask) {
-  Floats<1> z = filter.bias;
-#pragma unroll
-  for (int lag = kTaps - 1; lag >= 0; --lag) {
-    z[0] = Math::fma(filter.taps[lag][0], tap_input(newest, lag, dilation, mask), z[0]);
-  }
-  return z;
-}
-
-// The mask of output `t`, with no stray bits unless the token is live.
-CC_DEVICE uint32_t load_mask(const DepthwiseParams& p, const TapMasks& masks, int row, int t) {
-  if (static_cast<unsigned>(t) >= static_cast<unsigned>(p.out_len)) return kPaddingToken;
-  return masks.data ? masks.of(row)[t] : all_taps(p.width);
-}
-
-CC_DEVICE uint32_t live_taps(uint32_t mask) { return is_live(mask) ? mask : 0; }
+enum Tensor { kX, kDy, kInGate, kOutGate };
 
 // Tiles count by the newest input of each window, and must cover every input and every output.
-struct BackwardTiling {
-  static constexpr int kTile = kBackwardSteps * kWarp, kTilesPerWarp = 4;
+struct BackwardPlan {
+  // What is staged of one tensor: the tile, from token `from` of it on, and `halo` more.
+  struct Staged {
+    View view;
+    const void* view_end;
+    int length, from, halo, offset;
+  };
 
-  int begin;
-  Divisor tiles_per_row, warps_per_channel;
+  int begin, end, history, tile_tokens;
+  Divisor tiles_per_row, parts;
+  int64_t tiles;  // of a channel
+  int tiles_per_part;
+  Staged tensors[4]{};
+  int masks, mask_bytes, dz, products, warp_bytes = 0;  // offsets and sizes in shared memory
 
-  explicit BackwardTiling(const DepthwiseParams& p)
+  BackwardPlan(const DepthwiseParams& p, const DepthwiseGrads& g)
       : begin(lesser(p.lead(), 0)),
-        tiles_per_row(ceil_div(greater(p.seqlen, p.out_len + p.lead()) - begin, kTile)),
-        warps_per_channel(ceil_div(int64_t{p.batch} * tiles_per_row.value(), kTilesPerWarp)) {}
-
-  // A warp holds u with a history on both sides, and dz and the masks with a history after them.
-  CC_INLINE static int floats_per_warp(int history) { return 3 * kTile + 4 * history; }
+        end(greater(p.seqlen, p.out_len + p.lead())),
+        history(p.history()),
+        tile_tokens(kTileBytes / size_of(p.x.dtype) / (p.gated() ? 2 : 1)),
+        tiles_per_row(ceil_div(end - begin, tile_tokens)),
+        tiles(int64_t{p.batch} * tiles_per_row.value()) {
+    const int size = size_of(p.x.dtype), reach = round_up(history, kTestedSteps * kWarp);
+    const auto stage = [&](const View& view, int length, int from, int halo) {
+      if (!view) return Staged{};
+      const char* view_end = static_cast<const char*>(view.data) + span_of(p, view, length) * size;
+      const Staged staged{view, view_end, length, from, halo, warp_bytes};
+      // The last steps' idle lanes read on up to `reach`.
+      warp_bytes += excerpt_bytes(tile_tokens + halo - history + reach, size);
+      return staged;
+    };
+    tensors[kX] = stage(p.x, p.seqlen, -history, 2 * history);
+    tensors[kInGate] = stage(p.in_gate, p.seqlen, -history, 2 * history);
+    tensors[kDy] = stage(g.dy, p.out_len, -p.lead(), history);
+    tensors[kOutGate] = stage(p.out_gate, p.seqlen, 0, history);
+    // The masks are read while the next tile's arrive, so they have two places.
+    masks = warp_bytes;
+    mask_bytes = needs_tap_masks(p, g) ? round_up(tile_tokens + reach, kBatch) : 0;
+    dz = masks + 2 * mask_bytes;
+    products = dz + (tile_tokens + reach) * 4;
+    warp_bytes = products + (p.gated() ? round_up((history + tile_tokens + reach) * size, 16) : 0);
+    // More tiles a warp spend less on its sums, and fewer fill the GPU on a small input.
+    constexpr int64_t kWarpsWanted = 1 << 13, kMostTiles = 4;
+    tiles_per_part = static_cast<int>(clamp<int64_t>(tiles * p.dim / kWarpsWanted, 1, kMostTiles));
+    parts = Divisor(ceil_div(tiles, tiles_per_part));
+  }
 };
 
-// As many blocks as fit a multiprocessor before registers spill.
-template <int kTaps>
-constexpr int kResidentBlocks = kTaps == 4 ? 8 : 5;
+// A lane's way through a staged tile. Pointers are to its token of the next step, and move on with
+// it. A whole batch is *plain*: its tokens are inputs and outputs, and all its taps count. Fewer
+// steps are tested one by one.
+template <class T, int kTaps, bool kGated>
+struct Cursor {
+  const DepthwiseParams& p;
+  const Filter<kTaps, 1>& filter;
+  const T *u, *inputs[4];
+  const uint8_t* masks;
+  bool masked;
+  float* dz;
+  T *dx, *din_gate, *dout_gate;
+  int token;
+
+  CC_DEVICE Cursor(const DepthwiseParams& p, const Filter<kTaps, 1>& filter)
+      : p(p), filter(filter) {}
+
+  static CC_DEVICE float load(const T* address) { return Pack<T, 1>::load(address).widen()[0]; }
+
+  CC_DEVICE void move(int tokens) {
+#pragma unroll
+    for (int i = 0; i < (kGated ? 4 : 2); ++i) inputs[i] += tokens;
+    u += tokens, masks += tokens, dz += tokens, dx += tokens, token += tokens;
+    if constexpr (kGated) din_gate += tokens, dout_gate += tokens;
+  }
+
+  CC_DEVICE bool is_output(int i) const {
+    return static_cast<unsigned>(token + i - p.lead()) < static_cast<unsigned>(p.out_len);
+  }
+
+  CC_DEVICE uint32_t live_taps(int i) const {
+    const uint32_t mask = masked ? masks[i] : is_output(i) ? all_taps(p.width) : 0;
+    return is_live(mask) ? mask : 0;
+  }
+
+  // A token that is not `ours` adds nothing to the sums.
+  template <int kSteps>
+  CC_DEVICE void compute_dz(bool ours, Floats<kTaps + 1>& dfilter) {
+    constexpr bool kPlain = kSteps == kBatchSteps;
+    uint32_t own_masks[kSteps];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step)
+      own_masks[step] = kPlain ? 1 : live_taps(step * kWarp);
+    const auto keep_live = [&](Floats<kSteps> values) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) values[step] = own_masks[step] ? values[step] : 0;
+      return values;
+    };
+    Floats<kSteps> window[kTaps], values, out_gate{};
+#pragma unroll
+    for (int i = 0; i < kTaps * kSteps; ++i) {
+      const int lag = i / kSteps, step = i % kSteps;
+      // A tap that the filter lacks reads the newest input again, and is then left out.
+      const int back = has_tap<kTaps>(p.width, lag) ? lag * p.dilation : 0;
+      window[lag][step] = load(u - back + step * kWarp);
+    }
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      values[step] = load(inputs[kDy] + step * kWarp);
+      if constexpr (kGated) out_gate[step] = load(inputs[kOutGate] + step * kWarp);
+    }
+    if (kGated || p.activation != Activation::kNone) {
+      auto z = splat<kSteps>(filter.bias[0]);
+#pragma unroll
+      for (int i = 0; i < kTaps * kSteps; ++i) {
+        const int lag = i / kSteps, step = i % kSteps;
+        z[step] = fma_if(kPlain ? has_tap<kTaps>(p.width, lag) : counts(own_masks[step], lag),
+                         filter.taps[lag][0], window[lag][step], z[step]);
+      }
+      if constexpr (kGated) {
+        const auto gradients = keep_live(out_gate_gradient(z, values));
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          Pack<T, 1>::narrow({gradients[step]})
+              .store_if(kPlain || (ours && is_output(step * kWarp)), dout_gate + step * kWarp);
+        }
+      }
+      values = epilogue_gradient<Math>(kBackwardFusion<kGated>, p.activation, z, out_gate, values);
+    }
+    values = keep_live(values);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      dz[step * kWarp] = values[step];
+      if (!ours) continue;
+      dfilter[kTaps] += values[step];
+#pragma unroll
+      for (int lag = 0; lag < kTaps; ++lag) {
+        // The sums of taps that the filter lacks are never stored, so they need no mask.
+        dfilter[lag] = fma_if(kPlain || counts(own_masks[step], lag), values[step],
+                              window[lag][step], dfilter[lag]);
+      }
+    }
+    move(kSteps * kWarp);
+  }
+
+  template <int kSteps>
+  CC_DEVICE void store_gradients() {
+    constexpr bool kPlain = kSteps == kBatchSteps;
+    Floats<kSteps> du{};
+#pragma unroll
+    for (int lag = 0; lag < kTaps; ++lag) {
+      if (!has_tap<kTaps>(p.width, lag)) continue;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const int reader = lag * p.dilation + step * kWarp;
+        du[step] = fma_if(kPlain || counts(live_taps(reader), lag), filter.taps[lag][0], dz[reader],
+                          du[step]);
+      }
+    }
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const bool in_row =
+          kPlain || static_cast<unsigned>(token + step * kWarp) < static_cast<unsigned>(p.seqlen);
+      const auto store = [&](T* to, Tensor other) {
+        float value = du[step];
+        // Padding may hold NaN, which its du of 0 would not hide.
+        if (kGated && (kPlain || live_taps(step * kWarp)))
+          value = prologue_gradient(value, load(inputs[other] + step * kWarp));
+        Pack<T, 1>::narrow({value}).store_if(in_row, to + step * kWarp);
+      };
+      store(dx, kInGate);
+      if constexpr (kGated) store(din_gate, kX);
+    }
+    move(kSteps * kWarp);
+  }
+};
+
+// Covers `tokens` tokens: with `batch()` where `plain` has the batch's bit, and otherwise with
+// `step(first token)`.
+template <class Batch, class Step>
+CC_DEVICE void cover(int tokens, uint32_t plain, Batch batch, Step step) {
+#pragma unroll 1
+  for (int done = 0; done < tokens; plain >>= 1) {
+#pragma unroll 1
+    for (; plain & 1; plain >>= 1, done += kBatch) batch();
+#pragma unroll 1
+    for (const int end = lesser(done + kBatch, tokens); done < end; done += kTestedSteps * kWarp)
+      step(done);
+  }
+}
+
+// Shared memory has room for no more blocks than these.
+template <bool kGated>
+constexpr int kResidentBlocks = kGated ? 4 : 6;
 
 template <class T, int kTaps, bool kGated>
-__global__ void CC_BOUNDS(kThreads, kResidentBlocks<kTaps>)
+__global__ void CC_BOUNDS(kThreads, kResidentBlocks<kGated>)
     channel_first_any_backward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g,
-                                      CC_PARAM BackwardTiling tiling, CC_PARAM TapMasks masks,
+                                      CC_PARAM BackwardPlan plan, CC_PARAM TapMasks masks,
                                       CC_PARAM PartialSums<float> sums) {
-  constexpr int kSteps = kBackwardSteps, kTile = BackwardTiling::kTile;
-  const int lane = lane_index(), warp = threadIdx.x / kWarp, history = p.history();
-  const auto split = tiling.warps_per_channel.divide(blockIdx.x * kWarps + warp);
+  constexpr int kTensors = kGated ? 4 : 2;
+  // The shuffle shows the compiler that the warp agrees on its tiles.
+  const int lane = lane_index(), warp = shuffle<int>(threadIdx.x / kWarp, 0);
+  const auto split = plan.parts.divide(blockIdx.x * kWarps + warp);
   const int channel = split.quotient, part = split.remainder;
   if (channel >= p.dim) return;
-  float* u = shared_memory<float>() + warp * BackwardTiling::floats_per_warp(history) + history;
-  float* dz = u + kTile + history;
-  auto* taps_counted = reinterpret_cast<uint32_t*>(dz + kTile + history);
+  char* shared = shared_memory<char>() + warp * plan.warp_bytes;
+  const int first_tile = part * plan.tiles_per_part;
+  const int last_tile = lesser(first_tile + plan.tiles_per_part, static_cast<int>(plan.tiles)) - 1;
+
+  struct Tile {
+    int row, first, tokens;
+    uint8_t* masks;
+  };
+  const auto tile_at = [&](int index) {
+    const auto [row, place] = plan.tiles_per_row.divide(index);
+    const int first = plan.begin + place * plan.tile_tokens;
+    return Tile{row, first, lesser(plan.end - first, plan.tile_tokens),
+                reinterpret_cast<uint8_t*>(shared + plan.masks + (index & 1) * plan.mask_bytes)};
+  };
+  const auto excerpt = [&](const Tile& tile, int tensor) {
+    const BackwardPlan::Staged& of = plan.tensors[tensor];
+    return Excerpt<T, kWarp>(element<T>(of.view, tile.row, channel), of.length,
+                             tile.first + of.from, tile.tokens + of.halo);
+  };
+  const auto staged = [&](int tensor) {
+    return reinterpret_cast<T*>(shared + plan.tensors[tensor].offset);
+  };
+  const auto request = [&](const Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < kTensors; ++i)
+      excerpt(tile, i).request(staged(i), plan.tensors[i].view_end);
+#pragma unroll 1
+    for (int i = lane * 16; i < plan.mask_bytes; i += kWarp * 16)
+      copy_async(tile.masks + i, masks.of(tile.row) + tile.first + i, tile.first + i < masks.pitch);
+    commit_copies();
+  };
 
   await_prior_kernels();
   admit_next_kernel();
+  Tile next = tile_at(first_tile);
+  request(next);
   const Filter<kTaps, 1> filter(p, channel);
   Floats<kTaps + 1> dfilter{};
-  for (int turn = 0; turn < BackwardTiling::kTilesPerWarp; ++turn) {
-    const auto tile = tiling.tiles_per_row.divide(part * BackwardTiling::kTilesPerWarp + turn);
-    const int row = tile.quotient, first = tiling.begin + tile.remainder * kTile;
-    if (row >= p.batch) break;
-    const auto inputs = [&](const View& view) {
-      return TensorRow<T>(view, row, channel, p.seqlen);
-    };
-    const auto outputs = [&](const View& view) {
-      return TensorRow<T>(view, row, channel, p.out_len);
-    };
-
-    struct Output {
-      Pack<T, 1> dy, gate;
-      uint32_t mask;
-    };
-    const auto load_output = [&](int i) {
-      const int t = first + i - p.lead();
-      return Output{outputs(g.dy).load(t), kGated ? outputs(p.out_gate).load(t) : Pack<T, 1>{},
-                    load_mask(p, masks, row, t)};
-    };
-    // `ours` is false beyond the tile, where dz is needed only to finish our last inputs.
-    const auto stage_dz = [&](int i, const Output& output, bool ours) {
-      const uint32_t mask = live_taps(output.mask);
-      Floats<1> value = output.dy.widen();
-      if (kGated || p.activation != Activation::kNone) {
-        const Floats<1> z = convolve(filter, u + i, p.dilation, mask);
-        const auto dgate = Pack<T, 1>::narrow(keep_if(mask != 0, out_gate_gradient(z, value)));
-        if (kGated && ours) outputs(g.dout_gate).store(first + i, dgate);
-        value = epilogue_gradient<Math>(kBackwardFusion<kGated>, p.activation, z,
-                                        output.gate.widen(), value);
-      }
-      value = keep_if(mask != 0, value);
-      if (ours) {
-        dfilter[kTaps] += value[0];
-#pragma unroll
-        for (int lag = 0; lag < kTaps; ++lag) {
-          dfilter[lag] = Math::fma(value[0], tap_input(u + i, lag, p.dilation, mask), dfilter[lag]);
-        }
-      }
-      dz[i] = value[0];
-      if (masks.data) taps_counted[i] = mask;
-    };
-
-    Output loaded[kSteps];
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) loaded[step] = load_output(step * kWarp + lane);
-    stage_inputs<T, kGated, kSteps>(p, row, channel, first, history, history, u);
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) stage_dz(step * kWarp + lane, loaded[step], true);
-    for (int i = kTile + lane; i < kTile + history; i += kWarp) stage_dz(i, load_output(i), false);
+#pragma unroll 1
+  for (int index = first_tile; index <= last_tile; ++index) {
+    // ---- Wait for the tile, and make it the filter's input ----
+    const Tile tile = next;
+    Cursor<T, kTaps, kGated> start(p, filter);
+    start.token = tile.first + lane;
+    start.masks = tile.masks + lane, start.masked = plan.mask_bytes > 0;
+    start.dz = reinterpret_cast<float*>(shared + plan.dz) + lane;
+    start.dx = element<T>(g.dx, tile.row, channel) + start.token;
+    start.din_gate = element<T>(g.din_gate, tile.row, channel) + start.token;
+    start.dout_gate = element<T>(g.dout_gate, tile.row, channel) + start.token;
+    await_copies();
     sync_warp();
-
-#pragma unroll 2
-    for (int i = lane; i < kTile; i += kWarp) {
-      Floats<1> du{};
 #pragma unroll
-      for (int lag = 0; lag < kTaps; ++lag) {
-        const int reader = i + lag * p.dilation;
-        if (lag < p.width && (!masks.data || counts(taps_counted[reader], lag))) {
-          du[0] = Math::fma(filter.taps[lag][0], dz[reader], du[0]);
-        }
-      }
-      const auto store = [&](const View& to, const View& factor) {
-        const bool live = !masks.data || taps_counted[i] != 0;  // padding may hold NaN
-        const auto value =
-            kGated ? prologue_gradient(du, inputs(factor).load(first + i, live).widen()) : du;
-        inputs(to).store(first + i, Pack<T, 1>::narrow(value));
-      };
-      store(g.dx, p.in_gate);
-      if constexpr (kGated) store(g.din_gate, p.x);
+    for (int i = 0; i < kTensors; ++i) {
+      const bool is_input = i == kX || i == kInGate;
+      if (is_input) excerpt(tile, i).clip(staged(i));
+      start.inputs[i] = staged(i) + excerpt(tile, i).skew() + (is_input ? plan.history : 0) + lane;
     }
     sync_warp();
+    start.u = start.inputs[kX];
+    if constexpr (kGated) {
+      T* products = reinterpret_cast<T*>(shared + plan.products) + plan.history + lane;
+#pragma unroll 2
+      for (int i = -plan.history; i + lane < tile.tokens + plan.history; i += kWarp) {
+        const Input<T, 1, true> input{Pack<T, 1>::load(start.inputs[kX] + i),
+                                      Pack<T, 1>::load(start.inputs[kInGate] + i)};
+        Pack<T, 1>::narrow(input.widen()).store(products + i);
+      }
+      start.u = products;
+      sync_warp();
+    }
+
+    // ---- Find the plain batches ----
+    const auto batches_before = [&](int token) {
+      return (1u << static_cast<unsigned>(clamp(token - tile.first, 0, tile.tokens)) / kBatch) - 1;
+    };
+    const uint32_t inside = batches_before(lesser(p.seqlen, p.out_len + p.lead())) &
+                            ~batches_before(greater(p.lead(), 0) + kBatch - 1);
+    uint32_t irregular = 0;
+#pragma unroll 1
+    for (int i = 0; i < plan.mask_bytes; i += kBatch) {
+      const uint32_t four = load_vector<uint32_t>(tile.masks + i + 4 * lane);
+      irregular |= uint32_t{in_any_lane(four != all_taps(p.width) * 0x01010101u)} << i / kBatch;
+    }
+
+    // ---- The gradient before the epilogue, up to a history beyond the tile ----
+    auto cursor = start;
+    cover(
+        tile.tokens + plan.history, inside & ~irregular,
+        [&]() CC_INLINE_LAMBDA { cursor.template compute_dz<kBatchSteps>(true, dfilter); },
+        [&](int done) CC_INLINE_LAMBDA {
+          cursor.template compute_dz<kTestedSteps>(done < tile.tokens, dfilter);
+        });
+    sync_warp();
+
+    // ---- The gradients of the inputs. Only a gate's read the staged tensors again ----
+    if (!kGated && index < last_tile) request(next = tile_at(index + 1));
+    static_assert(kMaxHistory <= 2 * kBatch);
+    irregular |= irregular >> 1 | (plan.history > kBatch ? irregular >> 2 : 0);
+    cover(
+        tile.tokens, inside & ~irregular,
+        [&]() CC_INLINE_LAMBDA { start.template store_gradients<kBatchSteps>(); },
+        [&](int) CC_INLINE_LAMBDA { start.template store_gradients<kTestedSteps>(); });
+    sync_warp();
+    if (kGated && index < last_tile) request(next = tile_at(index + 1));
   }
 
   sums.store_warp_sums(part, channel, dfilter);
@@ -200,24 +342,27 @@ Refusal ChannelFirstAny::refuse(const DepthwiseParams& p, const DepthwiseGrads& 
   if (const Refusal refusal = refuse_filter(p)) return refusal;
   if (!all_token_views(p, g, [](const View& view) { return view.time_stride == 1; }))
     return "this layout";
-  if (is_backward(g) && p.history() > kMaxHistory) return "this dilation";
-  const int64_t tiles = int64_t{p.batch} * BackwardTiling(p).tiles_per_row.value();
-  return tiles <= kMaxGridThreads / kWarp / p.dim ? nullptr : "a tensor this large";
+  if (is_backward(g) &&
+      (p.history() > kMaxHistory || kWarps * BackwardPlan(p, g).warp_bytes > kMaxSharedBytes))
+    return "this dilation";
+  // Neither direction has more than a warp for every batch.
+  const int length = greater(p.seqlen, p.out_len + p.lead()) - lesser(p.lead(), 0);
+  const int64_t warps = int64_t{p.batch} * (length / kBatch + 1);
+  return warps <= kMaxGridThreads / kWarp / p.dim ? nullptr : "a tensor this large";
 }
 
 PartialSums<float> ChannelFirstAny::backward(const DepthwiseParams& p, const DepthwiseGrads& g,
                                              int spare_parts, Context& context) {
   const TapMasks masks = build_tap_masks(p, g, 1, context);
-  const BackwardTiling tiling(p);
-  const int64_t parts = tiling.warps_per_channel.value();
+  const BackwardPlan plan(p, g);
+  const int64_t parts = plan.parts.value();
   const auto sums = PartialSums<float>::allocate(parts + spare_parts, p.width, p.dim, context);
-  const Grid grid{ceil_div(parts * p.dim, kWarps), kThreads,
-                  kWarps * BackwardTiling::floats_per_warp(p.history()) * int{sizeof(float)}};
+  const Grid grid{ceil_div(parts * p.dim, kWarps), kThreads, kWarps * plan.warp_bytes};
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
       dispatch_value<false, true>(p.gated(), [&](auto gated) {
         launch(context, "channel_first_any_backward",
-               channel_first_any_backward_kernel<T, taps.value, gated.value>, grid, p, g, tiling,
+               channel_first_any_backward_kernel<T, taps.value, gated.value>, grid, p, g, plan,
                masks, sums);
       });
     });

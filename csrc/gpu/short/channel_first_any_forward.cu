@@ -1,130 +1,175 @@
 // Convolution of the channel-first rows that channel_first_forward.cu does not take, forward: most
 // dilations, and fused or masked tensors that are not aligned alike. The formula is the same.
 //
-// Grid:    a warp for each segment of 64 packs of one row. A pack is 16 aligned bytes of y.
-// Thread:  cuts each tap's inputs out of the two aligned vectors that hold them. Packs at a row's
-//          ends or next to a boundary are left to a last loop, with a token for each lane.
-// Memory:  no shared memory. All but the first tap read from L1.
-// Why:     a tap may lie at any distance, and accesses still stay 16 bytes wide.
-#include "gpu/device/unaligned_pack.cuh"
-#include "gpu/short/tap_masks.cuh"
+// Grid:    a warp for each tile of one row.
+// Thread:  takes every 32nd token, so a tap is one address and the steps are constant offsets.
+// Memory:  the tile's inputs with their halo, as they lie in memory. Where the taps are further
+//          apart than a tile is long, each has a tile of inputs of its own.
+// Why:     in shared memory a tap can lie at any distance, and a row can start anywhere.
+#include "gpu/device/excerpt.cuh"
+#include "gpu/short/channel_first.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {
 
-constexpr int kThreads = 128;
-constexpr int kSteps = 2;  // packs a thread
+constexpr int kWarps = 4, kThreads = kWarps * kWarp;
+// Longer tiles spend less on their set-up and their halo, and leave fewer warps resident.
+constexpr int kMostTokens = 1024, kMostWarpBytes = 7 << 10;
+// A lane takes this many steps together. They make a *batch* of the warp's tokens.
+constexpr int kBatchSteps = 4, kBatch = kBatchSteps * kWarp;
 
-template <class T, int kTaps, Fusion kFusion>
-__global__ void CC_BOUNDS(kThreads, 1)
-    channel_first_any_forward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Divisor warps_per_row,
-                                     CC_PARAM Divisor channels, CC_PARAM TapMasks masks) {
-  constexpr int kTokens = kVectorElements<T>, kRun = kWarp * kTokens;
-  using Unaligned = UnalignedPack<T, kTokens>;
-  constexpr bool kGated = kFusion == Fusion::kGate, kFused = kFusion != Fusion::kNone;
-  const int lane = lane_index();
-  const auto [channel_row, segment] =
-      warps_per_row.divide((blockIdx.x * kThreads + threadIdx.x) / kWarp);
-  const auto [row, channel] = channels.divide(channel_row);
+struct ForwardPlan {
+  int tokens;  // of a tile
+  // The inputs are staged as one excerpt, or as one for each tap, oldest first.
+  int excerpts, halo, excerpt_pitch;
+  int gates, side, masks, warp_bytes;  // offsets into a warp's shared memory, and its size
+  const void *x_end, *gate_end, *side_end;
+  Divisor tiles_per_row, channels;
+
+  explicit ForwardPlan(const DepthwiseParams& p) : channels(p.dim) {
+    const int size = size_of(p.x.dtype);
+    for (tokens = kMostTokens;; tokens /= 2) {
+      const bool apart = p.dilation >= tokens;
+      excerpts = apart ? p.width : 1, halo = apart ? 0 : p.history();
+      excerpt_pitch = excerpt_bytes(tokens + halo, size);
+      gates = excerpts * excerpt_pitch, side = gates * (p.gated() ? 2 : 1);
+      masks = side + (fusion_of(p) == Fusion::kNone ? 0 : excerpt_bytes(tokens, size));
+      warp_bytes = masks + (needs_tap_masks(p, {}) ? tokens : 0);
+      if (warp_bytes <= kMostWarpBytes || tokens == kBatch) break;
+    }
+    const auto end = [&](const View& view, int length) {
+      return view ? static_cast<const char*>(view.data) + span_of(p, view, length) * size : nullptr;
+    };
+    x_end = end(p.x, p.seqlen), gate_end = end(p.in_gate, p.seqlen);
+    side_end = end(side_input(p, fusion_of(p)), p.out_len);
+    tiles_per_row = Divisor(ceil_div(p.out_len, tokens));
+  }
+};
+
+template <class T>
+CC_DEVICE Floats<kBatchSteps> load_batch(const T* first) {
+  Floats<kBatchSteps> values;
+#pragma unroll
+  for (int step = 0; step < kBatchSteps; ++step)
+    values[step] = Pack<T, 1>::load(first + step * kWarp).widen()[0];
+  return values;
+}
+
+template <class T, int kTaps>
+__global__ void CC_BOUNDS(kThreads, 8)
+    channel_first_any_forward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM ForwardPlan plan,
+                                     CC_PARAM TapMasks masks) {
+  // The shuffle shows the compiler that the warp agrees on its tile.
+  const int lane = lane_index(), warp = shuffle<int>(threadIdx.x / kWarp, 0);
+  const auto place = plan.tiles_per_row.divide(blockIdx.x * kWarps + warp);
+  const auto split = plan.channels.divide(place.quotient);
+  const int row = split.quotient, channel = split.remainder;
   if (row >= p.batch) return;
-  T* y = element<T>(p.y, row, channel);
-  const T* side = element<T>(side_input(p, kFusion), row, channel);
-  const T* x = element<T>(p.x, row, channel) + p.lead();  // indexed by output, at the newest tap
-  const T* gate = element<T>(p.in_gate, row, channel) + p.lead();
-  const uint8_t* row_masks = masks.data ? masks.of(row) : nullptr;
-  const int first = segment * kSteps * kRun - skew_of(y);
+  const int first = place.remainder * plan.tokens, tokens = lesser(p.out_len - first, plan.tokens);
+  const Fusion fusion = fusion_of(p);
+  char* shared = shared_memory<char>() + warp * plan.warp_bytes;
+  const auto staged = [&](int offset, int excerpt = 0) {
+    return reinterpret_cast<T*>(shared + offset + excerpt * plan.excerpt_pitch);
+  };
+  const T *x = element<T>(p.x, row, channel), *gate = element<T>(p.in_gate, row, channel);
+  const auto inputs = [&](const T* of, int excerpt) {
+    return Excerpt<T, kWarp>(of, p.seqlen, first - p.pad_left + excerpt * p.dilation,
+                             tokens + plan.halo);
+  };
 
-  const int inner_begin = p.pad_left + kTokens;
-  const int inner_end = lesser(p.out_len, p.seqlen - p.lead()) - kTokens;
-
+  // ---- Stage the tile ----
   await_prior_kernels();
-  // A pack is whole if all its taps count and all its loads stay in the row.
-  bool whole[kSteps];
-  Unaligned sides[kSteps];
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    const int t = first + step * kRun + lane * kTokens;
-    whole[step] = t >= inner_begin && t + kTokens <= inner_end;
-    if (row_masks && whole[step]) {
-#pragma unroll
-      for (int i = 0; i < kTokens; ++i) whole[step] &= row_masks[t + i] == all_taps(p.width);
-    }
-    if constexpr (kFused) sides[step] = Unaligned::load_if(whole[step], side + t);
-  }
-  const Filter<kTaps, 1> filter(p, channel);
-
-  Floats<kTokens> z[kSteps];
-#pragma unroll
-  for (auto& sums : z) sums = splat<kTokens>(filter.bias[0]);
-#pragma unroll
-  for (int lag = kTaps - 1; lag >= 0; --lag) {
-    if (!has_tap<kTaps>(p.width, lag)) continue;
-    Unaligned inputs[kSteps], gates[kSteps];
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const int from = first + lane * kTokens - lag * p.dilation;
-      inputs[step] = Unaligned::load_if(whole[step], x + from + step * kRun);
-      if constexpr (kGated)
-        gates[step] = Unaligned::load_if(whole[step], gate + from + step * kRun);
-    }
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const Input<T, kTokens, kGated> input{inputs[step].get(), gates[step].get()};
-      z[step] = Math::fma(splat<kTokens>(filter.taps[lag][0]), input.widen(), z[step]);
-    }
-  }
-  uint32_t unfinished = 0;
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    const auto result = epilogue<Math>(kFusion, p.activation, z[step], sides[step].get().widen());
-    Pack<T, kTokens>::narrow(result).store_if(whole[step],
-                                              y + first + step * kRun + lane * kTokens);
-    unfinished |= uint32_t{!whole[step]} << step;
-  }
-
-  // ---- The warp shares out the packs that were not whole, a token to each lane ----
-  if (!row_masks && first >= inner_begin && first + kSteps * kRun <= inner_end) return;
 #pragma unroll 1
-  for (int offset = lane; offset < kSteps * kRun; offset += kWarp) {
-    const int t = first + offset, start = t - lane;
-    if (start >= p.out_len) break;
-    if (!row_masks && start >= inner_begin && start + kWarp <= inner_end) continue;
-    const bool ours = shuffle(unfinished, offset / kTokens % kWarp) >> offset / kRun & 1;
-    if (!ours || t < 0 || t >= p.out_len) continue;
-    const uint32_t mask = row_masks ? row_masks[t] : all_taps(p.width);
-    Floats<1> sum = filter.bias;
-#pragma unroll
-    for (int lag = kTaps - 1; lag >= 0; --lag) {
-      const int from = t - lag * p.dilation;
-      const bool wanted = is_live(mask) && counts(mask, lag) &&
-                          static_cast<unsigned>(from + p.lead()) < static_cast<unsigned>(p.seqlen);
-      const auto input = Input<T, 1, kGated>::load_if(wanted, x + from, gate + from);
-      sum = Math::fma(filter.taps[lag], input.widen(), sum);
-    }
-    const auto result =
-        epilogue<Math>(kFusion, p.activation, sum, Pack<T, 1>::load_if(kFused, side + t).widen());
-    masked_output<T>(mask, result).store_if(mask != kPrefixToken, y + t);
+  for (int i = 0; i < plan.excerpts; ++i) {
+    inputs(x, i).request(staged(0, i), plan.x_end);
+    if (p.gated()) inputs(gate, i).request(staged(plan.gates, i), plan.gate_end);
   }
+  const T* side = staged(plan.side) + lane;
+  if (fusion != Fusion::kNone) {
+    const Excerpt<T, kWarp> excerpt(element<T>(side_input(p, fusion), row, channel), p.out_len,
+                                    first, tokens);
+    excerpt.request(staged(plan.side), plan.side_end);
+    side += excerpt.skew();
+  }
+#pragma unroll 1
+  for (int i = lane * 16; masks.data && i < tokens; i += kWarp * 16)
+    copy_async(shared + plan.masks + i, masks.of(row) + first + i);
+  commit_copies();
+  const Filter<kTaps, 1> filter(p, channel);
+  await_copies();
+  sync_warp();
+
+  // ---- Make it the filter's input ----
+#pragma unroll 1
+  for (int i = 0; i < plan.excerpts; ++i) {
+    inputs(x, i).clip(staged(0, i));
+    if (!p.gated()) continue;
+    inputs(gate, i).clip(staged(plan.gates, i));
+    sync_warp();
+    T* values = staged(0, i) + inputs(x, i).skew();
+    const T* gates = staged(plan.gates, i) + inputs(gate, i).skew();
+#pragma unroll 4
+    for (int t = lane; t < tokens + plan.halo; t += kWarp) {
+      const Input<T, 1, true> input{Pack<T, 1>::load(values + t), Pack<T, 1>::load(gates + t)};
+      Pack<T, 1>::narrow(input.widen()).store(values + t);
+    }
+  }
+  sync_warp();
+  const T* taps[kTaps];
+#pragma unroll
+  for (int lag = 0; lag < kTaps; ++lag) {
+    // A tap that the filter lacks reads the oldest input again, and is then left out.
+    const int tap = greater(p.width - 1 - lag, 0), excerpt = plan.halo ? 0 : tap;
+    taps[lag] =
+        staged(0, excerpt) + inputs(x, excerpt).skew() + (tap - excerpt) * p.dilation + lane;
+  }
+
+  // ---- Compute it a batch at a time ----
+  T* y = element<T>(p.y, row, channel) + first + lane;
+  const auto compute = [&](auto masked) CC_INLINE_LAMBDA {
+    constexpr bool kMasked = decltype(masked)::value;
+#pragma unroll 1
+    for (int done = 0; done < tokens; done += kBatch) {
+      uint32_t own_masks[kBatchSteps]{};
+#pragma unroll
+      for (int step = 0; kMasked && step < kBatchSteps; ++step)
+        own_masks[step] = static_cast<uint8_t>(shared[plan.masks + done + step * kWarp + lane]);
+      auto z = splat<kBatchSteps>(filter.bias[0]);
+#pragma unroll
+      for (int lag = kTaps - 1; lag >= 0; --lag) {
+        auto u = load_batch(taps[lag] + done);
+#pragma unroll
+        for (int step = 0; kMasked && lag > 0 && step < kBatchSteps; ++step)
+          u[step] = counts(own_masks[step], lag) ? u[step] : 0;
+        z = fma_if(has_tap<kTaps>(p.width, lag), splat<kBatchSteps>(filter.taps[lag][0]), u, z);
+      }
+      z = fusion == Fusion::kNone
+              ? activate<Math>(p.activation, z)
+              : epilogue<Math>(fusion, p.activation, z, load_batch(side + done));
+#pragma unroll
+      for (int step = 0; step < kBatchSteps; ++step) {
+        const uint32_t mask = kMasked ? own_masks[step] : all_taps(1);
+        masked_output<T>(mask, Floats<1>{z[step]})
+            .store_if((step * kWarp < tokens - lane - done) & (mask != kPrefixToken),
+                      y + step * kWarp);
+      }
+      y += kBatch;
+    }
+  };
+  masks.data ? compute(std::true_type{}) : compute(std::false_type{});
 }
 
 }  // namespace
 
 void ChannelFirstAny::forward(const DepthwiseParams& p, Context& context) {
   const TapMasks masks = build_tap_masks(p, {}, 1, context);
+  const ForwardPlan plan(p);
+  const Grid grid{ceil_div(int64_t{p.batch} * p.dim * plan.tiles_per_row.value(), kWarps), kThreads,
+                  kWarps * plan.warp_bytes};
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
-    constexpr int kTokens = kVectorElements<T>;
-    const bool aligned =
-        is_aligned(p.y.data, 16) && (p.y.batch_stride | p.y.channel_stride) % kTokens == 0;
-    const Divisor warps_per_row(
-        ceil_div(p.out_len + (aligned ? 0 : kTokens - 1), kSteps * kWarp * kTokens));
-    const Grid grid{ceil_div(int64_t{p.batch} * p.dim * warps_per_row.value(), kThreads / kWarp),
-                    kThreads};
     dispatch_taps(p.width, [&](auto taps) {
-      dispatch_fusion(p, [&](auto fusion) {
-        launch(context, "channel_first_any_forward",
-               channel_first_any_forward_kernel<T, taps.value, fusion.value>, grid, p,
-               warps_per_row, Divisor(p.dim), masks);
-      });
+      launch(context, "channel_first_any_forward", channel_first_any_forward_kernel<T, taps.value>,
+             grid, p, plan, masks);
     });
   });
 }

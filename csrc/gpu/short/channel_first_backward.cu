@@ -73,7 +73,7 @@ __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kGated, kRows>())
     const PackGrid::Position position = ring.take(window, dy, out_gate);
     const bool ours = first + lane < end;
     const auto store = [&, c = channel](const View& view, const Floats<kTokens>& values) {
-      store_in_row<T>(view, c, position, p.seqlen, values);
+      store_in_row(ChannelRows<T>(view, c).at(position), position, p.seqlen, values);
     };
 
     Pack<uint8_t, kTokens + kHalo> step_masks{};
@@ -93,7 +93,7 @@ __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kGated, kRows>())
       if constexpr (kMasked) {
         return Ring::Aligned::convolve(filter, step_masks, u);
       } else {
-        return Ring::Aligned::convolve(filter, p.width, u);
+        return Ring::Aligned::template convolve<false>(filter, p.width, u);
       }
     };
     // ---- The gradient before the epilogue ----
@@ -149,18 +149,17 @@ __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kGated, kRows>())
 // ones suit DRAM better, and fill the GPU on a small input.
 int choose_warp_packs(const DepthwiseParams& p, const DepthwiseGrads& g) {
   constexpr int64_t kWarpsWanted = 1 << 13;
-  constexpr int kFewestSteps = 4, kMostStepsRagged = 6, kMostStepsHeavy = 8;
+  constexpr int kFewestSteps = 4, kMostStepsWhole = 8, kMostStepsRagged = 16;
   constexpr int kMostStepsMaskedOrSkewed = 32;
   const int row_packs = PackGrid::count_packs(p, g);
-  const bool aligned = access_of(p, g) == RowAccess::kAligned, whole_steps = row_packs % kWarp == 0;
-  const int most_steps = !aligned                   ? kMostStepsMaskedOrSkewed
-                         : p.width > 4 || p.gated() ? kMostStepsHeavy
-                         : whole_steps              ? kFewestSteps
-                                                    : kMostStepsRagged;
+  const bool whole_steps = row_packs % kWarp == 0;
+  const int most_steps = access_of(p, g) != RowAccess::kAligned ? kMostStepsMaskedOrSkewed
+                         : whole_steps                          ? kMostStepsWhole
+                                                                : kMostStepsRagged;
   const int64_t steps = int64_t{p.batch} * p.dim * row_packs / kWarp / kWarpsWanted;
   const int packs = static_cast<int>(clamp<int64_t>(steps, kFewestSteps, most_steps)) * kWarp;
   // Leaving two lanes for the packs after the segment saves it a step, but misaligns its accesses.
-  return aligned || whole_steps ? packs : packs - 2;
+  return whole_steps ? packs : packs - 2;
 }
 
 }  // namespace

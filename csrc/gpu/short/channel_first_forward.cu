@@ -57,7 +57,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
     } else {
       y = epilogue<Math>(kFusion, p.activation, Window::convolve(filter, p.width, u), side);
     }
-    store_in_row<T>(p.y, channel, positions[step], p.out_len, y);
+    store_in_row(token_address<T>(p.y, channel, positions[step]), positions[step], p.out_len, y);
   }
 }
 
@@ -76,6 +76,8 @@ Refusal ChannelFirst::refuse(const DepthwiseParams& p, const DepthwiseGrads& g) 
   if (!all_token_views(p, g, may_run)) return "this alignment";
   if (is_skewed(p, g) && (p.gated() || p.residual || masked || p.dilation != 1))
     return "this alignment";
+  const auto rows_are_near = [](const View& view) { return view.batch_stride <= kMaxStride; };
+  if (is_backward(g) && !all_token_views(p, g, rows_are_near)) return "a stride this large";
   const int64_t packs = int64_t{p.batch} * PackGrid::count_packs(p, g);
   // The warps of a channel are rounded up to those of whole rows, which less than doubles them.
   const bool fits = round_up(packs, 64 * kWarp) <= kMaxGridThreads &&

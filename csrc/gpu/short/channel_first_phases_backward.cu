@@ -12,18 +12,19 @@
 namespace causal_conv::gpu::short_filter {
 namespace {
 
-// Below this dilation, a warp's accesses are too scattered to win.
-constexpr int kLeastDilation = 8;
+// Where the phases fill less than a sector, a warp's accesses are too scattered to win.
+constexpr int kLeastPhaseBytes = 32;
 constexpr int kWarps = kTileThreads / kWarp;
 
 // Whether a thread can take `count` phases as one pack, all of which then meet the same edges.
+// Gated kernels are built only for single phases.
 bool packs_phases(const DepthwiseParams& p, const DepthwiseGrads& g, int count) {
   const auto is_packed = [&](const View& view) {
     return (view.batch_stride | view.channel_stride) % count == 0 &&
            is_aligned(view.data, count * size_of(view.dtype));
   };
   return (p.dilation | p.seqlen | p.out_len | p.pad_left) % count == 0 && !needs_tap_masks(p, g) &&
-         all_token_views(p, g, is_packed);
+         !p.gated() && all_token_views(p, g, is_packed);
 }
 
 template <class T, int kTaps, int kPhases, bool kGated>
@@ -60,7 +61,7 @@ Refusal ChannelFirstPhases::refuse(const DepthwiseParams& p, const DepthwiseGrad
   // Single elements are faster through shared memory, as long as the history fits there.
   const bool wins =
       packs_phases(p, g, kTilePackBytes / size_of(p.x.dtype)) || ChannelFirstAny::refuse(p, g);
-  if (p.dilation < kLeastDilation || !wins) return "this dilation";
+  if (p.dilation < kLeastPhaseBytes / size_of(p.x.dtype) || !wins) return "this dilation";
   const PhaseTiling shortest(p, walk_length(p), 16);
   return round_up(shortest.tiles, kWarp) <= kMaxGridThreads / p.dim ? nullptr
                                                                     : "a tensor this large";
@@ -72,7 +73,7 @@ PartialSums<float> ChannelFirstPhases::backward(const DepthwiseParams& p, const 
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
       dispatch_value<false, true>(p.gated(), [&](auto gated) {
-        constexpr int kMost = kMostChannels<T, taps.value, gated.value>;
+        constexpr int kMost = gated.value ? 1 : kTilePackBytes / sizeof(T);
         dispatch_value<kMost, 1>(packs_phases(p, g, kMost) ? kMost : 1, [&](auto phases) {
           const PhaseTiling tiling = backward_tiling(p, taps.value, phases.value);
           const TapMasks masks = build_tap_masks(p, g, tiling.phases.value(), context);

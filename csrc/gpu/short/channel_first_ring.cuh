@@ -32,8 +32,8 @@ class PackRing {
 
   CC_DEVICE void request(const Position& position) {
     if constexpr (kSkewed) {
-      const T* x = token_address<T>(p_.x, channel_, position);
-      const T* dy = token_address<T>(g_.dy, channel_, position) - p_.lead();
+      const T* x = ChannelRows<T>(p_.x, channel_).at(position);
+      const T* dy = ChannelRows<T>(g_.dy, channel_).at(position) - p_.lead();
       const uint32_t x_skew = skew_of(x), dy_skew = skew_of(dy);
       request_vectors(position, x, dy);
       store_vector(slot(kTensors) + kVector / 2, uint2{x_skew, dy_skew});
@@ -79,7 +79,7 @@ class PackRing {
     const auto copy = [&](Tensor tensor, const View& view, int offset, bool wanted) {
 #pragma unroll
       for (int i = offset; i < offset + kTokens; i += kVector)
-        copy_cached_async<16>(slot(tensor) + i, token_address<T>(view, channel_, position) + i,
+        copy_cached_async<16>(slot(tensor) + i, ChannelRows<T>(view, channel_).at(position) + i,
                               wanted);
     };
     copy(kX, p_.x, 0, inside);

@@ -12,15 +12,15 @@
 namespace causal_conv::gpu::short_filter {
 namespace {
 
-// Parts times channels: enough to fill a GPU. More would only add partial sums.
-constexpr int64_t kSumsWanted = 1 << 18;
+// Parts times channels. With packs, that is one wave of blocks on a large GPU: a thread's sequences
+// follow each other, so a second wave, however small, would double the time.
+constexpr int64_t kSumsWanted = 3 << 16;
 
 // As many blocks as fit a multiprocessor before registers spill.
-template <int kTaps, int kChannels, bool kGated>
+template <int kTaps, int kChannels>
 constexpr int kResidentBlocks = kTaps > 4       ? 2
                                 : kChannels > 1 ? 3
-                                : kGated        ? 4
-                                                : 5;
+                                                : 4;
 
 // The tap mask of output `t` under seq_idx.
 CC_RARE uint32_t document_mask(const DepthwiseParams& p, int row, int t) {
@@ -69,7 +69,7 @@ CC_DEVICE void store_column(const View& state, int slot, int channel, int column
 
 // The run starts at token `first`. Arrays count from the start of the halo before it, which for a
 // prefix is the initial state.
-template <class T, int kTaps, int kChannels, bool kGated>
+template <class T, int kTaps, int kChannels>
 CC_DEVICE void finish_run(const DepthwiseParams& p, const DepthwiseGrads& g, const Sequence& s,
                           int channel, int first, bool is_prefix,
                           const Filter<kTaps, kChannels>& filter,
@@ -77,6 +77,7 @@ CC_DEVICE void finish_run(const DepthwiseParams& p, const DepthwiseGrads& g, con
   using Channels = Pack<T, kChannels>;
   using Values = Floats<kChannels>;
   constexpr int kRun = kTaps - 1;
+  const bool gated = kChannels == 1 && p.gated();  // packs have no registers for gates
   const auto token = [&](int i) { return first + (i - kRun) * p.dilation; };
   const auto along = [&](const View& view) {
     return PhaseView<T, kChannels>(view, s.row, channel, token(0), p.dilation);
@@ -86,16 +87,16 @@ CC_DEVICE void finish_run(const DepthwiseParams& p, const DepthwiseGrads& g, con
   };
 
   // ---- Load ----
-  Input<T, kChannels, kGated> inputs[3 * kRun];
+  Input<T, kChannels, true> inputs[3 * kRun];
   Channels dy[3 * kRun], out_gate[3 * kRun];
 #pragma unroll
   for (int i = 0; i < 3 * kRun; ++i) {
     const bool inside = i < kRun ? token(i) >= s.begin : token(i) < s.end;
     inputs[i] = {along(p.x).load(i, inside),
-                 kGated ? along(p.in_gate).load(i, inside) : Channels{}};
+                 kChannels == 1 ? along(p.in_gate).load(i, gated && inside) : Channels{}};
     if (i < kRun) continue;
     dy[i] = along(g.dy).load(i, inside);
-    out_gate[i] = kGated ? along(p.out_gate).load(i, inside) : Channels{};
+    out_gate[i] = kChannels == 1 ? along(p.out_gate).load(i, gated && inside) : Channels{};
   }
   Values past[kRun]{}, du[2 * kRun]{}, u[3 * kRun];
   if (is_prefix) load_columns<T>(past, p.states.initial, s.index, channel, initial_column);
@@ -105,7 +106,7 @@ CC_DEVICE void finish_run(const DepthwiseParams& p, const DepthwiseGrads& g, con
   }
 #pragma unroll
   for (int i = 0; i < 3 * kRun; ++i)
-    u[i] = i < kRun && is_prefix ? past[i % kRun] : inputs[i].widen();
+    u[i] = i < kRun && is_prefix ? past[i % kRun] : gated ? inputs[i].widen() : inputs[i].x.widen();
 
   // ---- Scatter each output's dz to the inputs and the taps ----
   const auto is_ours = [&](int i) {
@@ -122,8 +123,8 @@ CC_DEVICE void finish_run(const DepthwiseParams& p, const DepthwiseGrads& g, con
 #pragma unroll
     for (int lag = kRun; lag >= 0; --lag)
       z = fma_if(counts(mask, lag), filter.taps[lag], u[i - lag], z);
-    const Values dz = epilogue_gradient<Math>(kBackwardFusion<kGated>, p.activation, z,
-                                              out_gate[i].widen(), dy[i].widen());
+    const Values dz = epilogue_gradient<Math>(gated ? Fusion::kGate : Fusion::kNone, p.activation,
+                                              z, out_gate[i].widen(), dy[i].widen());
 #pragma unroll
     for (int lag = greater(i + 1 - 2 * kRun, 0); lag < kTaps; ++lag)
       du[i - lag] = fma_if(counts(mask, lag), dz, filter.taps[lag], du[i - lag]);
@@ -132,9 +133,9 @@ CC_DEVICE void finish_run(const DepthwiseParams& p, const DepthwiseGrads& g, con
 #pragma unroll
     for (int lag = 0; lag < kTaps; ++lag)
       dfilter[lag] = fma_if(counts(mask, lag), dz, u[i - lag], dfilter[lag]);
-    if constexpr (kGated)
+    if constexpr (kChannels == 1)
       along(g.dout_gate)
-          .store(i, true,
+          .store(i, gated,
                  Channels::narrow(keep_if(is_live(mask), out_gate_gradient(z, dy[i].widen()))));
   }
 
@@ -142,12 +143,12 @@ CC_DEVICE void finish_run(const DepthwiseParams& p, const DepthwiseGrads& g, con
 #pragma unroll
   for (int i = kRun; i < 2 * kRun; ++i) {
     const auto store = [&](const View& to, const Channels& other) {
-      const Values value = kGated ? prologue_gradient(du[i], other.widen()) : du[i];
+      const Values value = gated ? prologue_gradient(du[i], other.widen()) : du[i];
       // Padding may hold NaN, which its du of 0 would not hide.
       along(to).store(i, is_ours(i), Channels::narrow(keep_if(live >> i & 1, value)));
     };
     store(g.dx, inputs[i].gate);
-    if constexpr (kGated) store(g.din_gate, inputs[i].x);
+    if (gated) store(g.din_gate, inputs[i].x);
   }
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
@@ -156,8 +157,8 @@ CC_DEVICE void finish_run(const DepthwiseParams& p, const DepthwiseGrads& g, con
   }
 }
 
-template <class T, int kTaps, int kChannels, bool kGated>
-__global__ void CC_BOUNDS(kItemThreads, (kResidentBlocks<kTaps, kChannels, kGated>))
+template <class T, int kTaps, int kChannels>
+__global__ void CC_BOUNDS(kItemThreads, (kResidentBlocks<kTaps, kChannels>))
     edges_backward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g, CC_PARAM Box box,
                           CC_PARAM PartialSums<float> sums) {
   admit_next_kernel();
@@ -187,8 +188,8 @@ __global__ void CC_BOUNDS(kItemThreads, (kResidentBlocks<kTaps, kChannels, kGate
       bool is_prefix = static_cast<bool>(p.states.initial);
 #pragma unroll 1
       for (int next = suffix + phase; is_prefix || next < s.end; is_prefix = false) {
-        finish_run<T, kTaps, kChannels, kGated>(
-            p, g, s, channel, is_prefix ? s.begin + phase : next, is_prefix, filter, dfilter);
+        finish_run<T, kTaps, kChannels>(p, g, s, channel, is_prefix ? s.begin + phase : next,
+                                        is_prefix, filter, dfilter);
         if (!is_prefix) next += (kTaps - 1) * p.dilation;
       }
     }
@@ -212,22 +213,21 @@ bool packs_everything(const DepthwiseParams& p, const DepthwiseGrads& g, int cou
 
 int edge_parts(const DepthwiseParams& p, const DepthwiseGrads& g) {
   if (!p.states.initial && !g.dfinal) return 0;
-  return static_cast<int>(lesser(int64_t{p.sequences} * p.dilation, ceil_div(kSumsWanted, p.dim)));
+  const int64_t wanted = greater<int64_t>(kSumsWanted / p.dim, 1);
+  return static_cast<int>(lesser(int64_t{p.sequences} * p.dilation, wanted));
 }
 
 void edges_backward(const DepthwiseParams& p, const DepthwiseGrads& g,
                     const PartialSums<float>& sums, Context& context) {
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
-      dispatch_value<false, true>(p.gated(), [&](auto gated) {
-        // Registers have room for packs of 8 bytes only in the simplest case.
-        constexpr int kMost = taps.value == 4 && !gated.value ? 8 / sizeof(T) : 1;
-        dispatch_value<kMost, 1>(packs_everything(p, g, kMost) ? kMost : 1, [&](auto channels) {
-          const Box box{edge_parts(p, g), p.dim / channels.value, 1};
-          launch(context, "edges_backward",
-                 edges_backward_kernel<T, taps.value, channels.value, gated.value>,
-                 grid_for_items(box.count()), p, g, box, sums);
-        });
+      // Registers have room for packs of 8 bytes only in the simplest case.
+      constexpr int kMost = taps.value == 4 ? 8 / sizeof(T) : 1;
+      const bool packs = !p.gated() && packs_everything(p, g, kMost);
+      dispatch_value<kMost, 1>(packs ? kMost : 1, [&](auto channels) {
+        const Box box{edge_parts(p, g), p.dim / channels.value, 1};
+        launch(context, "edges_backward", edges_backward_kernel<T, taps.value, channels.value>,
+               grid_for_items(box.count()), p, g, box, sums);
       });
     });
   });

@@ -35,6 +35,27 @@ struct Tree {
   static void forward(const TreeParams& p, Context& context);
 };
 
+// The next two have a lane for each channel of rows along time, and take the states in passing.
+// Only storing the final ones is left to another kernel.
+
+// Contiguous rows of a few tokens.
+struct ShortRows {
+  static constexpr const char* kName = "short_rows";
+  static constexpr Features kSupports = kActivation | kSharedFilters | kStates;
+  static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static void forward(const DepthwiseParams& p, Context& context);
+  static void backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
+};
+
+// Sequences of any length.
+struct Transposed {
+  static constexpr const char* kName = "transposed";
+  static constexpr Features kSupports = kActivation | kCuSeqlens | kStates;
+  static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static void forward(const DepthwiseParams& p, Context& context);
+  static void backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
+};
+
 // The kernels below compute every token but each sequence's prefix (see `prefix_length`), and never
 // touch a state. Backward leaves the last `spare_parts` parts of its sums for the prefixes' share.
 

@@ -51,6 +51,32 @@ struct IndexTensor {
   }
 };
 
+// Finds a token's sequence in `cu_seqlens`. In each round every lane tests one boundary.
+struct SequenceSearch {
+  IndexTensor boundaries;
+  int first_span = 1;  // a power of 32
+
+  explicit SequenceSearch(const DepthwiseParams& p) : boundaries(IndexTensor::of(p.cu_seqlens)) {
+    while (int64_t{first_span} * kWarp < p.sequences) first_span *= kWarp;
+  }
+
+  // The last sequence that starts by token `t`. The whole warp must call it.
+  CC_DEVICE int find(const DepthwiseParams& p, int t) const {
+    int low = 0;
+#pragma unroll 1
+    for (int span = first_span; span > 0; span /= kWarp) {
+      const int probe = low + lane_index() * span;
+      // A sound boundary fits its low word. Other values only lead to the wrong sequence.
+      uint32_t begin = ~0u;
+      load_global_if<4>(probe > low && probe < p.sequences,
+                        offset_by(boundaries.data, probe, boundaries.row_bytes), &begin);
+      low += span * count_lanes(begin <= static_cast<uint32_t>(t));
+      low = lesser(low, p.sequences - 1);
+    }
+    return low;
+  }
+};
+
 // The tensors that have a value for each sequence. A warp works on one sequence, so each lane loads
 // from one tensor, and shuffles hand the values round.
 struct SequenceTensors {

@@ -23,7 +23,8 @@ constexpr int kMaxSharedBytes = 64 << 10;  // what every GPU has
 
 using Values = Floats<kChannels>;
 
-// The block's shared memory starts with this, and goes on with the rows and the staged blocks.
+// In shared memory this follows the rows and the staged blocks. A chain has none, which lets more
+// of its small blocks share a multiprocessor.
 struct alignas(16) SharedTree {
   TreeNode nodes[kMaxTokens];
   int parents[kMaxTokens];
@@ -46,7 +47,8 @@ struct TreePlan {
   int64_t window_token_bytes;
   Divisor groups;
   int warps;
-  int pool_staging, window_staging, shared_bytes;  // offsets into shared memory, and its size
+  int pool_staging, window_staging, nodes,
+      shared_bytes;  // offsets into shared memory, and its size
 
   TreePlan(const TreeParams& tree, const DepthwiseParams& p)
       : indices(p),
@@ -61,7 +63,7 @@ struct TreePlan {
         window_token_bytes(tree.window_token_stride * size_of(tree.windows.dtype)),
         groups(ceil_div(p.dim, kRowFloats)),
         warps(ceil_div(p.seqlen, kWarpTokens)),
-        pool_staging(sizeof(SharedTree) + (p.history() + p.seqlen) * kRowFloats * sizeof(float)) {
+        pool_staging((p.history() + p.seqlen) * kRowFloats * sizeof(float)) {
     indices.tensors[kWindowRow] = IndexTensor::of(tree.window_rows);
     // Every token's window must be as aligned as the first.
     const int alignment = windows.access == ColumnLayout::kStaged
@@ -70,7 +72,8 @@ struct TreePlan {
     if (!overlapping && window_token_bytes % alignment != 0)
       windows.access = ColumnLayout::kElements;
     window_staging = pool_staging + pool.staging_bytes();
-    shared_bytes = window_staging + (overlapping ? 1 : warps) * windows.staging_bytes();
+    nodes = window_staging + (overlapping ? 1 : warps) * windows.staging_bytes();
+    shared_bytes = nodes + (links.data ? sizeof(SharedTree) : 0);
   }
 };
 
@@ -78,8 +81,7 @@ struct TreePlan {
 class InputRows {
  public:
   CC_DEVICE explicit InputRows(int history)
-      : first_(reinterpret_cast<float*>(shared_memory<SharedTree>() + 1) + history * kRowFloats +
-               lane_index() * kChannels) {}
+      : first_(shared_memory<float>() + history * kRowFloats + lane_index() * kChannels) {}
 
   CC_DEVICE Values load(int t) const {
     return Pack<float, kChannels>::load(first_ + t * kRowFloats).widen();
@@ -122,7 +124,7 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
   if (first >= p.seqlen) return;
   const int node = threadIdx.x;
   const bool branches = plan.links.data, has_node = branches && node < p.seqlen;
-  SharedTree& shared = *shared_memory<SharedTree>();
+  SharedTree& shared = *reinterpret_cast<SharedTree*>(shared_memory<char>() + plan.nodes);
   const InputRows inputs(p.width - 1);
 
   // ---- The first round trip: the indices, with the tokens and the filter on their way ----

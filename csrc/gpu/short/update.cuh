@@ -28,8 +28,8 @@ struct UpdatePlan {
   int first_tokens;  // those of a sequence that its own job computes
   PhaseTiling tiling;
   Divisor dilation;
-  int search_span = 1;  // the power of 32 at which the search for a tile's sequence starts
-  bool prefetches;      // whether most tiles have tokens to compute
+  SequenceSearch search;
+  bool prefetches;  // whether most tiles have tokens to compute
   int jobs;
 
   // A lane takes `channels` channels. With `edges_only`, another kernel has computed all tokens but
@@ -47,11 +47,11 @@ struct UpdatePlan {
         first_tokens(edges_only ? prefix_length(p) : kUpdateSteps * p.dilation),
         tiling(p, p.seqlen, kUpdateSteps),
         dilation(p.dilation),
+        search(p),
         prefetches(int64_t{p.batch} * p.seqlen >= int64_t{p.sequences} * 2 * first_tokens) {
     // Sequences come first, since their warps take the longest.
     const bool has_tiles = !edges_only && (p.cu_seqlens || p.seqlen > first_tokens);
     jobs = p.sequences + (has_tiles ? static_cast<int>(tiling.tiles) : 0);
-    while (search_span * kWarp < p.sequences) search_span *= kWarp;
   }
 
   // The steps of a tile at token `first` that come before token `end`.
@@ -101,23 +101,6 @@ struct UpdateInputs {
     return gated ? Pack<T, kChannels>::narrow(raw.widen()) : raw.x;
   }
 };
-
-// The last sequence that starts by token `t`, by a search in which each lane tests one boundary.
-CC_DEVICE int find_sequence(const DepthwiseParams& p, const UpdatePlan& plan, int t) {
-  const IndexTensor& boundaries = plan.indices.tensors[SequenceTensors::kBegin];
-  int low = 0;
-#pragma unroll 1
-  for (int span = plan.search_span; span > 0; span /= kWarp) {
-    const int probe = low + lane_index() * span;
-    // A sound boundary fits its low word. Other values only lead to the wrong sequence.
-    uint32_t begin = ~0u;
-    load_global_if<4>(probe > low && probe < p.sequences,
-                      offset_by(boundaries.data, probe, boundaries.row_bytes), &begin);
-    low += span * count_lanes(begin <= static_cast<uint32_t>(t));
-    low = lesser(low, p.sequences - 1);
-  }
-  return low;
-}
 
 // Stores a sequence's final state, a few columns at a time: first the old columns that it keeps,
 // and then the tokens. The two slots may be one, so no column is overwritten before it is read.
@@ -248,7 +231,7 @@ CC_DEVICE void run_update(const DepthwiseParams& p, const UpdatePlan& plan, int 
 #pragma unroll
       for (int step = 0; step < kUpdateSteps; ++step) inputs.x.prefetch_if(step < steps, step);
     }
-    index = p.cu_seqlens ? find_sequence(p, plan, first) : tile.row;
+    index = p.cu_seqlens ? plan.search.find(p, first) : tile.row;
   }
   const IndexTensor::Entry entry = own_tensor.load(index);
   plan.filter.prefetch(warp.own());
