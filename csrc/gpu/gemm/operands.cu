@@ -2,10 +2,9 @@
 //
 // Grid:    for the filters, one thread for each chunk. For the im2col matrix, one block for each
 //          128 pixels by 128 bytes.
-// Block:   gathers its part of the matrix with lanes along the pixels, and writes it along the
-// rows. Why:     asynchronous copies and TMA move whole chunks. A copy gathers each element once,
-// where
-//          a product would gather it for every tap and tile of filters.
+// Block:   gathers its part with lanes along the pixels, and writes it along the rows.
+// Why:     asynchronous copies and TMA move whole chunks. A copy gathers each element once, where a
+//          product would gather it for every tap and tile of filters.
 #include "gpu/device/grid_stride.cuh"
 #include "gpu/gemm/loaders.cuh"
 #include "gpu/gemm/operands.cuh"

@@ -7,8 +7,7 @@
 // Block:   four warps load the steps in turn, up to 8 ahead. Two warpgroups multiply and store.
 // Memory:  a ring of stages, and a slab through which the tile leaves.
 // Why:     threads that compute addresses cannot keep wgmma busy, and a block that ends with its
-// tile
-//          loads nothing while it stores.
+//          tile loads nothing while it stores.
 #include <numeric>
 
 #include "gpu/gemm/boxes.cuh"

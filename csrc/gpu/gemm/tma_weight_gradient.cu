@@ -2,12 +2,11 @@
 //
 //   dweight[k, filter] = sum_pixel im2col[pixel, k] * dy[pixel, filter]
 //
-// Grid:    one block for each multiprocessor. They take in turn each part of the pixels, and tile
-// of
-//          two boxes of the im2col matrix by 64 to 256 filters.
-// Block:   four warps load steps of 64 pixels in turn. Two warpgroups multiply, and store fp32
-// sums. Memory:  a ring of stages. Why:     as for tma_forward.cu. It also reads a contiguous dy of
-// a 1x1 filter without a copy.
+// Grid:    one block for each multiprocessor. They take in turn each part of the pixels, and each
+//          tile of two boxes of the im2col matrix by 64 to 256 filters.
+// Block:   four warps load steps of 64 pixels in turn. Two warpgroups multiply, and store the sums.
+// Memory:  a ring of stages.
+// Why:     as for tma_forward.cu. It also reads a contiguous dy of a 1x1 filter without a copy.
 #include "gpu/gemm/split_k.cuh"
 
 namespace causal_conv::gpu::gemm {

@@ -1,9 +1,8 @@
 // Convolution of channel-first sequences with states, forward and backward, for widths up to 8.
 // staged_walk.cuh has the arithmetic.
 //
-// Grid:    a block for a few tiles of 32 channels. Backward, it leaves one part of the partial
-// sums. Block:   stages a tile with 16-byte accesses along time, four threads to a channel. Each
-// warp
+// Grid:    a block for a few tiles of 32 channels. Backward, it leaves one part of the sums.
+// Block:   stages a tile with 16-byte accesses along time, four threads to a channel. Each warp
 //          then walks the sequences in a quarter of it, with a lane for each channel.
 // Memory:  a tile of the results, one of x and, backward, one of dy.
 // Why:     with lanes along time, the tokens next to the states take a second pass, which touches a

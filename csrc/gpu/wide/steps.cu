@@ -9,11 +9,9 @@
 //          With `cu_seqlens` each chunk of `x` has a job too, for the tokens beyond those.
 // Warp:    copies a chunk's window, stores the state from there, and convolves. The lanes of a cell
 //          share out the chunk's tokens in *runs*, and then the taps in *slices*.
-// Memory:  lines for the block's taps and bias, and for each warp's window and outputs
-// (staging.cuh). Why:     such a call is mostly state, which is read once and written once here.
-// All of a window is
-//          in flight at once, and the filters, which are as large as a state, are staged once for
-//          several.
+// Memory:  staging.cuh's lines for the block's taps and bias, and each warp's window and outputs.
+// Why:     such a call is mostly state, which is read once and written once here. All of a window
+//          is in flight at once, and filters, as large as a state, are staged once for several.
 #include "core/fusion.h"
 #include "core/sequence.h"
 #include "gpu/device/parameters.cuh"
