@@ -16,9 +16,7 @@ from benchmarks import general
 from benchmarks.conv_models import MODELS, distinct_layers
 from benchmarks.general import Layer
 from benchmarks.harness import Row
-from benchmarks.survey import Survey, exit_status
-
-SURVEY = Survey("general", "speed-up over PyTorch", lambda result: result.speedup)
+from benchmarks.survey import LAYERS, exit_status
 
 
 def kind(layer: Layer) -> str:
@@ -60,7 +58,7 @@ def main() -> int:
     if arguments.list:
         print("\n".join(row.name for row in rows))
         return 0
-    return exit_status(SURVEY.run(rows, arguments.out))
+    return exit_status(LAYERS.run(rows, arguments.out))
 
 
 if __name__ == "__main__":

@@ -11,11 +11,8 @@ import torch
 from benchmarks import cliffs
 from benchmarks.cliffs import Prefill
 from benchmarks.harness import Row
-from benchmarks.results import Result
 from benchmarks.steps import Step
-from benchmarks.survey import Survey, exit_status
-
-SURVEY = Survey("cliffs", "share of the floor", Result.share)
+from benchmarks.survey import RANDOM, exit_status
 
 # A value that is listed twice is drawn twice as often.
 DIMS = (256, 324, 512, 768, 1000, 1023, 1024, 1536, 2048, 2048, 4096, 4096, 5376, 8192)
@@ -90,7 +87,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--calls", type=int, default=200, help="how many to draw")
-    parser.add_argument("--out", type=Path, default=Path("benchmark-results/sweep.json"))
+    parser.add_argument("--out", type=Path, default=Path("benchmark-results/random.json"))
     arguments = parser.parse_args()
     if arguments.calls < 1:
         parser.error("--calls must be at least 1")
@@ -98,7 +95,7 @@ def main() -> int:
         sys.exit("The sweep needs a GPU.")
 
     draw = random.Random(arguments.seed)
-    results = SURVEY.run([random_row(draw) for _ in range(arguments.calls)], arguments.out)
+    results = RANDOM.run([random_row(draw) for _ in range(arguments.calls)], arguments.out)
     speedups = [result.speedup for result in results if result.speedup]
     print(
         f"\nSeed {arguments.seed}. PyTorch can make {len(speedups)} of these {len(results)} calls, "

@@ -12,7 +12,7 @@ from benchmarks.results import BadResults, Run
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "results", nargs="?", type=Path, help="benchmark.py's JSON (default: only rewrite)"
+        "results", nargs="?", type=Path, help="a benchmark's JSON (default: only rewrite)"
     )
     parser.add_argument(
         "suites", nargs="*", help="those to store (default: all that have a table on the page)"

@@ -17,6 +17,7 @@ SUITES: dict[str, Suite] = {
     "cpu_family": cpu.FAMILY,
     "general": general.FORWARD,
     "general_backward": general.BACKWARD,
+    "general_unusual": general.UNUSUAL_KINDS,
     "general_lengths": general.LENGTHS,
     "general_modules": general.MODULE_CALLS,
     "wide": wide.SUITE,

@@ -1,14 +1,16 @@
-"""The published figures: a JSON file for each suite, and the tables and charts made from them.
+"""The published figures: a JSON file for each suite or survey, and the tables and charts of those.
 
 In benchmarks.md, a suite's table lies between `<!-- figures: SUITE -->` and `<!-- end -->`.
 """
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from . import SUITES, report
 from .results import OURS, BadResults, Run, contenders
+from .survey import SURVEYS
 
 REGION = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -23,10 +25,12 @@ def published(docs: Path) -> dict[str, Run]:
 
 def one_suite(run: Run, suite: str) -> Run:
     """The part of a run that is to be published, which must be whole and right."""
-    if suite not in run.suites or suite not in SUITES:
+    if suite not in run.suites or suite not in SUITES | SURVEYS:
         raise BadResults(f"There is no suite {suite!r} to publish.")
     rows = run.suites[suite]
-    if odd := {row.name for row in SUITES[suite].rows} ^ {row.name for row in rows}:
+    # A survey's rows follow from its arguments, and its table counts them.
+    wanted = SUITES[suite].rows if suite in SUITES else rows
+    if odd := {row.name for row in wanted} ^ {row.name for row in rows}:
         raise BadResults(f"Publish {suite} whole. Missing or unknown: {', '.join(sorted(odd))}.")
     versions = {name: run.versions[name] for name in contenders(rows) if name in run.versions}
     part = replace(run, suites={suite: rows}, versions=versions, kept_peers=[])
@@ -71,8 +75,9 @@ def with_tables(page: str, runs: dict[str, Run]) -> str:
         opening, suite, closing = match.groups()
         if suite not in runs:
             return match[0]
-        run = runs[suite]
-        return f"{opening}\n{report.table(suite, run.suites[suite])}\n\n{caption(run)}\n\n{closing}"
+        rows = runs[suite].suites[suite]
+        table = SURVEYS[suite].table(rows) if suite in SURVEYS else report.table(suite, rows)
+        return f"{opening}\n{table}\n\n{caption(runs[suite])}\n\n{closing}"
 
     return REGION.sub(fill, page)
 
@@ -83,7 +88,7 @@ def publish(run: Run, suites: list[str], docs: Path) -> None:
     parts = {suite: one_suite(run, suite) for suite in suites}
     with_tables((docs / "benchmarks.md").read_text(), parts)  # raises if one has no region
     for suite, part in parts.items():
-        if suite in earlier:
+        if suite in earlier and suite in SUITES:
             keep_peers(part, earlier[suite], suite)
         part.write(docs / "figures" / f"{suite}.json")
 
@@ -96,4 +101,9 @@ def rewrite(docs: Path) -> None:
     for suite, run in runs.items():
         if (chart := f"charts/{suite}.png") in page:
             (docs / chart).parent.mkdir(exist_ok=True)
-            report.write_chart(suite, run.suites[suite], docs / chart)
+            write = (
+                SURVEYS[suite].write_chart
+                if suite in SURVEYS
+                else partial(report.write_chart, suite)
+            )
+            write(run.suites[suite], docs / chart)

@@ -3,7 +3,8 @@
 import copy
 import functools
 import itertools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,20 @@ from torch import Tensor, nn
 
 import causal_conv
 
-from .harness import OURS, Contender, Floor, Row, Suite, Workload, backward, forward, time_graph
+from .harness import (
+    OURS,
+    ROUNDED_ONCE,
+    Bound,
+    Contender,
+    Floor,
+    Row,
+    Suite,
+    Workload,
+    backward,
+    forward,
+    time_graph,
+    without_tf32,
+)
 
 DTYPE = torch.bfloat16
 randn = partial(torch.randn, dtype=DTYPE, device="cuda")
@@ -29,6 +43,7 @@ class Layer:
     groups: int
     dilation: int | tuple[int, ...] = 1
     has_bias: bool = True
+    dtype: torch.dtype = DTYPE
 
     def function(self, library: Any) -> Any:
         convolve = getattr(library, f"conv{len(self.input) - 2}d")
@@ -47,6 +62,16 @@ LAYERS = {
     "video 3x3x3": Layer((1, 256, 16, 64, 64), (256, 256, 3, 3, 3), 1, 1, 1),
 }
 
+# Kinds that the models of conv_models.py lack.
+UNUSUAL = {
+    "STFT": Layer((8, 1, 160000), (1026, 1, 1024), 256, 0, 1),
+    "sinc filters": Layer((32, 1, 16000), (80, 1, 251), 1, 0, 1),
+    "depthwise 27x27": Layer((64, 512, 14, 14), (512, 1, 27, 27), 1, 13, 512),
+    "unet 3x3": Layer((2, 1280, 16, 16), (1280, 1280, 3, 3), 1, 1, 1),
+    "TF32 3x3": replace(LAYERS["resnet 3x3"], dtype=torch.float32),
+}
+TF32_BOUND = Bound(of_typical=2**-7)  # the factors keep 10 bits of their fractions
+
 
 @functools.cache
 def matrix_flops_per_microsecond() -> float:
@@ -57,35 +82,47 @@ def matrix_flops_per_microsecond() -> float:
 
 
 def workload(layer: Layer, channels_last: bool, is_backward: bool) -> Workload:
+    dtype = layer.dtype
+
     def tensor(shape: tuple[int, ...]) -> Tensor:
-        return (
-            randn(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if channels_last else randn(shape)
-        )
+        if channels_last:
+            return randn(shape[0], *shape[2:], shape[1], dtype=dtype).movedim(-1, 1)
+        return randn(shape, dtype=dtype)
 
     ours = layer.function(causal_conv)
-    meta = [torch.empty(shape, dtype=DTYPE, device="meta") for shape in (layer.input, layer.weight)]
+    meta = [torch.empty(shape, dtype=dtype, device="meta") for shape in (layer.input, layer.weight)]
     output = ours(*meta).shape
     cost = causal_conv.explain(ours.func, *meta, **ours.keywords)
 
     def make_inputs() -> tuple[Tensor, ...]:
         incoming = [tensor(output)] if is_backward else []
         x, weight = tensor(layer.input), tensor(layer.weight)
-        return x, weight, *([randn(len(weight))] if layer.has_bias else []), *incoming
+        return x, weight, *([randn(len(weight), dtype=dtype)] if layer.has_bias else []), *incoming
 
     def in_float(*tensors: Tensor) -> Any:
-        return layer.function(F)(*(tensor.float() for tensor in tensors)).to(DTYPE)
+        return layer.function(F)(*(tensor.float() for tensor in tensors)).to(dtype)
 
     # Backward is two products, and moves the input's gradient as well.
-    elements = cost.bytes // DTYPE.itemsize + is_backward * meta[0].numel()
+    elements = cost.bytes // dtype.itemsize + is_backward * meta[0].numel()
     arithmetic = cost.flops * (1 + is_backward) / matrix_flops_per_microsecond()
     direction = backward if is_backward else forward
     return Workload(
         make_inputs,
         {OURS: direction(ours), "PyTorch": direction(layer.function(F))},
         direction(in_float),
-        Floor(elements // 2, DTYPE, 2, at_least=arithmetic),
+        Floor(elements // 2, dtype, 2, at_least=arithmetic),
+        bound=TF32_BOUND if dtype == torch.float32 else ROUNDED_ONCE,
         most_sets=MOST_SETS,
     )
+
+
+def in_full_fp32(channels_last: bool, is_backward: bool) -> Workload:
+    def exactly(contender: Contender) -> Contender:
+        return lambda *inputs: partial(without_tf32, without_tf32(partial(contender, *inputs)))
+
+    tf32 = workload(UNUSUAL["TF32 3x3"], channels_last, is_backward)
+    contenders = {name: exactly(contender) for name, contender in tf32.contenders.items()}
+    return replace(tf32, contenders=contenders, bound=ROUNDED_ONCE)
 
 
 def changing_length(is_new: bool) -> Workload:
@@ -143,7 +180,28 @@ def suite(is_backward: bool) -> Suite:
     )
 
 
+def unusual_kinds() -> Suite:
+    builds: dict[str, Callable[[bool, bool], Workload]] = {
+        name: partial(workload, layer) for name, layer in UNUSUAL.items()
+    }
+    builds["fp32 3x3"] = in_full_fp32
+    return Suite(
+        [
+            Row(
+                f"{name} {layout} {use}",
+                partial(build, layout == "CL", use == "backward"),
+                "PyTorch",
+            )
+            for name, build in builds.items()
+            # A signal of one channel has only one layout.
+            for layout in (("CF",) if name in ("STFT", "sinc filters") else ("CF", "CL"))
+            for use in ("forward", "backward")
+        ]
+    )
+
+
 FORWARD, BACKWARD = suite(False), suite(True)
+UNUSUAL_KINDS = unusual_kinds()
 LENGTHS = Suite(
     [
         Row("repeated length", partial(changing_length, False), baseline="PyTorch"),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ GRAPH_CALLS = 12
 # In microseconds. A long call needs no company in its graph, and a slow one few repeats.
 LONG_CALL, SLOW_CALL = 700, 2000
 
+Value = TypeVar("Value")
 Call = Callable[[], Tensor | Sequence[Tensor]]
 # Takes one set of inputs, does whatever is not to be timed, and returns the call that is.
 Contender = Callable[..., Call]
@@ -177,7 +178,7 @@ def mismatch(
     return None
 
 
-def without_tf32(call: Call) -> Tensor | Sequence[Tensor]:
+def without_tf32(call: Callable[[], Value]) -> Value:
     switch: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, switch.fp32_precision = switch.fp32_precision, "ieee"
     try:

@@ -68,7 +68,7 @@ def table(suite: str, results: list[Result]) -> str:
         mean = speedup(statistics.geometric_mean(speedups))
         lines.append(["geometric mean", *[""] * (len(columns) - 2), mean])
     shares = [r.share() for r in results if OURS in r.microseconds]
-    if shares and SUITES[suite].mean_share:
+    if shares and suite in SUITES and SUITES[suite].mean_share:
         cells = {"Row": "mean share", "Ours": f"{statistics.mean(shares):.0%}"}
         lines.append([cells.get(column, "") for column in columns])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

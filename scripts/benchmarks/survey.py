@@ -4,9 +4,8 @@ import statistics
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import cycle, groupby
+from itertools import chain, cycle
 from pathlib import Path
-from typing import Any
 
 from . import report
 from .harness import Row, measure_or_fail
@@ -15,16 +14,18 @@ from .results import OURS, Result
 
 @dataclass(frozen=True)
 class Survey:
-    suite: str  # the one whose rows these resemble
+    name: str
     measure_name: str
     value: Callable[[Result], float | None]  # more is faster, and 1 is level
 
-    def groups(self, results: list[Result]) -> dict[str, list[float]]:
-        groups: dict[str, list[float]] = {}
-        for result in results:
+    def kinds(self, results: list[Result]) -> dict[str, dict[str, list[float]]]:
+        """The values of each group. Groups whose names agree up to a comma are of one kind."""
+        kinds: dict[str, dict[str, list[float]]] = {}
+        for result in sorted(results, key=lambda result: result.name):
+            group = result.name.partition(":")[0]
             if value := self.value_of(result):
-                groups.setdefault(result.name.partition(":")[0], []).append(value)
-        return dict(sorted(groups.items()))
+                kinds.setdefault(group.partition(",")[0], {}).setdefault(group, []).append(value)
+        return kinds
 
     def value_of(self, result: Result) -> float:
         """A row that failed has 0, so that it comes first."""
@@ -36,23 +37,26 @@ class Survey:
             "| Under 0.5 | Under 1 |",
             f"| --- |{' ---: |' * 7}",
         ]
-        for name, values in self.groups(results).items():
+        rows: dict[str, list[float]] = {}
+        for kind, groups in self.kinds(results).items():
+            rows |= groups
+            if len(groups) > 1:
+                rows[f"**{kind}, all**"] = [*chain.from_iterable(groups.values())]
+        for name, values in rows.items():
             spread = (statistics.geometric_mean, min, statistics.median, max)
             cells = [name, len(values), *(f"{figure(values):.2f}" for figure in spread)]
             cells += [sum(value < limit for value in values) for limit in (0.5, 1)]
             lines.append(f"| {' | '.join(map(str, cells))} |")
         return "\n".join(lines)
 
-    def chart(self, results: list[Result]) -> Any:
+    def write_chart(self, results: list[Result], path: Path) -> None:
         from matplotlib.figure import Figure
         from matplotlib.ticker import PercentFormatter
 
         figure = Figure(figsize=(8, 4.5), layout="constrained")
         axes = figure.subplots()
-        # Groups whose names agree up to a comma share a colour.
-        kinds = groupby(self.groups(results).items(), lambda group: group[0].partition(",")[0])
-        for colour, (_, groups) in enumerate(kinds):
-            for style, (name, values) in zip(cycle(("-", "--", ":")), groups):
+        for colour, groups in enumerate(self.kinds(results).values()):
+            for style, (name, values) in zip(cycle(("-", "--", ":")), groups.items()):
                 label = f"{name} ({len(values)})"
                 axes.ecdf(values, color=f"C{colour}", linestyle=style, label=label)
         axes.axvline(1, color="grey", linewidth=1)
@@ -62,7 +66,7 @@ class Survey:
         axes.set(xlabel=f"our {self.measure_name} (more is faster)", ylabel="rows at or under it")
         axes.spines[["top", "right"]].set_visible(False)
         figure.legend(loc="outside right upper", frameon=False)
-        return figure
+        figure.savefig(path, dpi=report.DPI)
 
     def run(self, rows: Sequence[Row], out: Path, device: str = "cuda") -> list[Result]:
         """Writes JSON to `out` and a chart beside it, prints the tables, and returns the rows."""
@@ -72,11 +76,16 @@ class Survey:
             results.append(measure_or_fail(row, device, lambda _: True))
             print(report.summary(results[-1]), file=sys.stderr)
             results.sort(key=self.value_of)
-            report.describe_run({self.suite: results}).write(out)  # an interrupted run keeps these
-        print(report.machine(), self.table(results), report.table(self.suite, results), sep="\n\n")
+            report.describe_run({self.name: results}).write(out)  # an interrupted run keeps these
+        print(report.machine(), self.table(results), report.table(self.name, results), sep="\n\n")
         if report.can_draw():
-            self.chart(results).savefig(out.with_suffix(".png"), dpi=report.DPI)
+            self.write_chart(results, out.with_suffix(".png"))
         return results
+
+
+LAYERS = Survey("layers", "speed-up over PyTorch", lambda result: result.speedup)
+RANDOM = Survey("random", "share of the floor", Result.share)
+SURVEYS = {survey.name: survey for survey in (LAYERS, RANDOM)}
 
 
 def exit_status(results: list[Result]) -> int:

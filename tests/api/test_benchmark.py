@@ -11,6 +11,7 @@ import torch
 from benchmarks import SUITES, figures, harness
 from benchmarks.harness import Floor, Row, Workload, forward
 from benchmarks.results import OURS, BadResults, Result, Run
+from benchmarks.survey import SURVEYS
 
 DOCS = Path(__file__).parents[2] / "docs"
 ROW = "cpu_decode/batch 1 fp32"
@@ -52,8 +53,9 @@ def test_the_page_agrees_with_the_published_figures():
     page, runs = (DOCS / "benchmarks.md").read_text(), figures.published(DOCS)
     assert {"short", "decode", "wide", "general"} <= runs.keys()
     assert figures.with_tables(page, runs) == page
-    for suite, run in runs.items():
-        assert [row.name for row in run.suites[suite]] == [row.name for row in SUITES[suite].rows]
+    for suite in runs.keys() - SURVEYS:
+        names = [row.name for row in runs[suite].suites[suite]]
+        assert names == [row.name for row in SUITES[suite].rows]
 
 
 @pytest.mark.parametrize(("factor", "failing"), [(1, []), (1.025, [OURS]), (1.5, [OURS, "peer"])])

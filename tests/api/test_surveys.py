@@ -5,12 +5,12 @@ from functools import partial
 import benchmark_layers
 import pytest
 import torch
-from benchmarks import general, harness
+from benchmarks import figures, general, harness
 from benchmarks.conv_models import MODELS, distinct_layers
 from benchmarks.general import Layer
 from benchmarks.harness import Row, Workload, forward
-from benchmarks.results import OURS, Run
-from benchmarks.survey import exit_status
+from benchmarks.results import OURS, Result, Run
+from benchmarks.survey import LAYERS, exit_status
 
 pytestmark = pytest.mark.not_emulated
 
@@ -56,10 +56,30 @@ def test_a_survey_reports_its_groups_and_its_worst_rows_first(monkeypatch, tmp_p
 
     rows = [row("a: fast", 1, 16), row("b: level", 3, 3), row("a: slow", 8, 2)]
     rows.append(Row("b: broken", lambda: 1 / 0))
-    results = benchmark_layers.SURVEY.run(rows, tmp_path / "layers.json", "cpu")
-    stored = Run.read(tmp_path / "layers.json").suites["general"]
+    results = LAYERS.run(rows, tmp_path / "layers.json", "cpu")
+    stored = Run.read(tmp_path / "layers.json").suites["layers"]
     assert [result.name for result in stored] == ["b: broken", "a: slow", "b: level", "a: fast"]
     printed = capsys.readouterr().out
     assert "| a | 2 | 2.00 | 0.25 | 8.12 | 16.00 | 1 | 1 |" in printed
     assert "| b | 1 | 1.00 | 1.00 | 1.00 | 1.00 | 0 | 0 |" in printed
     assert (exit_status(results), exit_status(results[1:])) == (1, 0)
+
+
+def test_a_survey_is_published_as_its_distribution(tmp_path):
+    (page := tmp_path / "benchmarks.md").write_text("<!-- figures: layers -->\n<!-- end -->\n")
+    speedups = {"a, forward: x": 4, "a, backward: x": 0.25, "b, forward: x": 2}
+    rows = [Result(name, 1, {OURS: 1}, speedup=value) for name, value in speedups.items()]
+    figures.publish(Run("A machine", {"layers": rows}), ["layers"], tmp_path)
+    figures.rewrite(tmp_path)
+    assert "| **a, all** | 2 | 1.00 | 0.25 | 2.12 | 4.00 | 1 | 1 |" in page.read_text()
+    assert "b, all" not in page.read_text()
+
+
+def test_the_fp32_rows_run_without_tf32(monkeypatch):
+    def contender():
+        seen = [torch.backends.cudnn.conv.fp32_precision]
+        return lambda: [*seen, torch.backends.cudnn.conv.fp32_precision]
+
+    spy = Workload(tuple, {OURS: contender}, contender, abs)
+    monkeypatch.setattr(general, "workload", lambda *_: spy)
+    assert general.in_full_fp32(False, True).contenders[OURS]()() == ["ieee", "ieee"]
