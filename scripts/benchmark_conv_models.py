@@ -53,7 +53,7 @@ def medians(step: Callable[[Any], None], networks: list[Any], turns: int) -> str
 def print_row(name: str, device: str, small: bool, rounds: int) -> None:
     model = MODELS[name]
     with torch.device(device):
-        plain = model.build().bfloat16()
+        plain = model.build().to(device, torch.bfloat16)  # wav2vec2 makes one parameter on the CPU
         x = torch.randn(2 if small else model.batch, *model.sample).bfloat16()
     if model.sample == IMAGE:
         plain, x = (value.to(memory_format=torch.channels_last) for value in (plain, x))

@@ -62,7 +62,7 @@ def keep_peers(run: Run, earlier: Run, suite: str) -> None:
 def caption(run: Run) -> str:
     text = ", ".join([run.machine, *map(" ".join, run.versions.items())]) + "."
     if run.kept_peers:
-        text += f" Timed in an earlier run, on such a GPU and torch: {', '.join(run.kept_peers)}."
+        text += f" Timed in another run, on such a GPU and torch: {', '.join(run.kept_peers)}."
     return text
 
 

@@ -136,7 +136,7 @@ def test_peers_that_were_left_out_keep_their_times_on_the_same_gpu(docs, gpu, ke
     figures.publish(decode_run({OURS: 3.0}, gpu), ["decode"], docs)
     run = figures.published(docs)["decode"]
     assert run.kept_peers == list(run.versions) == kept
-    assert ("earlier run" in figures.caption(run)) == bool(kept)
+    assert ("another run" in figures.caption(run)) == bool(kept)
     for row in run.suites["decode"]:
         assert row.microseconds == {OURS: 3.0} | dict.fromkeys([] if row.host_time else kept, 5.0)
 
