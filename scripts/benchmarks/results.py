@@ -47,7 +47,7 @@ class Run:
     gpu: str | None = None
     torch: str | None = None
     versions: dict[str, str] = field(default_factory=dict)  # of the peers that are not torch's
-    kept_peers: list[str] = field(default_factory=list)  # their times are from an earlier run
+    kept_peers: list[str] = field(default_factory=list)  # their times are from another run
 
     def wrong_rows(self) -> list[str]:
         return [

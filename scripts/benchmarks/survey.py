@@ -61,7 +61,7 @@ class Survey:
                 axes.ecdf(values, color=f"C{colour}", linestyle=style, label=label)
         axes.axvline(1, color="grey", linewidth=1)
         axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter("{x:.2g}")
+        axes.xaxis.set_major_formatter("{x:.3g}")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set(xlabel=f"our {self.measure_name} (more is faster)", ylabel="rows at or under it")
         axes.spines[["top", "right"]].set_visible(False)
