@@ -1,11 +1,12 @@
 """Any mix of sizes, strides, offsets, dtypes and options gives the fp64 values.
 
-A round is about 1000 calls, and `--rounds` asks for more of them.
+A round is over 1000 calls, and `--rounds` asks for more of them.
 """
 
 import pytest
 import torch
 from support import EMULATED
+from support.aimed_calls import AIMED
 from support.calls import Prefill
 from support.strategies import (
     CONVS,
@@ -44,6 +45,15 @@ def test_1d(device, calls, count, round_number):
 def test_general(gpu_kernels, kind, count, round_number):
     count = count // 4 if EMULATED else count
     check_calls(CONVS[kind], count, round_number, lambda call: call.check(gpu_kernels))
+
+
+@pytest.mark.parametrize("kernel", AIMED)
+def test_kernels_with_narrow_conditions(gpu_kernels, kernel, round_number):
+    def check(call):
+        kernels = call.check(gpu_kernels)
+        assert any(name.endswith(kernel) for name in kernels), kernels
+
+    check_calls(AIMED[kernel], 15, round_number, check)
 
 
 def replay_with_other_indices(function, arguments):
