@@ -13,7 +13,7 @@ using namespace short_filter;
 
 // The update kernel's lanes lie along the channels. On rows along time, from this many elements on,
 // the channel-first kernels are worth their extra launches.
-constexpr int64_t kLargeAlongTime = 1 << 19;
+constexpr int64_t kLargeAlongTime = 1 << 18;
 
 bool is_large_along_time(const DepthwiseParams& p) {
   return p.x.time_stride == 1 && p.seqlen > greater(p.history(), kMaxShortWidth) &&
