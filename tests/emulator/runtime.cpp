@@ -1,6 +1,7 @@
 #include "emulator/runtime.h"
 
 #include <algorithm>
+#include <array>
 #include <boost/context/fiber.hpp>
 #include <memory>
 #include <mutex>
@@ -92,11 +93,12 @@ class Machine {
     idle_sweeps_ = 0;
   }
 
-  void sync_first(int count) {
-    const uint64_t complete = (arrivals_++ / count + 1) * count;
+  void sync_named(int number, int count) {
+    uint64_t& arrivals = arrivals_.at(number);
+    const uint64_t complete = (arrivals++ / count + 1) * count;
     idle_sweeps_ = 0;
     wait(Thread::kPolling);  // The last to arrive must not run ahead of its wavefront.
-    poll([&] { return arrivals_ >= complete; });
+    poll([&] { return arrivals >= complete; });
   }
 
   uint64_t exchange(uint64_t value, int source) {
@@ -123,7 +125,7 @@ class Machine {
   void run_block() {
     const std::span block(threads_, blockDim.x);
     for (Thread& thread : block) thread.state = Thread::kReady;
-    arrivals_ = idle_sweeps_ = 0;
+    arrivals_ = {}, idle_sweeps_ = 0;
     do {
       if (++idle_sweeps_ > 2) fault("threads wait for each other for ever");
       for (const int wave : in_order((blockDim.x + wave_size_ - 1) / wave_size_)) {
@@ -179,7 +181,8 @@ class Machine {
   int wave_size_ = 32;
   std::string order_, error_;
   std::mt19937 random_;
-  uint64_t round_ = 0, arrivals_ = 0;
+  uint64_t round_ = 0;
+  std::array<uint64_t, 16> arrivals_{};
   int idle_sweeps_ = 0;  // over all threads, since a poll last succeeded
 };
 
@@ -197,7 +200,7 @@ void launch(const char* name, int64_t blocks, int threads, int shared_bytes,
 void* shared_memory() { return machine.shared(); }
 void sync_block() { machine.wait(Thread::kAtBarrier); }
 void sync_wave() { machine.wait(Thread::kAtWaveSync); }
-void sync_first(int count) { machine.sync_first(count); }
+void sync_named(int number, int count) { machine.sync_named(number, count); }
 void poll(const std::function<bool()>& is_done) { machine.poll(is_done); }
 int lane() { return machine.lane(); }
 int wave_size() { return std::stoi(setting("CAUSAL_CONV_EMULATOR_WAVE", {"32", "64"})); }

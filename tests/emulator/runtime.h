@@ -38,8 +38,8 @@ void launch(const char* name, int64_t blocks, int threads, int shared_bytes,
 void* shared_memory();
 void sync_block();
 void sync_wave();
-// A barrier of the block's first `count` threads.
-void sync_first(int count);
+// One of the block's 16 named barriers, for `count` threads.
+void sync_named(int number, int count);
 // Lets the block's other threads run until `is_done()`. Faults if none of them can bring that
 // about.
 void poll(const std::function<bool()>& is_done);

@@ -96,7 +96,7 @@ KERNELS = {
     "direct": "pack_filter_rows direct direct_input_gradient direct_weight_gradient",
     "gemm": """
         pack_filters store_rows gemm gemm_weight_gradient reduce_weight_gradient
-        copy gather planes tma tma_planes""",
+        copy gather planes tma tma_planes [boxes]""",
     "generic": """
         generic_forward generic_edges generic_dz generic_backward generic_initial_gradients
         generic_filter_gradients generic_tree generic_norm generic_norm_backward generic_copy
@@ -109,7 +109,7 @@ def test_the_list_is_that_of_the_sources():
     """A kernel's name is the only string without a space or a digit in a launcher's file."""
     found = {}
     for path in (Path(__file__).parents[2] / "csrc/gpu").glob("*/*.cu"):
-        names = re.findall(r'"([a-z_]+(?:\[[a-z]+\])?)"', path.read_text())
+        names = re.findall(r'"([a-z_]+(?:\[[a-z]+\])?|\[[a-z]+\])"', path.read_text())
         found.setdefault(path.parent.name, set()).update(names)
     assert found == {family: set(names.split()) for family, names in KERNELS.items()}
 
@@ -126,9 +126,9 @@ def test_every_kernel(gpu_kernels):
         part
         for call in calls
         for kernel in call.check(gpu_kernels)
-        for part in re.split(r"_[a-z0-9]+_\d+_", kernel)
+        for part in re.split(r"_[a-z0-9]+_\d+_|(?=\[boxes)", kernel)
     }
     unusable = set() if has_tensor_cores() else {"wide_tensor_forward", "wide_tensor_backward"}
-    unusable |= set() if has_tma() else {"tma", "tma_planes"}
+    unusable |= set() if has_tma() else {"tma", "tma_planes", "[boxes]"}
     # The op layer makes this copy with torch's kernel.
     assert ran - {"copy_gradient"} == set(" ".join(KERNELS.values()).split()) - unusable

@@ -36,7 +36,7 @@ def products(kernels):
 
 
 def loaders(kernels):
-    return [re.split(r"_\d+_", name)[1] for name in products(kernels)]
+    return [re.search(r"_\d+_(\w+)", name)[1] for name in products(kernels)]
 
 
 @pytest.fixture
@@ -134,6 +134,30 @@ def test_every_width_of_tma(with_tma, dtype, layout, taps, width):
     call = Conv((210, 144, 16, 15), width - 8, taps, padding="same", dtype=dtype, tf32=True)
     forward = products(replace(call, layout=layout).check(with_tma))[0]
     assert forward.startswith(f"gemm_{units(dtype, True)}_{width}_tma")
+
+
+# The counts of samples are for a GPU, where each block then takes several tiles.
+OUTPUTS = {
+    "ragged slabs": (Conv((700, 16, 7, 9), 200, (1, 1), layout="channels_last"), True),
+    "half a box": (Conv((900, 16, 7, 9), 24, (3, 3), padding=1, layout="channels_last"), True),
+    "padded planes": (Conv((300, 24, 15, 8), 77, (1, 1)), True),
+    "planes of few filters": (Conv((400, 16, 15, 8), 19, (1, 1)), True),
+    "whole planes": (Conv((300, 16, 9, 25), 70, (2, 2)), True),
+    "one ragged plane": (Conv((1, 16, 6, 9), 70, (2, 2)), True),
+    "ragged planes": (Conv((2, 16, 6, 9), 70, (2, 2)), False),
+    "ragged chunks": (Conv((2, 16, 7, 9), 20, (1, 1), layout="channels_last"), False),
+}
+
+
+@narrow_dtypes
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("call", "in_boxes"), OUTPUTS.values(), ids=OUTPUTS)
+def test_tma_stores_a_plain_output(with_tma, dtype, bias, call, in_boxes):
+    batch = min(call.input[0], 9) if EMULATED else call.input[0]
+    call = replace(call, input=(batch, *call.input[1:]), dtype=dtype, bias=bias)
+    forward = products(call.check(with_tma))[0]
+    assert "_tma" in forward
+    assert forward.endswith("[boxes]") == in_boxes
 
 
 @every_dtype

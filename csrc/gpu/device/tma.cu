@@ -76,15 +76,24 @@ Map describe(const Tensor& tensor, const Context&) { return tensor; }
 
 namespace {
 
-void load_row(void* box, int row, const Map& map, const int* at) {
-  const char* source = static_cast<const char*>(map.data);
+struct Row {
+  char* data;
+  int64_t bytes;  // as far as the tensor goes
+};
+
+Row find_row(const Map& map, const int* at) {
+  char* data = static_cast<char*>(const_cast<void*>(map.data));
   bool inside = true;
   for (int i = 0; i < map.rank; ++i) {
-    source += at[i] * (i == 0 ? 1 : map.strides[i]) * map.element_bytes;
+    data += at[i] * (i == 0 ? 1 : map.strides[i]) * map.element_bytes;
     inside &= i == 0 || (at[i] >= 0 && at[i] < map.sizes[i]);
   }
-  emulator::expect_aligned(inside ? source : nullptr, 16);
-  const int64_t bytes = inside ? (map.sizes[0] - at[0]) * map.element_bytes : 0;
+  emulator::expect_aligned(inside ? data : nullptr, 16);
+  return {data, inside ? (map.sizes[0] - at[0]) * map.element_bytes : 0};
+}
+
+void load_row(void* box, int row, const Map& map, const int* at) {
+  const auto [source, bytes] = find_row(map, at);
   for (int chunk = 0; chunk < kRowBytes / 16; ++chunk) {
     Matrices<4> words{};
     std::memcpy(&words, source + chunk * 16, clamp<int64_t>(bytes - chunk * 16, 0, 16));
@@ -99,6 +108,18 @@ void load_tiled(void* to, const Map& map, int x, int y, int z, Barrier& landed) 
   int at[] = {x, y, z};
   for (int row = 0; row < map.rows; ++row, ++at[map.row_axis]) load_row(to, row, map, at);
   landed.receive(map.rows * kRowBytes);
+}
+
+void store_tiled(const void* from, const Map& map, int x, int y, int z) {
+  int at[] = {x, y, z};
+  for (int row = 0; row < map.rows; ++row, ++at[map.row_axis]) {
+    const auto [target, bytes] = find_row(map, at);
+    for (int chunk = 0; chunk < kRowBytes / 16; ++chunk) {
+      std::memcpy(target + chunk * 16,
+                  static_cast<const char*>(from) + row * kRowBytes + (chunk ^ row % 8) * 16,
+                  clamp<int64_t>(bytes - chunk * 16, 0, 16));
+    }
+  }
 }
 
 void load_im2col(void* to, const Map& map, int rank, const Corner& corner, Barrier& landed) {

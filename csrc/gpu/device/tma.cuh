@@ -1,7 +1,7 @@
 // Hopper's tensor memory accelerator (TMA), and the barriers on which its copies land. One thread
-// names a box of a tensor, and the hardware finds the addresses, writes zeros for what lies
-// outside, and stores the box in the 128-byte swizzle. Each instruction has a twin for the
-// emulator.
+// names a box of a tensor, and the hardware copies it to or from shared memory, where it lies in
+// the 128-byte swizzle. What is outside the tensor loads as zeros, and is not stored. Each
+// instruction has a twin for the emulator.
 #pragma once
 
 #include "gpu/device/tf32.cuh"
@@ -124,13 +124,20 @@ CC_DEVICE bool elect() {
 #endif
 }
 
-// A barrier of the block's first `kCount` threads.
-template <int kCount>
-CC_DEVICE void sync_first() {
+// A barrier of `kCount` threads. Number 0 is the whole block's.
+template <int kNumber, int kCount>
+CC_DEVICE void sync_named() {
 #if CC_WGMMA
-  asm volatile("bar.sync 1, %0;" ::"n"(kCount) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kCount) : "memory");
 #elif defined(CC_EMULATOR)
-  emulator::sync_first(kCount);
+  emulator::sync_named(kNumber, kCount);
+#endif
+}
+
+// Waits until this thread's stores have read their boxes, whose shared memory is then free.
+CC_DEVICE void await_stores() {
+#if CC_WGMMA
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 #endif
 }
 
@@ -172,15 +179,25 @@ CC_DEVICE void load_im2col(void* to, const Map& map, int rank, const Corner& c, 
 
 #undef CC_LOAD_BOX
 
+CC_DEVICE void store_tiled(const void* from, const Map& map, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group [%0, {%2, %3, %4}], [%1]; "
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(shared_address(from)), "r"(x), "r"(y), "r"(z)
+      : "memory");
+}
+
 #elif defined(CC_EMULATOR)
 
 void load_tiled(void* to, const Map& map, int x, int y, int z, Barrier& landed);
 void load_im2col(void* to, const Map& map, int rank, const Corner& corner, Barrier& landed);
+void store_tiled(const void* from, const Map& map, int x, int y, int z);
 
 #else  // Only named, in branches that are never compiled.
 
 __device__ void load_tiled(void* to, const Map& map, int x, int y, int z, Barrier& landed);
 __device__ void load_im2col(void* to, const Map& map, int rank, const Corner&, Barrier& landed);
+__device__ void store_tiled(const void* from, const Map& map, int x, int y, int z);
 
 #endif
 

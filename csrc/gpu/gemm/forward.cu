@@ -91,7 +91,8 @@ __global__ void CC_BOUNDS(kThreads, (blocks_per_multiprocessor<T, InputLoader>(k
   static_assert(kOutputBytes <= 2 * Product::kStageBytes);
   __syncthreads();
   output.template write_tables<kWidth>(place, aligned_shared_memory());
-  output.store(tile, place, bias, aligned_shared_memory(), [] { __syncthreads(); });
+  output.add_bias(tile, bias, aligned_shared_memory(), [] { __syncthreads(); });
+  output.store(tile, place, aligned_shared_memory(), [] { __syncthreads(); });
 
   // ---- Repair the NaNs that merged groups gave each other ----
   if constexpr (kWidth <= kWidestMerge) {

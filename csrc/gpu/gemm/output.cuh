@@ -40,9 +40,50 @@ struct Place {
   int first_row, rows, first_column, columns;
 };
 
-// Its shared memory holds a slab of the tile, then the tables of rows, columns and biases.
-inline constexpr int kMaxColumns = kThreads, kSlabBytes = kTileHeight * kSwizzleBytes;
-inline constexpr int kOutputBytes = kSlabBytes + kTileHeight * 8 + kMaxColumns * (8 + 4);
+// Its shared memory holds the biases, a slab of the tile, and the tables of rows and columns.
+inline constexpr int kMaxColumns = kThreads, kBiasBytes = kMaxColumns * 4;
+inline constexpr int kSlabBytes = kTileHeight * kSwizzleBytes;
+inline constexpr int kOutputBytes = kBiasBytes + kSlabBytes + (kTileHeight + kMaxColumns) * 8;
+static_assert(kBiasBytes % kAtomBytes == 0, "a slab starts at a whole atom");
+
+// Rounds the thread's sums in the slab from column `first` on, and puts them in the panel.
+template <int kSlab, bool kTransposed, class Sums, class T, int kLines>
+CC_DEVICE void stage(const Sums& tile, int first, const Panel<T, kLines>& panel) {
+  const auto at = [&](unsigned row, unsigned column) {
+    return kTransposed ? panel.at(column % kSlab, row) : panel.at(row, column % kSlab);
+  };
+  const auto pair = [&](int m, int n, int i) {
+    return Pack<T, 2>::narrow({{tile.sums[m][n][i], tile.sums[m][n][i + 1]}});
+  };
+  constexpr int kAtOnce = lesser(Sums::kAcross, kSlab / 8);
+#pragma unroll
+  for (int n0 = 0; n0 < Sums::kAcross; n0 += kAtOnce) {
+    if (Sums::first_column(n0) / kSlab * kSlab != first) continue;
+    if constexpr (Sums::kByWarpgroup && sizeof(T) == 2) {
+      const unsigned thread = fresh_thread_index(), lane = thread % kWarp;
+      const unsigned row = thread / kWarp * 16 + lane / 8 % 2 * 8 + (kTransposed ? 0 : lane % 8);
+      const unsigned column = lane / 16 * 8 + (kTransposed ? lane % 8 : 0);
+#pragma unroll
+      for (int n = n0; n < n0 + kAtOnce; n += 2) {
+        warpgroup::store_matrices<kTransposed>(
+            at(row, (n - n0) * 8 + column),
+            {{pair(0, n, 0).words[0], pair(0, n, 2).words[0], pair(0, n + 1, 0).words[0],
+              pair(0, n + 1, 2).words[0]}});
+      }
+    } else {
+#pragma unroll
+      for (int j = 0; j < kAtOnce * Sums::kDown * 2; ++j) {
+        const int n = n0 + j / 2 / Sums::kDown, m = j / 2 % Sums::kDown, i = j % 2 * 2;
+        const int row = Sums::row(m, i), column = Sums::column(n, 0);
+        if constexpr (kTransposed) {
+          *at(row, column) = pair(m, n, i)[0], *at(row, column + 1) = pair(m, n, i)[1];
+        } else {
+          pair(m, n, i).store(at(row, column));
+        }
+      }
+    }
+  }
+}
 
 template <class T>
 class Output {
@@ -89,31 +130,34 @@ class Output {
 
   // `sync` is the threads' barrier.
   template <class Sums, class Sync>
-  CC_DEVICE void store(Sums& tile, const Place& place, Pack<T, 1> bias, char* shared,
-                       Sync sync) const {
-    if (bias_) {
-      float* biases = reinterpret_cast<float*>(column_table(shared) + kMaxColumns);
-      biases[threadIdx.x] = bias.widen()[0];
-      sync();
+  CC_DEVICE void add_bias(Sums& tile, Pack<T, 1> bias, char* shared, Sync sync) const {
+    if (!bias_) return;
+    float* biases = reinterpret_cast<float*>(shared);
+    sync();  // The last tile's may still be read.
+    biases[threadIdx.x] = bias.widen()[0];
+    sync();
 #pragma unroll
-      for (int n = 0; n < Sums::kAcross; ++n) {
-        const auto pair = Pack<float, 2>::load(biases + Sums::column(n, 0));
+    for (int n = 0; n < Sums::kAcross; ++n) {
+      const auto pair = Pack<float, 2>::load(biases + Sums::column(n, 0));
 #pragma unroll
-        for (auto& sums : tile.sums)
-          sums[n] = sums[n] + FragmentC{{pair[0], pair[1], pair[0], pair[1]}};
-      }
+      for (auto& sums : tile.sums)
+        sums[n] = sums[n] + FragmentC{{pair[0], pair[1], pair[0], pair[1]}};
     }
+  }
+
+  template <class Sums, class Sync>
+  CC_DEVICE void store(const Sums& tile, const Place& place, char* shared, Sync sync) const {
     constexpr int kSlab = lesser(Sums::kWidth, kTileDepth<T>);
 #pragma unroll 1
     for (int first = 0; first < place.columns; first += kSlab) {
       const Entry *rows = row_table(shared), *columns = column_table(shared) + first;
       if (along_columns_) {
-        const Panel<T, kTileHeight> panel{shared};
+        const Panel<T, kTileHeight> panel{shared + kBiasBytes};
         stage<kSlab, false>(tile, first, panel);
         sync();
         write<kTileHeight, kSlab>(panel, rows, columns);
       } else {
-        const Panel<T, kSlab> panel{shared};
+        const Panel<T, kSlab> panel{shared + kBiasBytes};
         stage<kSlab, true>(tile, first, panel);
         sync();
         write<kSlab, kTileHeight>(panel, columns, rows);
@@ -128,7 +172,7 @@ class Output {
   enum Flag { kNoRow = 1, kNoColumn = 2, kFirstAlong = 4, kLastAlong = 32, kFlags = 256 };
 
   static CC_DEVICE Entry* row_table(char* shared) {
-    return reinterpret_cast<Entry*>(shared + kSlabBytes);
+    return reinterpret_cast<Entry*>(shared + kBiasBytes + kSlabBytes);
   }
   static CC_DEVICE Entry* column_table(char* shared) { return row_table(shared) + kTileHeight; }
 
@@ -155,45 +199,6 @@ class Output {
       flags |= ((at.phase[i] < s.begin) * kFirstAlong | (at.phase[i] >= s.end) * kLastAlong) << i;
     }
     return offset * kFlags + flags;
-  }
-
-  // Rounds the thread's sums in the slab from column `first` on, and puts them in the panel.
-  template <int kSlab, bool kTransposed, class Sums, class Slab>
-  static CC_DEVICE void stage(const Sums& tile, int first, const Slab& panel) {
-    const auto at = [&](int row, int column) {
-      return kTransposed ? panel.at(column % kSlab, row) : panel.at(row, column % kSlab);
-    };
-    const auto pair = [&](int m, int n, int i) {
-      return Pack<T, 2>::narrow({{tile.sums[m][n][i], tile.sums[m][n][i + 1]}});
-    };
-    constexpr int kAtOnce = lesser(Sums::kAcross, kSlab / 8);
-#pragma unroll
-    for (int n0 = 0; n0 < Sums::kAcross; n0 += kAtOnce) {
-      if (Sums::first_column(n0) / kSlab * kSlab != first) continue;
-      if constexpr (Sums::kByWarpgroup && sizeof(T) == 2) {
-        const int lane = fresh_thread_index() % kWarp;
-        const int row = Sums::first_row(0) + lane / 8 % 2 * 8 + (kTransposed ? 0 : lane % 8);
-        const int column = lane / 16 * 8 + (kTransposed ? lane % 8 : 0);
-#pragma unroll
-        for (int n = n0; n < n0 + kAtOnce; n += 2) {
-          warpgroup::store_matrices<kTransposed>(
-              at(row, (n - n0) * 8 + column),
-              {{pair(0, n, 0).words[0], pair(0, n, 2).words[0], pair(0, n + 1, 0).words[0],
-                pair(0, n + 1, 2).words[0]}});
-        }
-      } else {
-#pragma unroll
-        for (int j = 0; j < kAtOnce * Sums::kDown * 2; ++j) {
-          const int n = n0 + j / 2 / Sums::kDown, m = j / 2 % Sums::kDown, i = j % 2 * 2;
-          const int row = Sums::row(m, i), column = Sums::column(n, 0);
-          if constexpr (kTransposed) {
-            *at(row, column) = pair(m, n, i)[0], *at(row, column + 1) = pair(m, n, i)[1];
-          } else {
-            pair(m, n, i).store(at(row, column));
-          }
-        }
-      }
-    }
   }
 
   // Lanes run along a panel's lines, which are the product's rows or its columns.

@@ -10,7 +10,7 @@ namespace causal_conv::gpu::gemm {
 
 // A step is a long chain of dependent instructions for one producer, so several take them in turn.
 inline constexpr int kProducers = 4, kRingThreads = kThreads + kProducers * kWarp;
-// A box has as many rows as a warpgroup multiplies. Two of them are a step's first operand.
+// A box has as many rows as a warpgroup multiplies. One or two are a step's first operand.
 inline constexpr int kBoxRows = kTileHeight / 2, kBoxBytes = kBoxRows * kSwizzleBytes;
 
 // Narrow tiles are mostly epilogue, which a second block hides behind its own.
@@ -19,13 +19,20 @@ CC_INLINE constexpr int ring_blocks_per_multiprocessor(int width) { return width
 // A step's cycles: those of the tensor cores, or those in which L2 delivers its operands.
 inline int step_cycles(int height, int width) {
   constexpr int kBytesPerCycle = 56;
-  return greater(4 * width, (height + width) * kSwizzleBytes / kBytesPerCycle);
+  return greater(2 * width * ceil_div(height, kBoxRows),
+                 (height + width) * kSwizzleBytes / kBytesPerCycle);
+}
+
+CC_DEVICE void sync_consumers() { tma::sync_named<1, kThreads>(); }
+CC_DEVICE void sync_warpgroup(int which) {
+  which == 0 ? tma::sync_named<2, kThreads / 2>() : tma::sync_named<3, kThreads / 2>();
 }
 
 // What a launch asks of its rings.
 struct RingWork {
   int64_t tiles;
   int width, steps;
+  int a_boxes;        // with one, the second warpgroup rests, and the ring has more stages
   int b_rows;         // of the second operand's panel
   int own_bytes = 0;  // the kernel's other shared memory
   int b_period = 0;   // tiles this far apart have the same second operand, if any do
@@ -33,19 +40,20 @@ struct RingWork {
 
 // Shared memory holds the barriers, then what the kernel keeps for itself, then the stages.
 struct RingLayout {
-  static constexpr int kMaxStages = 8;
+  static constexpr int kMaxStages = 16;
   // A block keeps its second operand if that idles no more than one multiprocessor in this many.
   static constexpr int kIdleShare = 16;
 
   Grid grid;
-  int first_stage, stage_bytes, stages;
+  int a_boxes, first_stage, stage_bytes, stages;
   // Each stage then holds the same step of the same second operand on every lap, and loads it once.
   // Otherwise all blocks would keep asking the same few slices of L2 for a small weight.
   bool keeps_b;
 
   RingLayout(const RingWork& work, const Context& context)
-      : first_stage(kAtomBytes + work.own_bytes),
-        stage_bytes(2 * kBoxBytes + work.b_rows * kSwizzleBytes) {
+      : a_boxes(work.a_boxes),
+        first_stage(kAtomBytes + work.own_bytes),
+        stage_bytes(a_boxes * kBoxBytes + work.b_rows * kSwizzleBytes) {
     const int fixed = first_stage + alignment_bytes(context);
     const auto stages_of = [&](int blocks) {
       const int most = tma::shared_bytes_per_block(context) - (blocks - 1) * kAtomBytes;
@@ -69,15 +77,14 @@ class Ring {
  public:
   // The whole block makes the ring.
   CC_DEVICE explicit Ring(const RingLayout& layout) : layout_(layout) {
-    if (threadIdx.x == 0) {
-#pragma unroll
-      for (int i = 0; i < RingLayout::kMaxStages; ++i) full(i).init(1), empty(i).init(kConsumers);
+    if (threadIdx.x < RingLayout::kMaxStages) {
+      full(threadIdx.x).init(1), empty(threadIdx.x).init(multipliers());
       tma::publish_barriers();
     }
     __syncthreads();
   }
 
-  CC_DEVICE bool multiplies() const { return warp_ < kConsumers; }
+  CC_DEVICE bool consumes() const { return warp_ < kConsumers; }
   CC_DEVICE char* own_memory() const { return base_ + kAtomBytes; }
 
   // The producers' loop. `start(tile)` returns a function `load(step, a, b, landed)`, which one
@@ -110,6 +117,7 @@ class Ring {
   // `inspect(b)` may read the second operand while it is multiplied.
   template <class T, bool kTransposedA, bool kTransposedB, class Sums, class Depth, class Inspect>
   CC_DEVICE void accumulate(Sums& tile, int steps, Depth depth, Inspect inspect) {
+    if (warp_ >= multipliers()) return;
     const auto release = [&](int stage) {
       if (tma::elect()) empty(stage).arrive();
     };
@@ -134,12 +142,13 @@ class Ring {
  private:
   static constexpr int kConsumers = kThreads / kWarp;
 
+  CC_DEVICE int multipliers() const { return layout_.a_boxes * (kConsumers / 2); }
   CC_DEVICE tma::Barrier& full(int stage) const {
     return reinterpret_cast<tma::Barrier*>(base_)[stage];
   }
   CC_DEVICE tma::Barrier& empty(int stage) const { return full(RingLayout::kMaxStages + stage); }
   CC_DEVICE char* a() const { return base_ + (layout_.first_stage + stage_ * layout_.stage_bytes); }
-  CC_DEVICE char* b() const { return a() + 2 * kBoxBytes; }
+  CC_DEVICE char* b() const { return a() + layout_.a_boxes * kBoxBytes; }
 
   CC_DEVICE void advance(int steps) {
     if ((stage_ += steps) >= layout_.stages) stage_ -= layout_.stages, parity_ ^= 1;

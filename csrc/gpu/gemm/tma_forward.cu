@@ -4,14 +4,13 @@
 //
 // Grid:    one or two blocks for each multiprocessor. They take tiles of 128 pixels by 32 to 256
 //          filters in turn, and neighbouring blocks share pixels.
-// Block:   four warps load the steps in turn, up to 8 ahead. Two warpgroups multiply and store.
-// Memory:  a ring of stages, and a slab through which the tile leaves.
+// Block:   four warps load the steps in turn, up to 16 ahead. Two warpgroups multiply and store.
+// Memory:  a ring of stages, and one or two slabs through which the tile leaves.
 // Why:     threads that compute addresses cannot keep wgmma busy, and a block that ends with its
 //          tile loads nothing while it stores.
 #include <numeric>
 
-#include "gpu/gemm/boxes.cuh"
-#include "gpu/gemm/output.cuh"
+#include "gpu/gemm/output_boxes.cuh"
 
 namespace causal_conv::gpu::gemm {
 namespace {
@@ -127,19 +126,21 @@ CC_DEVICE void load_tiles(Ring ring, const Boxes& x, const FilterBoxes& filters,
 template <class T, int kWidth>
 __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
     tma_forward_kernel(CC_PARAM Boxes x, CC_PARAM FilterBoxes filters, CC_PARAM Output<T> output,
-                       CC_PARAM Tiles tiles, CC_PARAM RingLayout layout) {
+                       CC_PARAM OutputBoxes y, CC_PARAM Tiles tiles, CC_PARAM RingLayout layout) {
   if constexpr (CC_TMA) {
     if (threadIdx.x == kThreads) tma::prefetch(x.map), tma::prefetch(filters.map);
     Ring ring(layout);
     await_prior_kernels();
-    if (!ring.multiplies()) return load_tiles<T, kWidth>(ring, x, filters, tiles);
+    if (!ring.consumes()) return load_tiles<T, kWidth>(ring, x, filters, tiles);
 
+    const bool by_boxes = sizeof(T) == 2 && y;
+    int turn = 0;
 #pragma unroll 1
     for (int index = blockIdx.x; index < tiles.count; index += gridDim.x) {
       int group;
       const Place place = tiles.locate<kWidth>(index, group);
       const auto bias = output.fetch_bias(place);
-      output.template write_tables<kWidth>(place, ring.own_memory());
+      if (!by_boxes) output.template write_tables<kWidth>(place, ring.own_memory());
 
       Tile<T, kWidth, CC_WGMMA> tile{};
       int left = 0;  // of a tap's channels
@@ -159,8 +160,11 @@ __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
       } else {
         accumulate(kPlain, kPlain);
       }
-      output.store(tile, place, bias, ring.own_memory(), [] { tma::sync_first<kThreads>(); });
+      output.add_bias(tile, bias, ring.own_memory(), [] { sync_consumers(); });
+      by_boxes ? y.store<T>(tile, place, ring.own_memory(), turn)
+               : output.store(tile, place, ring.own_memory(), [] { sync_consumers(); });
     }
+    y.await();
   }
 }
 
@@ -168,7 +172,7 @@ struct Shape {
   int height, width;
 };
 
-// The tile that takes the fewest cycles. A low one wastes a warpgroup, to spread a small product
+// The tile that takes the fewest cycles. A low one rests a warpgroup, to spread a small product
 // over more multiprocessors. Every shape sums in the same order, so this may depend on the batch.
 Shape choose_shape(int pixels, const GeneralParams& p, int steps, const Context& context) {
   // The cycles of an epilogue: for any tile, and for each column.
@@ -209,18 +213,20 @@ bool launch_forward(const GeneralParams& p, const PhaseGroup& phases, Context& c
                     p.out_channels,
                     a_rows * kSwizzleBytes,
                     filters.transposed ? kBoxBytes : b_rows * kSwizzleBytes};
-  const RingLayout layout(
-      {tiles.count, width, steps, round_up(width, filters.transposed ? kBoxRows : 1), kOutputBytes,
-       across * p.groups},
-      context);
-
   GeneralParams written = q;
   if (input->planes) written.y.strides[kLastAxis] = 1;
+  const OutputBoxes y(written, phases, pixels, width, context);
+  const RingLayout layout({tiles.count, width, steps, ceil_div(lesser(height, pixels), kBoxRows),
+                           round_up(width, filters.transposed ? kBoxRows : 1),
+                           y ? OutputBoxes::kSharedBytes : kOutputBytes, across * p.groups},
+                          context);
+
   dispatch_ring_width<32, 64>(width, [&](auto tile_width) {
     const auto name = kernel_name<T>("gemm", true, tile_width.value,
-                                     input->planes ? "tma_planes" : "tma", context);
+                                     input->planes ? "tma_planes" : "tma", context) +
+                      (y ? "[boxes]" : "");
     launch(context, name.c_str(), tma_forward_kernel<T, tile_width.value>, layout.grid,
-           {*input, a_rows, context}, filters, {written, phases, input->padded_width()}, tiles,
+           {*input, a_rows, context}, filters, {written, phases, input->padded_width()}, y, tiles,
            layout);
   });
   return true;

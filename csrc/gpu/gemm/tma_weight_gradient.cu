@@ -44,7 +44,7 @@ __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
     Ring ring(layout);
     admit_next_kernel();
     await_prior_kernels();
-    if (!ring.multiplies()) return load_tiles<T, kWidth>(ring, x, dy, split);
+    if (!ring.consumes()) return load_tiles<T, kWidth>(ring, x, dy, split);
 
 #pragma unroll 1
     for (int index = blockIdx.x; index < split.blocks(); index += gridDim.x) {
@@ -89,7 +89,9 @@ SplitK launch_product(const GeneralParams& p, const Boxed& x, const Boxed& dy,
   }
 
   const SplitK split(Im2col<T>{p}, column_tiles, width, steps, parts, wanted, context);
-  const RingLayout layout({split.blocks(), width, split.steps, width}, context);
+  // Both warpgroups may have filters whose bias they sum.
+  const int a_boxes = x_boxes.count == 1 && !wanted.bias ? 1 : 2;
+  const RingLayout layout({split.blocks(), width, split.steps, a_boxes, width}, context);
   dispatch_ring_width<64>(width, [&](auto tile_width) {
     const auto name = kernel_name<T>("gemm_weight_gradient", true, width,
                                      x.planes ? "tma_planes" : "tma", context);
