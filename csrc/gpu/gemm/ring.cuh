@@ -77,8 +77,11 @@ class Ring {
  public:
   // The whole block makes the ring.
   CC_DEVICE explicit Ring(const RingLayout& layout) : layout_(layout) {
-    if (threadIdx.x < RingLayout::kMaxStages) {
-      full(threadIdx.x).init(1), empty(threadIdx.x).init(multipliers());
+    // Lanes would only take turns at this, each behind a fence.
+    if (threadIdx.x == 0) {
+#pragma unroll
+      for (int i = 0; i < RingLayout::kMaxStages; ++i)
+        full(i).init(1), empty(i).init(multipliers());
       tma::publish_barriers();
     }
     __syncthreads();
