@@ -160,6 +160,30 @@ def test_tma_stores_a_plain_output(with_tma, dtype, bias, call, in_boxes):
     assert forward.endswith("[boxes]") == in_boxes
 
 
+GRADIENTS = {
+    "pointwise": (Conv((1, 200, 5, 8), 77, (1, 1)), True),
+    "whole boxes": (Conv((1, 64, 6, 8), 264, (2, 2), weight_layout="channels_last"), True),
+    "ragged taps": (Conv((1, 80, 6, 8), 24, (2, 2), weight_layout="channels_last"), False),
+    "taps innermost": (Conv((1, 64, 6, 8), 24, (2, 2)), False),
+}
+
+
+@narrow_dtypes
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("call", "in_boxes"), GRADIENTS.values(), ids=GRADIENTS)
+def test_tma_stores_a_weights_gradient_of_one_part(with_tma, dtype, bias, call, in_boxes):
+    call = replace(call, dtype=dtype, bias=bias, layout="channels_last")
+    of_weight = products(call.check(with_tma))[1]
+    assert of_weight.endswith("_tma[boxes]" if in_boxes else "_tma")
+
+
+@narrow_dtypes
+@both_layouts
+def test_the_weights_gradient_of_merged_groups_loads_by_tma(with_tma, dtype, layout):
+    call = Conv((3, 128, 9, 10), 128, (3, 3), groups=8, dtype=dtype, layout=layout)
+    assert loaders(call.check(with_tma))[1] == "tma"
+
+
 @every_dtype
 @both_layouts
 @pytest.mark.parametrize(

@@ -156,7 +156,8 @@ CC_DEVICE void await_prior_kernels() {
 }
 
 // Lets the next kernel be set up while this one's last blocks still run, and not only as they
-// leave. For a kernel that is always followed by another of the same call.
+// leave. That kernel still awaits this one before it touches memory, but its blocks hold their
+// multiprocessors meanwhile. So a large kernel calls this late, or not at all.
 CC_DEVICE void admit_next_kernel() {
 #if CC_SM >= 90
   asm volatile("griddepcontrol.launch_dependents;");
@@ -287,6 +288,14 @@ CC_DEVICE void store_global_if(bool wanted, void* address, const uint32_t* words
 }
 
 // ---- Arithmetic ----
+
+// The same bits, but the compiler forgets where they came from, and so cannot compute them anew.
+CC_DEVICE uint32_t opaque(uint32_t bits) {
+#ifdef CC_CUDA
+  asm volatile("" : "+r"(bits));
+#endif
+  return bits;
+}
 
 // a * b + c, or c.
 CC_DEVICE float fma_if(bool wanted, float a, float b, float c) {

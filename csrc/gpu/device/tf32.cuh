@@ -6,11 +6,14 @@
 
 namespace causal_conv::gpu {
 
-// To nearest, ties away from zero. The tensor cores by themselves would truncate.
+// To nearest, since the tensor cores by themselves would truncate. Ties go away from zero, but to
+// even from sm_90 on, where that takes half the instructions.
 CC_DEVICE Matrices<4> round_to_tf32(Matrices<4> m) {
 #pragma unroll
   for (uint32_t& word : m.words) {
-#if CC_SM >= 80
+#if CC_SM >= 90
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(bit_cast<float>(word)));
+#elif CC_SM >= 80
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(bit_cast<float>(word)));
 #else
     if ((word & 0x7f800000) != 0x7f800000) word = (word + 0x1000) & 0xffffe000;

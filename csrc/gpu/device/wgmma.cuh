@@ -9,11 +9,19 @@ namespace causal_conv::gpu::warpgroup {
 #if CC_WGMMA
 
 // Describes a matrix in the 128-byte swizzle, which starts in an atom of 8 rows aligned to its
-// size. The next atom along the rows is `slab_bytes` further; the next across them is adjacent.
-CC_DEVICE uint64_t describe(const void* matrix, int slab_bytes) {
-  constexpr uint64_t kAtomBytes = 1024, kSwizzle128 = 1;
-  return (shared_address(matrix) & 0x3ffff) >> 4 | static_cast<uint64_t>(slab_bytes >> 4) << 16 |
-         kAtomBytes >> 4 << 32 | kSwizzle128 << 62;
+// size. The next atom along the rows is `slab_bytes` further. This is the low word of a descriptor,
+// and adding 1 to it moves the matrix by 16 bytes.
+CC_DEVICE uint32_t describe(const void* matrix, int slab_bytes) {
+  return (shared_address(matrix) & 0x3ffff) >> 4 | slab_bytes >> 4 << 16;
+}
+
+// The high word names the swizzle, and says that the next atom across the rows is adjacent.
+CC_DEVICE uint64_t complete(uint32_t low) {
+  constexpr uint32_t kAtomBytes = 1024, kSwizzle128 = 1,
+                     kHigh = kAtomBytes >> 4 | kSwizzle128 << 30;
+  uint64_t descriptor;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low), "n"(kHigh));
+  return descriptor;
 }
 
 // Lets the tensor cores see this thread's writes to shared memory, after the next barrier.
@@ -61,7 +69,7 @@ CC_DEVICE void store_matrices(void* row, const Matrices<4>& m) {
 #define CC_90 CC_30(, 1, 2) CC_30(3, 4, 5) CC_30(6, 7, 8)
 #define CC_WGMMA_OF(type, shape, operands, ...)                                                  \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" shape ".f32." type "." type " {" operands ";" \
-               : __VA_ARGS__ : "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB}))
+               : __VA_ARGS__ : "l"(complete(a)), "l"(complete(b)), "n"(int{kTransposedA}), "n"(int{kTransposedB}))
 #define CC_MULTIPLY(n, operands, transposes, ...)                                                           \
   if constexpr (sizeof(T) == 4) CC_WGMMA_OF("tf32", n "k8", operands ", 1, 1, 1", __VA_ARGS__);             \
   else if constexpr (std::is_same_v<T, Half>)                                                               \
@@ -72,7 +80,7 @@ CC_DEVICE void store_matrices(void* row, const Matrices<4>& m) {
 // rows from `16 * w` on. The rows of a transposed operand run along m or n, not along k. Floats
 // cannot be transposed, and are truncated to TF32.
 template <class T, bool kTransposedA, bool kTransposedB, int kCount>
-CC_DEVICE void multiply(FragmentC (&c)[kCount], uint64_t a, uint64_t b) {
+CC_DEVICE void multiply(FragmentC (&c)[kCount], uint32_t a, uint32_t b) {
   static_assert(sizeof(T) == 2 || !(kTransposedA || kTransposedB));
   if constexpr (kCount == 2) {
     CC_MULTIPLY("16", "%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9", "%10, %11", CC_SUMS_2(0));
@@ -105,7 +113,7 @@ CC_DEVICE void multiply(FragmentC (&c)[kCount], uint64_t a, uint64_t b) {
 
 #else  // Only named, in branches that are never compiled.
 
-__device__ uint64_t describe(const void* matrix, int slab_bytes);
+__device__ uint32_t describe(const void* matrix, int slab_bytes);
 __device__ void publish_writes();
 __device__ void begin();
 __device__ void commit();
@@ -116,7 +124,7 @@ __device__ void pin(FragmentC (&sums)[kCount]);
 template <bool kTransposed>
 __device__ void store_matrices(void* row, const Matrices<4>& m);
 template <class T, bool kTransposedA, bool kTransposedB, int kCount>
-__device__ void multiply(FragmentC (&c)[kCount], uint64_t a, uint64_t b);
+__device__ void multiply(FragmentC (&c)[kCount], uint32_t a, uint32_t b);
 
 #endif
 

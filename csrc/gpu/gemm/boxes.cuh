@@ -20,6 +20,17 @@ struct Boxed {
   int64_t pixels() const {
     return int64_t{p.batch} * p.axes[0].out * p.axes[1].out * padded_width();
   }
+
+  // The distance between pixels where a channels-last input is the matrix itself, and otherwise 0.
+  // TMA's tiled mode reads that a little sooner than its im2col mode.
+  int64_t matrix_pitch() const {
+    int64_t pitch = p.x.batch_stride;
+    for (int i = 0; i < kAxes; ++i) pitch = p.axes[i].out > 1 ? p.x.strides[i] : pitch;
+    const bool is_matrix = !planes && std::ranges::all_of(p.axes, &Axis::is_identity) &&
+                           has_pixel_pitch(p, p.x, pitch) &&
+                           (p.batch == 1 || p.x.batch_stride == pitch * p.out_pixels());
+    return is_matrix ? pitch : 0;
+  }
 };
 
 // The count of axes that a tensor map needs for the pixels.
@@ -95,7 +106,7 @@ std::optional<Boxed> box_input(const Im2col<T>& x, bool may_be_planes, Context& 
 class Boxes {
  public:
   const tma::Map map;
-  const bool planes;
+  const bool planes, matrix;
   const int channels;    // of one group
   const Divisor of_tap;  // the boxes of one tap
   const int count;       // the boxes along a row of the matrix
@@ -104,6 +115,7 @@ class Boxes {
   Boxes(const Boxed& input, int rows, const Context& context)
       : map(tma::describe(tensor_of(input, rows), context)),
         planes(input.planes),
+        matrix(input.matrix_pitch() != 0),
         channels(input.p.in_channels),
         of_tap(ceil_div(channels, kSwizzleBytes / size_of(input.p.dtype))),
         count(static_cast<int>(input.p.taps()) * of_tap.value()),
@@ -111,7 +123,7 @@ class Boxes {
         filter_width_(input.p.axes[2].taps),
         filter_height_(input.p.axes[1].taps),
         rank_(2 + spatial_rank(input.p)) {
-    grid_.width = Divisor(input.padded_width());
+    grid_.width = Divisor(matrix ? input.pixels() : input.padded_width());
     std::ranges::copy(input.p.axes, axes_);
   }
 
@@ -134,6 +146,7 @@ class Boxes {
                       tma::Barrier& landed) const {
     const int channel = group * channels + tap.channel;
     if (planes) return tma::load_tiled(to, map, at.w, channel, at.sample, landed);
+    if (matrix) return tma::load_tiled(to, map, channel, at.w, 0, landed);
     const tma::Corner corner{
         {channel, at.w, at.h, at.d, at.sample},
         {0, tap.w * axes_[2].dilation, tap.h * axes_[1].dilation, tap.d * axes_[0].dilation}};
@@ -152,6 +165,9 @@ class Boxes {
               {1, p.x.channel_stride, p.x.batch_stride},
               kBoxRows,
               1};
+    }
+    if (const int64_t pitch = input.matrix_pitch()) {
+      return {p.x.data, bytes, 3, {all_channels, input.pixels(), 1}, {1, pitch}, rows, 1};
     }
     const int rank = 2 + spatial_rank(p);
     tma::Tensor tensor{p.x.data, bytes, rank, {all_channels}, {1}, rows};

@@ -88,6 +88,7 @@ __global__ void CC_BOUNDS(kThreads, (blocks_per_multiprocessor<T, InputLoader>(k
                       [](const auto&) {});
 
   // ---- Store ----
+  admit_next_kernel();
   static_assert(kOutputBytes <= 2 * Product::kStageBytes);
   __syncthreads();
   output.template write_tables<kWidth>(place, aligned_shared_memory());

@@ -13,6 +13,8 @@ class OutputBoxes {
   // After the biases come two slabs: one is filled while the other leaves.
   static constexpr int kSharedBytes = kBiasBytes + 2 * kSlabBytes;
 
+  OutputBoxes() = default;
+
   // `p` describes the output of a product of `rows` rows, in tiles of `width` columns. The result
   // is false where boxes cannot store it.
   OutputBoxes(const GeneralParams& p, const PhaseGroup& phases, int rows, int width,
@@ -40,6 +42,10 @@ class OutputBoxes {
   }
 
   CC_INLINE explicit operator bool() const { return usable_; }
+
+  CC_DEVICE void prefetch() const {
+    if (usable_) tma::prefetch(map_);
+  }
 
   // `turn` says which slab is next, and lasts from tile to tile.
   template <class T, class Sums>
@@ -79,7 +85,7 @@ class OutputBoxes {
 
   tma::Map map_{};
   bool usable_ = false, planes_ = false;
-  int rows_;
+  int rows_ = 0;
   Divisor sample_rows_;
 };
 

@@ -75,11 +75,13 @@ struct Operand {
     } else {
       // A lane takes two neighbouring depths, so that the warp's loads meet no bank twice. That
       // reorders the sum, which is right because floats are only transposed in both operands.
-      const unsigned own = panel.offset(k + lane % 4 * 2, i + lane / 4);
+      // Whole slabs and atoms only add to an address, so that all fragments share a few registers.
+      const unsigned own = Storage::offset(lane % 4 * 2, lane / 4) ^ i % kTileDepth<T> * sizeof(T);
+      const Storage atom{panel.data + i / kTileDepth<T> * Storage::kSlabBytes + k * kSwizzleBytes};
       Matrices<4> m;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        m.words[j] = load_vector<uint32_t>(panel.below(own ^ j % 2 * 8 * sizeof(T), j / 2));
+        m.words[j] = load_vector<uint32_t>(atom.below(own ^ j % 2 * 8 * sizeof(T), j / 2));
       }
       return m;
     }

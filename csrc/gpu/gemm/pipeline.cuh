@@ -53,19 +53,18 @@ struct Pipeline {
       __syncthreads();
 
       // ---- Multiply, and start the copies of a later step ----
-      const A a{{stage(step)}};
-      const B b{{stage(step) + A::kBytes}};
+      const typename Sums::template Operands<kTransposedA, kTransposedB> operands(
+          stage(step), stage(step) + A::kBytes, threadIdx.x / kWarp);
       if constexpr (Sums::kByWarpgroup) {
-        tile.multiply_on_tensor_cores(a, b, threadIdx.x / kWarp, kTileDepth<T>);
+        tile.multiply_on_tensor_cores(operands);
         start_copies(step + kAhead);
       } else {
         start_copies(step + kAhead);
         const bool always = CC_SM >= 80 && sizeof(T) == 2;
-        always || (CC_MMA && tensor_cores)
-            ? tile.multiply_on_tensor_cores(a, b, threadIdx.x / kWarp, kTileDepth<T>)
-            : tile.multiply_by_thread(a, b);
+        always || (CC_MMA && tensor_cores) ? tile.multiply_on_tensor_cores(operands)
+                                           : tile.multiply_by_thread(operands.a, operands.b);
       }
-      inspect(b);
+      inspect(operands.b);
     }
     tile.finish();
   }

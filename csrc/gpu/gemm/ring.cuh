@@ -16,11 +16,14 @@ inline constexpr int kBoxRows = kTileHeight / 2, kBoxBytes = kBoxRows * kSwizzle
 // Narrow tiles are mostly epilogue, which a second block hides behind its own.
 CC_INLINE constexpr int ring_blocks_per_multiprocessor(int width) { return width <= 64 ? 2 : 1; }
 
-// A step's cycles: those of the tensor cores, or those in which L2 delivers its operands.
-inline int step_cycles(int height, int width) {
-  constexpr int kBytesPerCycle = 56;
-  return greater(2 * width * ceil_div(height, kBoxRows),
-                 (height + width) * kSwizzleBytes / kBytesPerCycle);
+// The cycles in which `count` multiprocessors take a step of each tile. The busiest is bound by its
+// tensor cores or its intake, and all wait for L2 besides. Only `columns` of the width are loaded.
+inline int64_t step_cycles(int64_t tiles, int height, int width, int columns, int count) {
+  constexpr int kIntakeBytes = 128, kShareOfL2Bytes = 104;  // a cycle
+  const int own = greater(2 * width * ceil_div(height, kBoxRows),
+                          (height + width) * kSwizzleBytes / kIntakeBytes);
+  const int64_t bytes = tiles * (height + lesser(width, columns)) * kSwizzleBytes;
+  return ceil_div(tiles, count) * own + bytes / (count * kShareOfL2Bytes);
 }
 
 CC_DEVICE void sync_consumers() { tma::sync_named<1, kThreads>(); }
@@ -90,8 +93,8 @@ class Ring {
   CC_DEVICE bool consumes() const { return warp_ < kConsumers; }
   CC_DEVICE char* own_memory() const { return base_ + kAtomBytes; }
 
-  // The producers' loop. `start(tile)` returns a function `load(step, a, b, landed)`, which one
-  // lane calls to fill a stage. `b` is null if the stage holds it already.
+  // The producers' loop. `start(tile)` returns a function `load(step, a, b, has_b, landed)`,
+  // which one lane calls to fill a stage. That may hold its second operand already.
   template <class Steps, class Start>
   CC_DEVICE void produce(int tiles, Steps steps_of, Start start) {
     // With more producers than stages, one could mistake an earlier lap's barrier for its own.
@@ -104,11 +107,12 @@ class Ring {
       const int steps = steps_of(tile);
       if (step < steps) {
         const auto load = start(tile);
+        await_prior_kernels();
 #pragma unroll 1
         for (; step < steps; step += producers) {
           empty(stage_).await(parity_ ^ 1);
-          if (tma::elect()) load(step, a(), has_b ? nullptr : b(), full(stage_));
-          advance(producers);
+          if (tma::elect()) load(step, a(stage_), b(stage_), has_b, full(stage_));
+          if ((stage_ += producers) >= layout_.stages) stage_ -= layout_.stages, parity_ ^= 1;
           has_b |= parity_ && layout_.keeps_b;
         }
       }
@@ -116,30 +120,40 @@ class Ring {
     }
   }
 
-  // Adds `steps` products to the tile. `depth()` says how much of each step counts, and
+  // Adds products to the tile: `runs` times, one of this `depth`, which may end within a step.
   // `inspect(b)` may read the second operand while it is multiplied.
-  template <class T, bool kTransposedA, bool kTransposedB, class Sums, class Depth, class Inspect>
-  CC_DEVICE void accumulate(Sums& tile, int steps, Depth depth, Inspect inspect) {
+  template <class T, bool kTransposedA, bool kTransposedB, class Sums, class Inspect>
+  CC_DEVICE void accumulate(Sums& tile, int runs, int depth, Inspect inspect) {
     if (warp_ >= multipliers()) return;
-    const auto release = [&](int stage) {
-      if (tma::elect()) empty(stage).arrive();
-    };
-    int previous = 0;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const Operand<T, kTileHeight, kTransposedA> left{{a()}};
-      const Operand<T, Sums::kWidth, kTransposedB> right{{b()}};
+    // A narrow tile's step lasts as long as its instructions. ptxas would add those that describe
+    // the operands, but it cannot repeat a shuffle.
+    typename Sums::template Operands<kTransposedA, kTransposedB> first(a(0), b(0), warp_);
+    first.left = shuffle(first.left, 0), first.right = shuffle(first.right, 0);
+    const int stage_chunks = layout_.stage_bytes / kChunkBytes;
+    int previous = -1;
+    const auto step = [&](auto whole, int left) CC_INLINE_LAMBDA {
+      const auto operands = first.further_by(stage_ * stage_chunks);
       full(stage_).await(parity_);
-      tile.multiply_on_tensor_cores(left, right, warp_, depth());
-      inspect(right);
+      tile.template multiply_on_tensor_cores<whole.value>(operands, left);
+      inspect(operands.b);
+      const int finished = previous;
+      previous = stage_;
+      if (++stage_ == layout_.stages) stage_ = 0, parity_ ^= 1;
       // This step's product keeps the tensor cores busy while the last one's stage is given back.
       tile.template await<1>();
-      if (step > 0) release(previous);
-      previous = stage_;
-      advance(1);
-    }
+      if (tma::elect() && finished >= 0) empty(finished).arrive();
+    };
+#pragma unroll 1
+    do {
+      int left = depth;
+#pragma unroll 1
+      for (; left > kTileDepth<T> - kMmaDepth<T>; left -= kTileDepth<T>) {
+        step(std::true_type{}, kTileDepth<T>);
+      }
+      if (left > 0) step(std::false_type{}, left);
+    } while (--runs > 0);
     tile.finish();
-    release(previous);
+    if (tma::elect()) empty(previous).arrive();
   }
 
  private:
@@ -150,12 +164,10 @@ class Ring {
     return reinterpret_cast<tma::Barrier*>(base_)[stage];
   }
   CC_DEVICE tma::Barrier& empty(int stage) const { return full(RingLayout::kMaxStages + stage); }
-  CC_DEVICE char* a() const { return base_ + (layout_.first_stage + stage_ * layout_.stage_bytes); }
-  CC_DEVICE char* b() const { return a() + layout_.a_boxes * kBoxBytes; }
-
-  CC_DEVICE void advance(int steps) {
-    if ((stage_ += steps) >= layout_.stages) stage_ -= layout_.stages, parity_ ^= 1;
+  CC_DEVICE char* a(int stage) const {
+    return base_ + (layout_.first_stage + stage * layout_.stage_bytes);
   }
+  CC_DEVICE char* b(int stage) const { return a(stage) + layout_.a_boxes * kBoxBytes; }
 
   const RingLayout& layout_;
   char* const base_ = aligned_shared_memory();

@@ -84,14 +84,17 @@ struct SplitK {
     }
   }
 
+  template <int kWidth>
+  CC_DEVICE void store_bias(float sum, const Item& at) const {
+    if (!sums_bias<kWidth>(at)) return;
+    const int64_t slice = int64_t{at.part} * bias_slices + at.column_tile;
+    bias_sums[(slice * groups.value() + at.group) * filters + at.first_filter + threadIdx.x] = sum;
+  }
+
   // `column_of(row)` is the column of the im2col matrix that a row of the tile holds, or -1.
   template <class T, class Sums, class ColumnOf>
-  CC_DEVICE void store(const Sums& tile, float bias_sum, const Item& at, ColumnOf column_of) const {
+  CC_DEVICE void store(const Sums& tile, const Item& at, ColumnOf column_of) const {
     const int filter = at.group * filters + at.first_filter, all = groups.value() * filters;
-    if (sums_bias<Sums::kWidth>(at)) {
-      const int64_t slice = int64_t{at.part} * bias_slices + at.column_tile;
-      bias_sums[slice * all + filter + threadIdx.x] = bias_sum;
-    }
     const int own = Sums::column(0, 0), left = filters - at.first_filter - own;
     const auto store_as = [&]<class U>(const U* matrix) CC_INLINE_LAMBDA {
 #pragma unroll
@@ -112,25 +115,22 @@ struct SplitK {
   }
 };
 
-// What a block spends on a step, on storing its sums, and on having them added, in any one unit.
-struct Costs {
-  int step, store, add;
-};
-
 struct Parts {
   int count;
   int64_t cost;
 };
 
-// The cheapest count of parts on a GPU that runs `slots` blocks at a time.
-inline Parts choose_parts(int64_t tiles, int steps, int slots, const Costs& costs,
-                          const SplitK::Wanted& wanted) {
-  const int64_t most = clamp<int64_t>(ceil_div(kMaxWaves * slots, tiles), 1, steps);
+// The cheapest count of parts on a GPU that runs `slots` blocks at a time. `cost_of(blocks, steps,
+// is_added)` is that of so many blocks, with so many steps each, whose sums may have to be added.
+template <class Cost>
+Parts choose_parts(int64_t tiles, int steps, int slots, const SplitK::Wanted& wanted,
+                   Cost cost_of) {
   Parts best{0, INT64_MAX};
-  for (int count = 1; count <= most; ++count) {
-    const int finish = costs.store + (count == 1 && wanted.in_place ? 0 : costs.add);
+  // It is one part, or as many as fill some count of waves.
+  for (int waves = 0; waves <= kMaxWaves; ++waves) {
+    const int count = static_cast<int>(clamp<int64_t>(waves * slots / tiles, 1, steps));
     const int64_t cost =
-        ceil_div(tiles * count, slots) * (int64_t{ceil_div(steps, count)} * costs.step + finish);
+        cost_of(tiles * count, ceil_div(steps, count), count > 1 || !wanted.in_place);
     if (cost < best.cost) best = {count, cost};
   }
   return best;

@@ -34,27 +34,46 @@ struct Tile {
     return (threadIdx.x / kWarp % kDown * kAcross + n) * 8;
   }
 
-  // Each adds the product of one step's operands. Warpgroups only start theirs: see `await`.
+  // The operands of a step, as the tensor cores address them.
   template <bool kTransposedA, bool kTransposedB>
-  CC_DEVICE void multiply_on_tensor_cores(const Operand<T, kTileHeight, kTransposedA>& a,
-                                          const Operand<T, kWidth, kTransposedB>& b, int warp,
-                                          int depth) {
+  struct Operands {
+    Operand<T, kTileHeight, kTransposedA> a;
+    Operand<T, kWidth, kTransposedB> b;
+    uint32_t left = 0, right = 0;  // a warpgroup's descriptors
+
+    CC_DEVICE Operands(char* first, char* second, int warp) : a{{first}}, b{{second}} {
+      if constexpr (kByWarpgroup) {
+        // The second warpgroup's rows begin as far into a transposed panel as into a plain one.
+        const char* rows = first + warp / 4 * (kTileHeight / 2 * kSwizzleBytes);
+        left = warpgroup::describe(rows, a.panel.kSlabBytes);
+        right = warpgroup::describe(second, b.panel.kSlabBytes);
+      }
+    }
+
+    CC_DEVICE Operands further_by(int chunks) const {
+      Operands moved = *this;
+      moved.a.panel.data += chunks * kChunkBytes, moved.b.panel.data += chunks * kChunkBytes;
+      moved.left += chunks, moved.right += chunks;
+      return moved;
+    }
+  };
+
+  // Each adds the product of one step's operands. Warpgroups only start theirs: see `await`.
+  // A step that is not `kWhole` ends at `depth`.
+  template <bool kWhole = true, bool kTransposedA, bool kTransposedB>
+  CC_DEVICE void multiply_on_tensor_cores(const Operands<kTransposedA, kTransposedB>& operands,
+                                          int depth = kTileDepth<T>) {
     if constexpr (kByWarpgroup) {
-      // The second warpgroup's rows begin as far into a transposed panel as into a plain one.
-      const char* rows = a.panel.data + warp / 4 * (kTileHeight / 2 * kSwizzleBytes);
-      const uint64_t left = warpgroup::describe(rows, a.panel.kSlabBytes);
-      const uint64_t right = warpgroup::describe(b.at(0, 0), b.panel.kSlabBytes);
-      // A descriptor's low word counts its address in chunks.
-      const auto deeper = [](uint64_t matrix, int k, bool transposed) {
-        const int chunks = transposed ? k * kSwizzleChunks : k / kChunk<T>;
-        return matrix >> 32 << 32 | (static_cast<uint32_t>(matrix) + chunks);
+      const auto deeper = [](uint32_t matrix, int k, bool transposed) {
+        return matrix + (transposed ? k * kSwizzleChunks : k / kChunk<T>);
       };
       const auto multiply = [&](int k) CC_INLINE_LAMBDA {
-        warpgroup::multiply<T, kTransposedA, kTransposedB>(sums[0], deeper(left, k, kTransposedA),
-                                                           deeper(right, k, kTransposedB));
+        warpgroup::multiply<T, kTransposedA, kTransposedB>(sums[0],
+                                                           deeper(operands.left, k, kTransposedA),
+                                                           deeper(operands.right, k, kTransposedB));
       };
       // ptxas makes every product wait for the last, unless each branch has its own `begin`.
-      if (depth > kTileDepth<T> - kMmaDepth<T>) {
+      if constexpr (kWhole) {
         warpgroup::begin();
 #pragma unroll
         for (int k = 0; k < kTileDepth<T>; k += kMmaDepth<T>) multiply(k);
@@ -67,7 +86,7 @@ struct Tile {
         } while ((k += kMmaDepth<T>) < depth);
       }
     } else {
-      multiply_by_warp(a, b, depth);
+      multiply_by_warp(operands.a, operands.b, depth);
     }
   }
 

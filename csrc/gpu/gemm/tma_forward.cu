@@ -82,6 +82,7 @@ struct Tiles {
   int count, height;
   int pixels, columns;   // the second are those of one group
   int a_bytes, b_bytes;  // of a box of each operand
+  int runs, depth;       // of the product
 
   template <int kWidth>
   CC_DEVICE Place locate(int index, int& group) const {
@@ -103,13 +104,13 @@ CC_DEVICE void load_tiles(Ring ring, const Boxes& x, const FilterBoxes& filters,
     const int a_boxes = x.planes && place.rows > kBoxRows && second < tiles.pixels ? 2 : 1;
     const int b_boxes = filters.transposed ? ceil_div(place.columns, kBoxRows) : 1;
     const Pixel upper = x.locate(place.first_row);
-    return [=, &x, &filters, &tiles](int step, char* a, char* b,
+    return [=, &x, &filters, &tiles](int step, char* a, char* b, bool has_b,
                                      tma::Barrier& landed) CC_INLINE_LAMBDA {
-      landed.arrive_expecting(a_boxes * tiles.a_bytes + (b ? b_boxes * tiles.b_bytes : 0));
+      landed.arrive_expecting(a_boxes * tiles.a_bytes + (has_b ? 0 : b_boxes * tiles.b_bytes));
       const Tap tap = x.tap<T>(step);
       x.load(a, upper, group, tap, landed);
       if (a_boxes > 1) x.load(a + kBoxBytes, x.locate(second), group, tap, landed);
-      if (!b) return;
+      if (has_b) return;
       const int which = filters.first_tap + tap.d * filters.tap_steps[0] +
                         tap.h * filters.tap_steps[1] + tap.w * filters.tap_steps[2];
 #pragma unroll 1
@@ -129,8 +130,8 @@ __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
                        CC_PARAM OutputBoxes y, CC_PARAM Tiles tiles, CC_PARAM RingLayout layout) {
   if constexpr (CC_TMA) {
     if (threadIdx.x == kThreads) tma::prefetch(x.map), tma::prefetch(filters.map);
+    if (threadIdx.x == kThreads + kWarp) y.prefetch();
     Ring ring(layout);
-    await_prior_kernels();
     if (!ring.consumes()) return load_tiles<T, kWidth>(ring, x, filters, tiles);
 
     const bool by_boxes = sizeof(T) == 2 && y;
@@ -139,17 +140,13 @@ __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
     for (int index = blockIdx.x; index < tiles.count; index += gridDim.x) {
       int group;
       const Place place = tiles.locate<kWidth>(index, group);
+      await_prior_kernels();
       const auto bias = output.fetch_bias(place);
       if (!by_boxes) output.template write_tables<kWidth>(place, ring.own_memory());
 
       Tile<T, kWidth, CC_WGMMA> tile{};
-      int left = 0;  // of a tap's channels
-      const auto depth = [&] {
-        left = left > kTileDepth<T> ? left - kTileDepth<T> : x.channels;
-        return lesser(left, kTileDepth<T>);
-      };
       const auto accumulate = [&](auto a, auto b) CC_INLINE_LAMBDA {
-        ring.accumulate<T, a.value, b.value>(tile, x.count, depth, [](const auto&) {});
+        ring.accumulate<T, a.value, b.value>(tile, tiles.runs, tiles.depth, [](const auto&) {});
       };
       constexpr std::false_type kPlain;
       constexpr std::bool_constant<sizeof(T) == 2> kTransposed;  // floats never are
@@ -160,6 +157,7 @@ __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
       } else {
         accumulate(kPlain, kPlain);
       }
+      if (index + int(gridDim.x) >= tiles.count) admit_next_kernel();
       output.add_bias(tile, bias, ring.own_memory(), [] { sync_consumers(); });
       by_boxes ? y.store<T>(tile, place, ring.own_memory(), turn)
                : output.store(tile, place, ring.own_memory(), [] { sync_consumers(); });
@@ -174,9 +172,7 @@ struct Shape {
 
 // The tile that takes the fewest cycles. A low one rests a warpgroup, to spread a small product
 // over more multiprocessors. Every shape sums in the same order, so this may depend on the batch.
-Shape choose_shape(int pixels, const GeneralParams& p, int steps, const Context& context) {
-  // The cycles of an epilogue: for any tile, and for each column.
-  constexpr int kTileCycles = 500, kColumnCycles = 8;
+Shape choose_shape(int pixels, const GeneralParams& p, const Context& context) {
   const int count = multiprocessors(context);
   Shape best{};
   int64_t least = INT64_MAX;
@@ -185,8 +181,7 @@ Shape choose_shape(int pixels, const GeneralParams& p, int steps, const Context&
       const int64_t tiles =
           int64_t{ceil_div(pixels, height)} * p.groups * ceil_div(p.out_channels, width);
       const int64_t cycles =
-          ceil_div(tiles, count) * (int64_t{steps} * step_cycles(lesser(height, pixels), width) +
-                                    kTileCycles + kColumnCycles * width);
+          step_cycles(tiles, lesser(height, pixels), width, p.out_channels, count);
       if (cycles < least) least = cycles, best = {height, width};
     }
   }
@@ -199,8 +194,10 @@ bool launch_forward(const GeneralParams& p, const PhaseGroup& phases, Context& c
   if (!input) return false;
   const GeneralParams& q = input->p;
   const int pixels = static_cast<int>(input->pixels());
-  const int steps = static_cast<int>(q.taps()) * ceil_div(q.in_channels, kTileDepth<T>);
-  const auto [height, width] = choose_shape(pixels, p, steps, context);
+  const int taps = static_cast<int>(q.taps());
+  const bool whole_steps = q.in_channels % kTileDepth<T> == 0;
+  const int steps = taps * ceil_div(q.in_channels, kTileDepth<T>);
+  const auto [height, width] = choose_shape(pixels, p, context);
   const int across = ceil_div(p.out_channels, width);
   const int a_rows = input->planes ? kBoxRows : lesser(height, pixels),
             b_rows = lesser(width, p.out_channels);
@@ -212,7 +209,9 @@ bool launch_forward(const GeneralParams& p, const PhaseGroup& phases, Context& c
                     pixels,
                     p.out_channels,
                     a_rows * kSwizzleBytes,
-                    filters.transposed ? kBoxBytes : b_rows * kSwizzleBytes};
+                    filters.transposed ? kBoxBytes : b_rows * kSwizzleBytes,
+                    whole_steps ? 1 : taps,
+                    whole_steps ? steps * kTileDepth<T> : q.in_channels};
   GeneralParams written = q;
   if (input->planes) written.y.strides[kLastAxis] = 1;
   const OutputBoxes y(written, phases, pixels, width, context);

@@ -15,9 +15,9 @@
 namespace causal_conv::gpu::gemm {
 namespace {
 
-// In steps. Retune them with the `general_backward` benchmark. They change the last bits of the
-// result.
-constexpr Costs kCosts{.step = 1, .store = 4, .add = 8};
+// A block's sums take as long to store, and to add to the other parts', as this many steps. Retune
+// them with the `general_backward` benchmark. They change the last bits of the result.
+constexpr int kStoreSteps = 4, kAddSteps = 8;
 
 template <class T, int kWidth, class InputLoader>
 __global__ void CC_BOUNDS(kThreads, (blocks_per_multiprocessor<T, InputLoader>(kWidth)))
@@ -51,7 +51,8 @@ __global__ void CC_BOUNDS(kThreads, (blocks_per_multiprocessor<T, InputLoader>(k
   typename Product::Sums tile{};
   Product::accumulate(tile, at.steps, tensor_cores, loader, copy_dy,
                       [&](const auto& b) { split.add_to_bias(bias_sum, at, b); });
-  split.store<T>(tile, bias_sum, at, [&](int row) {
+  split.store_bias<kWidth>(bias_sum, at);
+  split.store<T>(tile, at, [&](int row) {
     const int column = at.column_tile * kTileHeight + row;
     return column < split.columns ? column : -1;
   });
@@ -66,8 +67,11 @@ SplitK launch_product(const Im2col<T>& x, const Volume& dy, int64_t pitch,
   const int64_t tiles = int64_t{column_tiles} * ceil_div(p.out_channels, width) * p.groups;
   const int resident = x.has_chunks() ? blocks_per_multiprocessor<T, CopyLoader<T, true>>(width)
                                       : blocks_per_multiprocessor<T, GatherLoader<T, true>>(width);
+  const int slots = multiprocessors(context) * resident;
   const Parts parts =
-      choose_parts(tiles, steps, multiprocessors(context) * resident, kCosts, wanted);
+      choose_parts(tiles, steps, slots, wanted, [&](int64_t blocks, int of_part, bool is_added) {
+        return ceil_div(blocks, slots) * (of_part + kStoreSteps + is_added * kAddSteps);
+      });
   const SplitK split(x, column_tiles, width, steps, parts.count, wanted, context);
 
   const bool tensor_cores = uses_tensor_cores(p, context);
@@ -102,6 +106,7 @@ struct Gradients {
 template <class T, int kPack>
 __global__ void reduce_split_k_kernel(CC_PARAM Im2col<T> x, CC_PARAM Gradients g,
                                       CC_PARAM SplitK split, int lane_bits, int64_t threads) {
+  admit_next_kernel();
   for_each_item(threads, [&](int64_t thread) {
     const int index = static_cast<int>(thread >> lane_bits), lanes = 1 << lane_bits;
     const int lane = static_cast<int>(thread) & (lanes - 1);
@@ -180,7 +185,7 @@ Volume backward(const GeneralParams& given, const GeneralGrads& g, Context& cont
   const bool lies_as_sums = x.p.groups == given.groups && given.in_channels % kChunk<T> == 0 &&
                             (given.taps() == 1 || g.dweight.time_stride != 1);
   const SplitK::Wanted wanted{lies_as_sums ? g.dweight.data : nullptr, static_cast<bool>(g.dbias)};
-  const bool by_tma = sizeof(T) == 2 && x.p.groups == given.groups && tma::is_available(context);
+  const bool by_tma = sizeof(T) == 2 && tma::is_available(context);
   if (by_tma) {
     const auto x_planes = as_planes<T>(x.p), dy_planes = as_planes<T>(of_dy);
     if (x_planes && dy_planes) {
