@@ -14,8 +14,9 @@ declare -A running
 for tool in memcheck racecheck initcheck; do
   only_ours=(--kernel-name kns=causal_conv) tests="not cpu"
   if [ $tool = initcheck ]; then
-    only_ours=()           # It must see torch's kernels too, since they write our inputs.
-    tests+=" and not wild" # Boundaries out of order may leave results unwritten.
+    only_ours=()             # It must see torch's kernels too, since they write our inputs.
+    tests+=" and not wild"   # Boundaries out of order may leave results unwritten.
+    tests+=" and not by_tma" # It misses those stores. A plain run sees them, by its guard values.
   fi
   compute-sanitizer --tool $tool "${only_ours[@]}" --error-exitcode 1 --print-limit 30 \
     python -m pytest -q -k "$tests" "$@" >"$logs/$tool.log" 2>&1 &

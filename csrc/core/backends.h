@@ -28,6 +28,8 @@ void dynamic_forward(const DynamicParams& p, Context& context);
 void dynamic_backward(const DynamicParams& p, const DynamicGrads& g, Context& context);
 void split_forward(const SplitParams& p, Context& context);
 void split_backward(const SplitParams& p, const SplitGrads& g, Context& context);
+// Whether a general call must get a dense copy of `x` or `dy`, whose `size` is &Axis::in or ::out.
+bool needs_copy(const GeneralParams& p, const Volume& input, int Axis::* size, bool channels_last);
 void general_forward(const GeneralParams& p, Context& context);
 void general_backward(const GeneralParams& p, const GeneralGrads& g, Context& context);
 }  // namespace gpu

@@ -2,6 +2,7 @@
 //
 //   depthwise 1-D at stride 1     the kernels of depthwise.cu
 //   dense, grouped, filter banks  gemm/
+//   depthwise 2-D, usual filters  strips/
 //   one input channel a group     direct/
 //   whatever those do not take    generic/
 //
@@ -14,12 +15,13 @@
 #include "gpu/gemm/family.cuh"
 #include "gpu/generic/family.cuh"
 #include "gpu/short/family.cuh"
+#include "gpu/strips/family.cuh"
 #include "gpu/wide/family.cuh"
 
 namespace causal_conv::gpu {
 namespace {
 
-using direct::Direct, gemm::Gemm;
+using direct::Direct, gemm::Gemm, strips::Strips;
 
 // ---- Depthwise 1-D calls ----
 
@@ -88,8 +90,8 @@ bool try_forward(const GeneralParams& p, Context& context, const Options&... opt
 }
 
 void run_forward(const GeneralParams& p, const PhaseGroup& phases, Context& context) {
-  if (try_forward<Gemm>(p, context, phases) || try_forward<Direct>(p, context)) return;
-  generic::forward(p, context);
+  if (try_forward<Gemm>(p, context, phases) || try_forward<Strips>(p, context)) return;
+  if (!try_forward<Direct>(p, context)) generic::forward(p, context);
 }
 
 // ---- The input's gradient ----
@@ -111,6 +113,10 @@ void input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& cont
     return for_each_piece(p, g, needs_pieces_1d,
                           [&](auto&... piece) { backward_1d(piece..., context); });
   }
+  if (g.dy && !(features_of(p) & ~Strips::kSupports) && !Strips::refuse(with_batch(p, 1), g)) {
+    return for_each_piece(p, g, Strips::refuse,
+                          [&](auto&... piece) { Strips::input_gradient(piece..., context); });
+  }
   if (Direct::has_input_gradient(p, g)) return Direct::input_gradient(p, g, context);
   if (!g.dy || !std::ranges::all_of(p.axes, phases_cover)) {
     const int64_t count = p.in_pixels() * p.batch * p.groups * p.in_channels;
@@ -121,6 +127,10 @@ void input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& cont
 }
 
 }  // namespace
+
+bool needs_copy(const GeneralParams& p, const Volume& input, int Axis::* size, bool channels_last) {
+  return input && Strips::needs_copy(p, input, size, channels_last);
+}
 
 void general_forward(const GeneralParams& p, Context& context) {
   if (!p.y) return;
@@ -137,6 +147,8 @@ void general_backward(const GeneralParams& p, const GeneralGrads& g, Context& co
     if (g.dweight && !needs_pieces_1d(p, g)) return;
   } else if (takes<Gemm>(p, g, context)) {
     dy = Gemm::backward(p, g, context);
+  } else if (takes<Strips>(p, g, context)) {
+    if (g.dweight) Strips::weight_gradient(p, g, context);
   } else if (takes<Direct>(p, g, context)) {
     if (g.dweight) Direct::weight_gradient(p, g, context);
   } else if (g.dweight || g.dbias) {

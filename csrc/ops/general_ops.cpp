@@ -82,13 +82,37 @@ class ConvCall {
     return empty_strided(x, sizes, strides, x.torch_dtype);
   }
 
-  // Whether the adjacent elements of an output's gradient lie along the same axis as the output's.
-  bool has_layout(const Volume& dy) const {
-    if (channels_last_ && params.filters() > 1) return dy.channel_stride == 1;
-    return dy.strides[kLastAxis] == 1 || params.axes[kLastAxis].out == 1;
+  // Points the parameters at `x`, or at a copy that the kernels can read.
+  void arrange_input(const Tensor& input, Context& context) {
+    if (needs_copy(params.x, &Axis::in)) params.x = copy(input, x.sizes, "copy_input", context);
+  }
+
+  // Autograd picks the layout of dy. Dense kernels arrange it for themselves; the rest read it
+  // beside x, and none is fast on two layouts at once.
+  Volume arrange_gradient(const Tensor& gradient, Context& context) {
+    const Volume dy = volume(Argument("dout", gradient));
+    const bool has_layout = channels_last_ && params.filters() > 1
+                                ? dy.channel_stride == 1
+                                : dy.strides[kLastAxis] == 1 || params.axes[kLastAxis].out == 1;
+    const bool serves = (has_layout || params.in_channels > 1) && !needs_copy(dy, &Axis::out);
+    return serves || !dy ? dy : copy(gradient, output_sizes_, "copy_gradient", context);
   }
 
  private:
+  bool needs_copy([[maybe_unused]] const Volume& input, [[maybe_unused]] int Axis::* size) const {
+#ifdef CC_HAS_GPU
+    return gpu::needs_copy(params, input, size, channels_last_);
+#else
+    return false;
+#endif
+  }
+
+  Volume copy(const Tensor& tensor, Sizes sizes, const char* name, Context& context) {
+    Tensor& dense = copies_.emplace_back(empty(sizes));
+    if (context.announce(name)) torch::stable::copy_(dense, tensor);
+    return volume(Argument(name, dense));
+  }
+
   Axis make_axis(int dimension, int64_t stride, int64_t dilation, int64_t before,
                  int64_t after) const {
     const int in = x.size(dimension), taps = weight.size(dimension);
@@ -110,6 +134,7 @@ class ConvCall {
 
   bool channels_last_;
   Integers output_sizes_;
+  std::vector<Tensor> copies_;
   int dimensions_[kAxes] = {-1, -1, -1};  // of the tensors, for each of the parameters' axes
 };
 
@@ -132,6 +157,7 @@ Tensor general_forward(Tensor input, Tensor weight, OptionalTensor bias_, Intege
   p.bias = bias.view(-1, 0, -1);
   p.y = call.volume(Argument("output", y, Access::kWrite));
   TorchContext context(call.x);
+  call.arrange_input(input, context);
 #ifdef CC_HAS_GPU
   gpu::general_forward(p, context);
 #endif
@@ -166,15 +192,8 @@ std::tuple<Tensor, Tensor, Tensor> general_backward(Tensor dy, Tensor input, Ten
   g.dbias = Argument("dbias", dbias, Access::kWrite).view(-1, 0, -1);
 
   TorchContext context(call.x);
-  g.dy = call.volume(incoming);
-  // Autograd picks the layout of dy. Dense kernels arrange it for themselves; the rest read it
-  // beside x, and none is fast on two layouts at once.
-  OptionalTensor copy;
-  if (g.dy && p.in_channels == 1 && !call.has_layout(g.dy)) {
-    copy = call.empty(call.output_sizes());
-    if (context.announce("copy_gradient")) torch::stable::copy_(*copy, dy);
-    g.dy = call.volume(Argument("dout", copy));
-  }
+  call.arrange_input(input, context);
+  g.dy = call.arrange_gradient(dy, context);
 #ifdef CC_HAS_GPU
   gpu::general_backward(p, g, context);
 #endif

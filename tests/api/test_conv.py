@@ -283,7 +283,7 @@ def test_patch_takes_the_dense_convolutions_only_when_asked(device):
     with kernels_run() as kernels:
         close(model(x), original(x))
     assert seen == [True]
-    assert len(kernels) == (6 if runs_gpu_kernels(device) else 0)
+    assert len(kernels) == (7 if runs_gpu_kernels(device) else 0)
 
 
 def test_patch_leaves_a_replaced_forward_alone():

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from support import has_tensor_cores
 from support.calls import Prefill, Update
@@ -63,10 +64,13 @@ def convs_in(layout):
     yield Conv((2, 3, 77), 3, (7,), padding=3, groups=3, layout=layout)
     yield Conv((2, 4, 5, 24), 4, (3, 3), 2, 1, groups=4, layout=layout)
     yield Conv((2, 4, 5, 24), 4, (7, 7), 1, 3, groups=4, layout=layout)
+    yield Conv((2, 6, 8, 8), 6, (5, 5), 1, 2, groups=6, layout=layout)
+    yield Conv((2, 4, 5, 24), 4, (2, 3), 2, 1, groups=4, layout=layout)
+    yield Conv((2, 4, 5, 24), 4, (3, 7), 1, 3, groups=4, layout=layout)
     yield Conv((2, 1, 5, 24), 32, (3, 3), 2, 1, layout=layout)
     yield Conv((2, 4, 17, 11), 4, (9, 3), padding=1, groups=4, layout=layout)
     for height in (5, 15):
-        yield Conv((2, 72, height, 8), 72, (1, 1), layout=layout)
+        yield Conv((2, 144, height, 8), 140, (1, 1), groups=2, layout=layout)
     yield Conv((2, 3, 9, 13), 136, (4, 4), 4, 1, layout=layout)
     yield Conv((2, 16, 6, 7), 20, (3, 3), 2, 1, layout=layout)
     yield Conv((2, 32, 4, 5), 48, (1, 2), 3, groups=8, layout=layout)
@@ -75,7 +79,7 @@ def convs_in(layout):
     yield Conv((2, 4, 5, 6), 6, (2, 3), groups=2, dtype=FP64, layout=layout)
 
 
-# A matrix product's name goes on with its units, tile and loader, which test_general.py checks.
+# A matrix product's name goes on with its units, tile and loader, which test_gemm.py checks.
 KERNELS = {
     "device": "reduce_partial_sums",
     "short": """
@@ -93,6 +97,7 @@ KERNELS = {
         tiled_dynamic_forward tiled_dynamic_dx tiled_dynamic_dweight tiled_dynamic_dbias
         rows_dynamic_forward rows_dynamic_dx rows_dynamic_dweight
         strided_dynamic_forward strided_dynamic_dx strided_dynamic_dweight""",
+    "strips": "strips strips_input_gradient strips_weight_gradient",
     "direct": "pack_filter_rows direct direct_input_gradient direct_weight_gradient",
     "gemm": """
         pack_filters store_rows gemm gemm_weight_gradient reduce_weight_gradient
@@ -126,9 +131,17 @@ def test_every_kernel(gpu_kernels):
         part
         for call in calls
         for kernel in call.check(gpu_kernels)
-        for part in re.split(r"_[a-z0-9]+_\d+_|(?=\[boxes)", kernel)
+        for part in re.split(r"_[a-z0-9]+_\d+_", kernel)
     }
-    unusable = set() if has_tensor_cores() else {"wide_tensor_forward", "wide_tensor_backward"}
-    unusable |= set() if has_tma() else {"tma", "tma_planes", "[boxes]"}
+    left_out = {"[boxes]"}  # for the next test
+    left_out |= set() if has_tensor_cores() else {"wide_tensor_forward", "wide_tensor_backward"}
+    left_out |= set() if has_tma() else {"tma", "tma_planes"}
     # The op layer makes this copy with torch's kernel.
-    assert ran - {"copy_gradient"} == set(" ".join(KERNELS.values()).split()) - unusable
+    assert ran - {"copy_gradient"} == set(" ".join(KERNELS.values()).split()) - left_out
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_stores_by_tma(gpu_kernels, layout):
+    """These stand apart, since initcheck calls what they wrote uninitialised."""
+    kernels = Conv((1, 32, 8, 8), 32, (1, 1), layout=layout).check(gpu_kernels)
+    assert sum(kernel.endswith("[boxes]") for kernel in kernels) == (3 if has_tma() else 0)

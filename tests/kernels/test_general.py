@@ -34,36 +34,26 @@ def test_direct(gpu_kernels, dtype, layout, multiplier, width, stride):
 
 @every_dtype
 @both_layouts
-@pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize(
-    "call",
-    [Conv((1, 8, 5, 24), 8, (3, 3), 2, 1, groups=8), Conv((1, 1, 3, 5, 24), 32, (2, 2, 4))],
-    ids=["depthwise", "fan-out"],
-)
-def test_a_small_call_reads_its_weight_in_place(gpu_kernels, dtype, layout, bias, call):
-    """With the bits that a large batch has, whose weight is repacked."""
-    call = replace(call, dtype=dtype, layout=layout, bias=bias, weight_layout="sliced")
-    assert call.check(gpu_kernels)[0] == "direct"
-    (x, weight, biases), dy = call.tensors(gpu_kernels)
-    batch = 2**24 // (dy[0, 0].numel() * weight.numel()) + 1
-    with kernels_run() as kernels:
-        repacked = call.function()(x.expand(batch, *x.shape[1:]), weight, biases)
-    assert kernels == ["pack_filter_rows", "direct"]
-    assert_same_bits(call.function()(x, weight, biases), repacked[-1:])
-
-
-@every_dtype
-@both_layouts
-@pytest.mark.parametrize("padding", [0, 1, (2, 3)])
+@pytest.mark.parametrize("padding", [0, 1, (0, 2, 3)])
 @pytest.mark.parametrize(
     ("taps", "stride"), [((3, 3), 1), ((3, 3), 2), ((5, 5), 2), ((11, 9), 1), ((2, 17), 1)]
 )
 def test_direct_on_rows_without_quads(gpu_kernels, dtype, layout, padding, taps, stride):
-    """Contiguous images then run down their columns, and long filter rows in pieces."""
-    call = Conv((2, 4, 17, 19), 4, taps, stride, padding, groups=4, dtype=dtype, layout=layout)
-    kernels = call.check(gpu_kernels)
+    """Contiguous images then run down their columns, and long filter rows in pieces.
+
+    The depth keeps these calls from the strips family.
+    """
+    call = Conv((1, 4, 2, 17, 19), 4, (1, *taps), stride, padding, groups=4)
+    kernels = replace(call, dtype=dtype, layout=layout).check(gpu_kernels)
     assert {"direct", "direct_weight_gradient"} <= set(kernels)
     assert ("direct_input_gradient" in kernels) == ((taps, stride) == ((3, 3), 2))
+
+
+@both_layouts
+@pytest.mark.parametrize("dilation", [1, (2, 1)])
+def test_a_filter_larger_than_its_image(gpu_kernels, layout, dilation):
+    call = Conv((2, 3, 6, 7), 3, (13, 11), 1, (14, 12), dilation, groups=3, layout=layout)
+    assert "direct" in call.check(gpu_kernels)
 
 
 @both_layouts
@@ -97,7 +87,9 @@ def test_fp64_runs_on_the_generic_kernels(gpu_kernels):
 FAMILIES = {
     "depthwise 1-D": Conv((3, 8, 70), 8, (5,), padding=2, groups=8),
     "wide depthwise 1-D": Conv((3, 8, 300), 8, (31,), padding=15, groups=8),
-    "direct": Conv((3, 4, 9, 16), 4, (7, 7), padding=3, groups=4),
+    "strips": Conv((3, 4, 9, 16), 4, (7, 7), padding=3, groups=4),
+    "strips at stride 2": Conv((3, 4, 9, 16), 4, (5, 5), 2, 2, groups=4),
+    "direct": Conv((3, 4, 9, 16), 4, (5, 7), padding=3, groups=4),
     "fan-out": Conv((3, 1, 9, 16), 32, (3, 3), 2, 1),
     "dense": Conv((3, 16, 7, 9), 24, (2, 2)),
     "pointwise": Conv((3, 16, 7, 8), 24, (1, 1)),
@@ -127,13 +119,15 @@ def assert_same_bits_alone(call, x, weight, bias, dy, samples=(1,)):
 ODD_SIZES = {
     "short 1-D": Conv((3, 3, 301), 3, (4,), padding=3, groups=3),
     "dilated 1-D": Conv((3, 3, 131), 3, (7,), padding=5, dilation=2, groups=3),
-    "direct": Conv((3, 3, 7, 13), 3, (5, 5), padding=2, groups=3),
-    "direct at stride 2": Conv((3, 4, 5, 23), 4, (3, 3), 2, 1, groups=4),
+    "strips": Conv((3, 3, 7, 13), 3, (5, 5), padding=2, groups=3),
+    "strips at stride 2": Conv((3, 6, 5, 23), 6, (3, 3), 2, 1, groups=6),
+    "direct": Conv((3, 3, 7, 13), 3, (3, 5), padding=2, groups=3),
+    "direct at stride 2": Conv((3, 4, 5, 23), 4, (2, 3), 2, 1, groups=4),
     "multiplier": Conv((3, 1, 5, 19), 36, (3, 3), 2, 1),
     "dense at stride 2": Conv((3, 9, 5, 11), 17, (2, 3), (1, 2), 1),
     "pointwise": Conv((3, 19, 3, 8), 21, (1, 1)),
     "dense on whole chunks": Conv((3, 16, 5, 9), 16, (2, 3), (1, 2), 1),
-    "direct down columns": Conv((3, 3, 9, 11), 3, (3, 3), 2, groups=3),
+    "direct down columns": Conv((3, 3, 3, 9, 11), 3, (1, 3, 3), 2, groups=3),
     "merged groups": Conv((3, 9, 5, 9), 15, (2, 2), groups=3),
 }
 
@@ -160,6 +154,7 @@ HUGE_BATCHES = [
     ("channel_last", Conv((1, 2, 16), 2, (4,), padding=2, groups=2, layout="channels_last"), 2**25),
     ("wide", Conv((1, 1, 1000), 1, (31,), padding=15, dtype=torch.float16), 2**20 + 2**17 + 1),
     ("direct", Conv((1, 64, 1), 64, (3,), 2, 1, groups=64, dtype=torch.float16), 2**25 + 1),
+    ("strips", Conv((1, 2, 64, 2), 2, (3, 3), 1, 1, groups=2, dtype=torch.float16), 2**18 + 1),
     ("gemm", Conv((1, 2, 32, 32), 2, (3, 3), padding=1, dtype=torch.float16), 2**20 + 1),
 ]
 huge_batches = pytest.mark.parametrize(("family", "call", "batch"), HUGE_BATCHES)
@@ -240,14 +235,16 @@ def test_inputs_and_gradients_of_stride_0(gpu_kernels, call):
 
 @pytest.mark.not_emulated
 @both_layouts
-@pytest.mark.parametrize("groups", [64, 1])
-def test_more_than_2_to_the_31_elements(gpu, layout, groups):
+@pytest.mark.parametrize(("groups", "width"), [(64, 512), (64, 1024), (1, 1024)])
+def test_more_than_2_to_the_31_elements(gpu, layout, groups, width):
+    """The narrower planes run in strips."""
     skip_without_24_gb(gpu)
-    call = Conv((1, 64, 4, 1024), 64, (3, 3), padding=1, groups=groups, layout=layout)
+    call = Conv((1, 64, 4, width), 64, (3, 3), padding=1, groups=groups, layout=layout)
     (tail, weight, bias), dy_tail = call.tensors(gpu)
     memory_format = torch.contiguous_format if layout == "contiguous" else torch.channels_last
+    shape = (1, 64, 33400 * 1024 // width, width)
     x, dy = (
-        torch.empty(1, 64, 33400, 1024, dtype=call.dtype, device=gpu, memory_format=memory_format)
+        torch.empty(shape, dtype=call.dtype, device=gpu, memory_format=memory_format)
         for _ in range(2)
     )
     x.zero_()[:, :, -4:], dy.zero_()[:, :, -4:] = tail, dy_tail

@@ -51,7 +51,7 @@ def test_general(gpu_kernels, kind, count, round_number):
 def test_kernels_with_narrow_conditions(gpu_kernels, kernel, round_number):
     def check(call):
         kernels = call.check(gpu_kernels)
-        assert any(name.endswith(kernel) for name in kernels), kernels
+        assert any(name.removesuffix("[boxes]").endswith(kernel) for name in kernels), kernels
 
     check_calls(AIMED[kernel], 15, round_number, check)
 

@@ -42,7 +42,8 @@ def jobs_on(device):
     if runs_gpu_kernels(device):
         image = values(4, 32, 20, 24)
         trained.append((causal_conv.conv2d, image, values(48, 32, 3, 3)))
-        trained.append((partial(causal_conv.conv2d, groups=32), image, values(32, 1, 3, 3)))
+        for width in (3, 4):
+            trained.append((partial(causal_conv.conv2d, groups=32), image, values(32, 1, 3, width)))
     drafts = values(3, 64, 4, layout="channel_last")
     parents = torch.tensor([[-1, 0, 0, 2]] * 3, device=device)
     served = [
@@ -67,7 +68,7 @@ def test_the_jobs_reach_every_family(gpu_kernels):
         for job in jobs_on(gpu_kernels):
             job()
     families = "channel_first channel_last update decode tree split_backward split_update"
-    families += " wide_step wide_timeline tiled_dynamic direct gemm generic"
+    families += " wide_step wide_timeline tiled_dynamic strips direct gemm generic"
     assert [f for f in families.split() if not any(k.startswith(f) for k in kernels)] == []
 
 

@@ -57,16 +57,17 @@ def dynamic_rows(draw):
 
 
 @st.composite
-def strided_depthwise(draw):
-    channels = draw(st.integers(2, 12))
+def depthwise_images(draw, filters):
+    channels, (taps, stride) = 2 * draw(st.integers(1, 20)), draw(st.sampled_from(filters))
+    sizes = [draw(st.integers(side + 2, 36)) for side in taps]
     return Conv(
-        (2, channels, draw(st.integers(3, 9)), draw(st.integers(3, 40))),
+        (2, channels, *sizes),
         channels,
-        (3, 3),
-        stride=2,
-        padding=draw(st.integers(0, 1)),
+        taps,
+        stride,
+        tuple(draw(st.integers(0, side - 1)) for side in taps),
         groups=channels,
-        layout=draw(st.sampled_from(["contiguous", "channels_last"])),
+        layout=draw(st.sampled_from(["contiguous", "channels_last", "sliced"])),
         **draw(st.fixed_dictionaries(COMMON)),
     )
 
@@ -90,7 +91,8 @@ AIMED = {
         dim=st.integers(2, 9), seqlen=eights.map(lambda n: 8 * n), dilation=eights
     ),
     "rows_dynamic_dweight": dynamic_rows(),
-    "direct_input_gradient": strided_depthwise(),
+    "direct_input_gradient": depthwise_images([((1, 3), 2)]),
+    "strips": depthwise_images([((3, 3), 1), ((3, 3), 2), ((5, 5), 1), ((5, 5), 2), ((7, 7), 1)]),
     "_planes": st.builds(
         Conv,
         st.tuples(st.integers(1, 3), eights, st.integers(2, 16), st.just(8)),

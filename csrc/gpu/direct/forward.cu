@@ -17,6 +17,7 @@ namespace {
 // Each thread writes one float of the FilterRows. The bias stands in for row 0's first tap.
 __global__ void pack_filter_rows_kernel(CC_PARAM GeneralParams p, CC_PARAM FilterRows rows,
                                         int row_taps, int channels, int quads, int count) {
+  admit_next_kernel();
   for_each_item(count, [&](int64_t item) {
     const int index = static_cast<int>(item), quad = index / kQuad / rows.packs;
     const int row = quad / quads, slot = quad % quads * kQuad + index % kQuad;
@@ -44,32 +45,7 @@ struct FilterSteps {
         to_next_plane(p.axes[0].dilation * p.x.strides[0] - p.axes[1].taps * to_next_row) {}
 };
 
-// A call with this few products takes about as long as a launch. Its threads read the weight as it
-// lies, element by element, and spare the launch that would repack it.
-constexpr int64_t kFewProducts = 1 << 24;
-
-bool reads_weight_in_place(const GeneralParams& p) {
-  const Filters& w = p.weight;
-  return (p.out_channels == 1 || p.groups == 1 ||
-          w.group_stride == p.out_channels * w.out_stride) &&
-         p.out_pixels() * p.batch <= kFewProducts / (p.filters() * p.taps());
-}
-
-// Loads `count` taps of each channel, and zeros for the others.
-template <class T, int kTaps, int kChannels>
-CC_DEVICE void load_in_place(Floats<kChannels> (&taps)[kTaps], const T* first, int64_t pitch,
-                             int64_t tap_stride = 0, int count = kTaps) {
-#pragma unroll
-  for (int c = 0; c < kChannels; ++c, first += pitch) {
-#pragma unroll
-    for (int k = 0; k < kTaps; ++k) {
-      taps[k][c] = Pack<T, 1>::load_branching(k < count, first + k * tap_stride).widen()[0];
-    }
-  }
-}
-
-// With `kInPlace` the weight is read as it lies, and `filter` is empty.
-template <class T, class V, bool kInPlace>
+template <class T, class V>
 __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
     direct_forward_kernel(CC_PARAM GeneralParams p, CC_PARAM TileGrid grid,
                           CC_PARAM FilterRows filter, CC_PARAM Divisor multiplier,
@@ -85,15 +61,9 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
 
   // ---- Start from the bias ----
   await_prior_kernels();
-  Floats<kOut> sums[kTile], bias[1]{};
-  const float* weights = nullptr;  // the packed row before the next
-  if constexpr (kInPlace) {
-    const int64_t pitch = p.bias.channel_stride;
-    if (p.bias) load_in_place(bias, static_cast<const T*>(p.bias.data) + channel * pitch, pitch);
-  } else {
-    weights = filter.at<V::kTaps, kOut>(0, item.pack);
-    filter.load(bias, weights);
-  }
+  Floats<kOut> sums[kTile], bias[1];
+  const float* weights = filter.at<V::kTaps, kOut>(0, item.pack);  // the row before the next
+  filter.load(bias, weights);
 #pragma unroll
   for (auto& sum : sums) sum = bias[0];
 
@@ -101,30 +71,28 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
   // Addresses advance by additions, since a row has too few taps to pay for multiplications.
   int d = depth.source(at.d, 0), planes_left = depth.taps;
   const int top = height.source(at.h, 0);
+  const int piece_floats = FilterRows::kQuads<V::kTaps, kOut> * kQuad * filter.packs;
   Row<T> x(p.x, at.sample, in_channel, d, top, width.in);
 #pragma unroll 1
   do {
     const unsigned rows_inside = depth.holds(d) ? height.in : 0;
     int h = top, rows_left = height.taps;
+    // Under a large filter, each lane has another count of rows above the image. Skipping them
+    // first lets all lanes reach the image together.
+    for (; V::kTaps == kPiece && h < 0 && rows_left > 1; --rows_left) {
+      weights += piece_floats * ceil_div(width.taps, kPiece);
+      h += height.dilation, x.data += steps.to_next_row;
+    }
 #pragma unroll 1
     do {
 #pragma unroll 1
       for (int kw = 0; kw < (V::kInPieces ? width.taps : 1); kw += V::kTaps) {
-        if (!kInPlace) weights += FilterRows::kQuads<V::kTaps, kOut> * kQuad * filter.packs;
+        weights += piece_floats;
         if (static_cast<unsigned>(h) >= rows_inside) continue;
         Floats<V::kIn> window[V::kSpan];
         Floats<kOut> taps[V::kTaps];
         const int count = V::kTaps == kPiece ? width.taps - kw : V::kTaps;
-        if constexpr (kInPlace) {
-          const Filters& w = p.weight;
-          const int64_t pitch = p.out_channels == 1 ? w.group_stride : w.out_stride;
-          const int64_t row =
-              w.offset(0, 0, 0, depth.taps - planes_left, height.taps - rows_left, kw);
-          load_in_place(taps, static_cast<const T*>(w.data) + channel * pitch + row, pitch,
-                        w.strides[kLastAxis], count);
-        } else {
-          filter.load(taps, weights);
-        }
+        filter.load(taps, weights);
         load_window<V>(window, x, width, first, spacing, kw);
 #pragma unroll
         for (int k = 0; k < V::kTaps; ++k) {
@@ -172,13 +140,10 @@ void Direct::forward(const GeneralParams& given, Context& context) {
     constexpr int kMultiplied = 16 / sizeof(T);
     dispatch_variant<kMultiplied>(p, p.y, [&]<class V>(V) {
       const TileGrid grid({p, &Axis::out, p.y}, p.filters() / V::kOut);
-      dispatch_value<false, true>(reads_weight_in_place(p), [&](auto in_place) {
-        const FilterRows filter =
-            in_place.value ? FilterRows{} : FilterRows::build(p, V::kTaps, V::kOut, context);
-        launch(context, "direct", direct_forward_kernel<T, V, in_place.value>, grid.grid(), p, grid,
-               filter, Divisor(p.out_channels), FilterSteps(p),
-               access_of(p.y, p.axes[kLastAxis].out, V::kOut, p.dtype));
-      });
+      const FilterRows filter = FilterRows::build(p, V::kTaps, V::kOut, context);
+      launch(context, "direct", direct_forward_kernel<T, V>, grid.grid(), p, grid, filter,
+             Divisor(p.out_channels), FilterSteps(p),
+             access_of(p.y, p.axes[kLastAxis].out, V::kOut, p.dtype));
     });
   });
 }

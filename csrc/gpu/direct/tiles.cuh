@@ -89,11 +89,9 @@ void dispatch_variant(const GeneralParams& p, const Volume& y, const F& f) {
   try_variants<Variant<3, 2, kAlongRows, kMultiplied>, Variant<1, 1, kScalar, kMultiplied>>(p, y,
                                                                                             f) ||
       tuned(Variant<1, 1, kAcrossChannels, kQuad>{}) || tuned(Variant<1, 1, kAlongRows, 1>{}) ||
-      try_variants<Variant<5, 2, kAcrossChannels, kQuad>, Variant<1, 1, kAcrossChannels, kQuad>>(
-          p, y, f) ||
+      try_variants<Variant<1, 1, kAcrossChannels, kQuad>>(p, y, f) ||
       tuned(Variant<1, 1, kScalar, 1>{}) ||
-      try_variants<Variant<5, 2, kScalar, 1>, Variant<kPiece, 1, kScalar, 1>,
-                   Variant<1, 1, kScalar, 1>>(p, y, f);
+      try_variants<Variant<kPiece, 1, kScalar, 1>, Variant<1, 1, kScalar, 1>>(p, y, f);
 }
 
 // A contiguous row that does not split into quads is loaded element by element, and lanes that are
