@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
-from .._runtime.autograd import needs_gradient, needs_reference
+from .._runtime.autograd import needs_reference
 from .._runtime.extension import _C, HAS_GPU_KERNELS
 from .._runtime.tools import PLAIN_TYPES, needs_torch_function
 from .._runtime.torch_private import (
+    any_requires_grad,
     is_jit_tracing,
     is_transformed,
     may_autocast,
@@ -18,6 +19,7 @@ from .._runtime.torch_private import (
 )
 from . import ops
 from .arguments import INTEGERS, ConvArguments, Sizes, check_conv, expect_tensors, read_options
+from .eager import Convolution
 from .other_dtypes import convolve_complex, convolve_integers
 
 EMULATED = _C.backend == "emulator"
@@ -170,9 +172,9 @@ def convolve_directly(
         else:
             steps, pads, gaps = read_options(rank, weight, stride, padding, dilation)
         channels_last = _is_channels_last(x, weight)
-        if needs_gradient(x, weight, bias):
-            a = ConvArguments(x, weight, steps, pads, gaps, groups, channels_last, bias)
-            return ops.forward(a)
+        if torch.is_grad_enabled() and any_requires_grad(x, weight, bias):
+            options = steps, pads, gaps, groups, channels_last
+            return Convolution.apply(x, weight, bias, options)  # type: ignore[no-any-return]
         return ops.forward_kernels(  # type: ignore[no-any-return]
             x, weight, bias, steps, pads, gaps, groups, channels_last, ops.allows_tf32(x)
         )

@@ -44,7 +44,7 @@ def _implement(name: str) -> Callable[..., Any]:
 
 
 forward_kernels = _implement("conv_forward")
-_implement("conv_backward")
+backward_kernels = _implement("conv_backward")
 
 
 def _empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
@@ -72,7 +72,7 @@ def _fake_backward(
     return dx, dweight, a.input.new_empty(a.weight.shape[0] if wants_dbias else 0)
 
 
-def _gradients(a: ConvArguments, incoming: Incoming, wanted: Collection[str]) -> Gradients:
+def gradients(a: ConvArguments, incoming: Incoming, wanted: Collection[str]) -> Gradients:
     if incoming[0] is None:
         return {}
     wants_dweight = "weight" in wanted or "bias" in wanted  # one kernel sums both
@@ -80,11 +80,11 @@ def _gradients(a: ConvArguments, incoming: Incoming, wanted: Collection[str]) ->
         a, incoming[0], "input" in wanted, wants_dweight, "bias" in wanted
     )
     if "weight" in wanted:
-        dweight = _with_strides_of(a.weight, dweight)
+        dweight = with_strides_of(a.weight, dweight)
     return {"input": dx, "weight": dweight, "bias": dbias}
 
 
-def _with_strides_of(weight: Tensor, dweight: Tensor) -> Tensor:
+def with_strides_of(weight: Tensor, dweight: Tensor) -> Tensor:
     """DDP and fused optimisers compare all strides, even those of axes of size 1."""
     if dweight.stride() == weight.stride():
         return dweight
@@ -92,7 +92,7 @@ def _with_strides_of(weight: Tensor, dweight: Tensor) -> Tensor:
     return dweight.as_strided(weight.shape, weight.stride()) if is_dense else dweight
 
 
-def _reference(a: ConvArguments) -> Tensor:
+def reference(a: ConvArguments) -> Tensor:
     rank = len(a.stride)
     pads = [a.padding[i + side] for i in reversed(range(rank)) for side in (0, rank)]
     padded = F.pad(a.input, pads)
@@ -102,5 +102,5 @@ def _reference(a: ConvArguments) -> Tensor:
 
 _backward = register("conv_backward", ConvArguments, fake=_fake_backward)
 forward = register(
-    "conv_forward", ConvArguments, fake=_fake_forward, gradient=_gradients, reference=_reference
+    "conv_forward", ConvArguments, fake=_fake_forward, gradient=gradients, reference=reference
 )

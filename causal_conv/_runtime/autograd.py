@@ -76,6 +76,19 @@ def forget_history(*written: Tensor | None) -> None:
             tensor.copy_(tensor.detach())  # onto itself, so no memory moves
 
 
+def find_gradients(
+    gradient: Callable[[Record, Incoming, Collection[str]], Gradients],
+    reference: Callable[[Record], Any],
+    a: Record,
+    incoming: Incoming,
+    wanted: Collection[str],
+) -> Gradients:
+    """By `gradient`, unless they must be differentiated in turn."""
+    if torch.is_grad_enabled() or is_transformed():
+        return differentiate(reference, a, incoming, wanted)
+    return gradient(a, incoming, wanted)
+
+
 def differentiate(
     reference: Callable[[Record], Any], a: Record, incoming: Incoming, wanted: Collection[str]
 ) -> Gradients:

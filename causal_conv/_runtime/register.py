@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .allocation import raise_if_allocation
-from .autograd import Gradients, Incoming, Record, differentiate, has_tangent, needs_gradient
+from .autograd import Gradients, Incoming, Record, find_gradients, has_tangent, needs_gradient
 from .checks import refuse
 from .tools import is_exporting_onnx
 from .torch_private import any_requires_grad, arguments_of, below_autograd, is_transformed
@@ -139,10 +139,7 @@ def _with_autograd(
                 values[i] = tensor
             a, *rest = by_name(values)
             wanted = list(compress(names, ctx.needs_input_grad))
-            if torch.is_grad_enabled() or is_transformed():
-                found = differentiate(lambda a: reference(a, *rest), a, incoming, wanted)
-            else:
-                found = gradient(a, incoming, wanted)
+            found = find_gradients(gradient, lambda a: reference(a, *rest), a, incoming, wanted)
             return tuple([found.get(name) if name in wanted else None for name in names])
 
     named: Any = type(op.__name__.partition(".")[0], (Function,), {})  # as profiles will show it

@@ -66,6 +66,13 @@ def test_lack_of_memory_in_a_general_convolution(gpu):
         causal_conv.conv1d(repeated(gpu, 1, 1, 2**24), torch.zeros(DIM, 1, 3, device=gpu))
 
 
+def test_lack_of_memory_in_its_backward(gpu):
+    x, weight = repeated(gpu, 1, DIM, 2**24).requires_grad_(), torch.zeros(1, DIM, 1, device=gpu)
+    y = causal_conv.conv1d(x, weight, stride=2**24)
+    with pytest.raises(torch.OutOfMemoryError, match=r"causal_conv: .*CUDA out of memory"):
+        y.sum().backward()
+
+
 def test_a_graph_gets_the_words_without_the_type(device):
     arguments = (repeated(device, 1, DIM, LONG), torch.zeros(DIM, 2, device=device))
     compiled = torch.compile(causal_conv.causal_conv1d_fn, fullgraph=True, backend="eager")

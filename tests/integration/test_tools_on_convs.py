@@ -19,6 +19,7 @@ from support.twins import assert_same_on_our_kernels, image, network, step, twin
 from torch import nn
 from torch.distributed.tensor import Replicate, distribute_module, distribute_tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from causal_conv import conv2d, patch, unpatch
 
@@ -77,6 +78,34 @@ def test_flops(device, tracks_x):
     assert count_flops(lambda: patched(x)) == count_flops(lambda: plain(x))
     with torch.no_grad():
         assert count_flops(lambda: patched(x)) == count_flops(lambda: plain(x))
+
+
+def test_flops_of_backward_alone(device):
+    def count(model):
+        loss = model(image(device)).sum()
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        return counter.get_total_flops()
+
+    plain, patched = map(count, twins(network(), device))
+    assert plain == patched > 0
+
+
+def with_compiled_autograd(y, leaves, dy):
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        return torch.autograd.grad(y, leaves, dy)
+
+
+def with_batched_gradients(y, leaves, dy):
+    return torch.autograd.grad(y, leaves, torch.stack([dy, -dy]), is_grads_batched=True)
+
+
+@pytest.mark.parametrize("backward", [with_compiled_autograd, with_batched_gradients])
+def test_a_tool_that_starts_after_forward(device, backward):
+    shapes = (2, 4, 6, 7), (4, 1, 3, 3), (4,)
+    leaves = [randn(*shape, device=device).requires_grad_() for shape in shapes]
+    dy = randn(2, 4, 4, 5, device=device)
+    close(*(backward(conv(*leaves, groups=4), leaves, dy) for conv in (conv2d, F.conv2d)))
 
 
 def tiled(self, x, weight, bias):
