@@ -23,7 +23,7 @@ import causal_conv
 
 # These return a `last_hidden_state`, whose sum serves as the loss.
 TRAINED = ["ResNet-50", "MobileNetV2", "ConvNeXt", "wav2vec2", "Parakeet"]
-INFERENCE_TURNS = 8  # for each turn of training, since the host is noisy
+INFERENCE_TURNS = 4  # for each turn of training, since the host is noisy
 
 
 def train(network: Any, x: Tensor) -> None:
@@ -70,7 +70,7 @@ def print_row(name: str, device: str, small: bool, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=TRAINED, default=TRAINED)
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each model gets")
+    parser.add_argument("--rounds", type=int, default=21, help="turns that each model gets")
     parser.add_argument("--small", action="store_true", help="a batch of 2, to try the script")
     arguments = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
