@@ -134,7 +134,7 @@ SplitK launch_product(const GeneralParams& p, const Boxed& x, const Boxed& dy,
       {split.blocks(), width, split.steps, a_boxes, width, dweight ? OutputBoxes::kSharedBytes : 0},
       context);
   dispatch_ring_width<64>(width, [&](auto tile_width) {
-    const auto name = kernel_name<T>("gemm_weight_gradient", true, width,
+    const auto name = kernel_name<T>("gemm_weight_gradient", true, tile_width.value,
                                      x.planes ? "tma_planes" : "tma", context) +
                       (dweight ? "[boxes]" : "");
     launch(context, name.c_str(), tma_weight_gradient_kernel<T, tile_width.value>, layout.grid,
