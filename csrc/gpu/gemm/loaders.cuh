@@ -92,13 +92,15 @@ class GatherLoader : public Loader {
     Run run = run_from(column_);
 #pragma unroll
     for (int i = 0; i < kThreadChunks; ++i) {
-      // A first layer's matrix is so narrow that half of its steps' chunks may lie beyond it.
-      if (own_chunk(step) + i >= x_.chunks) {
+      if (i > 0 && run.left <= 0) {
+        // A first layer's matrix is so narrow that half of its steps' chunks may lie beyond it.
+        if (own_chunk(step) + i >= x_.chunks) {
 #pragma unroll
-        for (uint32_t& element : held_[i]) element = 0;
-        continue;
+          for (uint32_t& element : held_[i]) element = 0;
+          continue;
+        }
+        run = run_from(column(own_chunk(step) + i));
       }
-      if (i > 0 && run.left <= 0) run = run_from(column(own_chunk(step) + i));
       const auto load = [&](int begin, int end) CC_INLINE_LAMBDA {
 #pragma unroll
         for (int c = 0; c < kChunk<T>; ++c) {

@@ -102,6 +102,8 @@ Shape choose_shape(const GeneralParams& p, int boxes, int steps, const SplitK::W
   // One box's sums for one filter take this long to store, and this long to add to other parts'.
   constexpr int kStoreCycles = 2, kAddCycles = 15;
   const int count = multiprocessors(context);
+  // TMA takes as long over a box of dy with a few filters as over a full one.
+  const int columns = greater(p.out_channels, kBoxRows);
   Shape best{};
   int64_t least = INT64_MAX;
   for (const int a_boxes : {2, 1}) {
@@ -109,7 +111,7 @@ Shape choose_shape(const GeneralParams& p, int boxes, int steps, const SplitK::W
     const int widest = wanted.bias ? lesser(a_boxes * kThreads / 2, kWidestTile) : kWidestTile;
     for (int width = 64; width <= widest; width += 64) {
       const auto cycles = [&](int64_t blocks, int of_part, bool is_added) {
-        return of_part * step_cycles(blocks, a_boxes * kBoxRows, width, p.out_channels, count) +
+        return of_part * step_cycles(blocks, a_boxes * kBoxRows, width, columns, count) +
                ceil_div(blocks, count) * a_boxes * width * (kStoreCycles + is_added * kAddCycles);
       };
       const int64_t tiles =
