@@ -1,7 +1,7 @@
 """The update: plain decode steps, their host time, and a server's mixed call."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from . import peers
 from .harness import OURS, Contender, Floor, Row, Suite, Workload
 
 DIM, WIDTH, DTYPE = 8192, 4, torch.bfloat16
+BATCHES = (1, 64, 512)
 randn = partial(torch.randn, dtype=DTYPE, device="cuda")
 
 
@@ -21,6 +22,14 @@ def stepping(update: Callable[..., Tensor], **options: Any) -> Contender:
     return lambda x, state, weight, bias: (
         lambda: (update(x, state, weight, bias, "silu", **options), state)
     )
+
+
+@cache
+def fla_update() -> Any:
+    """fla tunes its tile once for all batches. At a small one, the launch hides which is best."""
+    update, batch = peers.fla().causal_conv1d_update, max(BATCHES)
+    update(randn(batch, DIM), randn(batch, DIM, WIDTH), None, randn(DIM, WIDTH), randn(DIM), "silu")
+    return update
 
 
 def decode(batch: int, transposed: bool, eager: bool = False) -> Workload:
@@ -33,7 +42,7 @@ def decode(batch: int, transposed: bool, eager: bool = False) -> Workload:
         contenders[peers.ORIGINAL] = stepping(original.causal_conv1d_update)
     if peers.has_fla() and not transposed:
         contenders["fla"] = lambda x, state, weight, bias: partial(
-            peers.fla().causal_conv1d_update, x, state, None, weight, bias, "silu"
+            fla_update(), x, state, None, weight, bias, "silu"
         )
     expected = stepping(causal_conv.reference.causal_conv1d_update)
     if eager:
@@ -71,7 +80,7 @@ SUITE = Suite(
                 f"batch {batch}{', transposed state' * transposed}",
                 partial(decode, batch, transposed),
             )
-            for batch in (1, 64, 512)
+            for batch in BATCHES
             for transposed in (False, True)
         ),
         Row("eager host time, against torch.add", partial(decode, 1, False, eager=True)),
