@@ -15,11 +15,12 @@ namespace causal_conv::gpu::direct {
 namespace {
 
 constexpr int kTaps = 3;
+constexpr int kQuadPad = 1;  // Quads along a row are aligned only at this padding.
 
 bool has_kernel(const Axis& a) { return a.taps == kTaps && a.stride == 2 && a.dilation == 1; }
 
 // Tiles start where the middle tap falls, which with an even padding is one position early.
-CC_INLINE int lead_of(const Axis& a) { return 1 - a.pad % 2; }
+CC_INLINE int lead_of(int pad) { return 1 - pad % 2; }
 
 // The depth and the height, over which the filter has `rows` rows.
 struct OuterAxes {
@@ -44,7 +45,8 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<kChannels>)
   if (owner >= grid.count()) return;
   const auto item = grid.item(owner);
   const auto at = grid.tiling.locate(item.tile);
-  const int first = at.w * kTile - lead_of(width), first_in_dy = (first + width.pad - 1) >> 1;
+  const int pad = kAlongRows ? kQuadPad : width.pad;  // a constant frees registers for loads
+  const int first = at.w * kTile - lead_of(pad), first_in_dy = (first + pad - 1) >> 1;
   const int packs = kChannels == 1 || warp_reduces ? p.out_channels / kChannels : 1;
 
   // ---- Find the filter rows that join this row of dx to a row (d, h) of dy ----
@@ -123,7 +125,7 @@ bool is_too_large(const GeneralParams& p, const GeneralGrads& g) {
 
 void launch_piece(const GeneralParams& p, const GeneralGrads& g, Context& context) {
   const Axis& width = p.axes[kLastAxis];
-  const Tiling tiling(p, &Axis::in, g.dx, lead_of(width));
+  const Tiling tiling(p, &Axis::in, g.dx, lead_of(width.pad));
   const bool dy_packs = packs_along(g.dy, g.dy.channel_stride, kQuad, p.dtype);
   const bool warp_reduces = reduces_by_warp(p, g);
   const bool side_by_side = dy_packs && p.out_channels == 1 && p.groups % kQuad == 0 &&
@@ -137,9 +139,8 @@ void launch_piece(const GeneralParams& p, const GeneralGrads& g, Context& contex
   const int channels = warp_reduces || side_by_side ? kQuad : 1;
   const FilterRows filter = FilterRows::build(p, kTaps, channels, context);
   dispatch_element(p.dtype, [&]<class T>(Tag<T>) {
-    // Quads are aligned only at the usual padding.
     const auto access = [&](const Volume& volume, int length) {
-      return width.pad == 1 ? access_of(volume, length, 1, p.dtype) : kScalar;
+      return width.pad == kQuadPad ? access_of(volume, length, 1, p.dtype) : kScalar;
     };
     const bool along_rows = access(g.dy, width.out) == kAlongRows;
     const auto one_channel = along_rows ? direct_input_gradient_kernel<T, kAlongRows, 1>
