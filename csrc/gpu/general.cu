@@ -10,7 +10,8 @@
 // So one sample decides the family of an output or an input gradient, and a batch that is too large
 // for that family runs on it in pieces.
 #include "core/backends.h"
-#include "core/general_split.h"
+#include "core/batch_pieces.h"
+#include "core/polyphase.h"
 #include "gpu/direct/family.cuh"
 #include "gpu/gemm/family.cuh"
 #include "gpu/generic/family.cuh"
@@ -102,10 +103,10 @@ std::vector<PhaseConvolution> plan_phases(const GeneralParams& p, const GeneralG
     return !Gemm::refuse(with_batch(convolution.params, 1), {});
   };
   if (p.groups == 1 && !(features_of(p) & ~Gemm::kSupports)) {
-    auto together = transposed(p, g.dy, g.dx, true);
+    auto together = phase_convolutions(p, g.dy, g.dx, true);
     if (std::ranges::all_of(together, is_product)) return together;
   }
-  return transposed(p, g.dy, g.dx, false);
+  return phase_convolutions(p, g.dy, g.dx, false);
 }
 
 void input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context) {

@@ -8,7 +8,7 @@
 //          odd positions the outer two.
 // Memory:  no shared memory.
 // Why:     the stride's phases take a launch each, and each writes every other element of dx.
-#include "core/general_split.h"
+#include "core/polyphase.h"
 #include "gpu/direct/tiles.cuh"
 
 namespace causal_conv::gpu::direct {

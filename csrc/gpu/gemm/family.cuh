@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/features.h"
-#include "core/general_split.h"
+#include "core/polyphase.h"
 
 namespace causal_conv::gpu::gemm {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/context.h"
-#include "core/general_split.h"
+#include "core/polyphase.h"
 
 namespace causal_conv::gpu::gemm {
 

@@ -3,7 +3,7 @@
 // block first writes into two tables. So the stores know no layout, and no phases of a stride.
 #pragma once
 
-#include "core/general_split.h"
+#include "core/polyphase.h"
 #include "gpu/device/wgmma.cuh"
 #include "gpu/gemm/im2col.cuh"
 

@@ -8,7 +8,7 @@
 // Memory:  the chunk's filters, and in planes a band of the input and one of the output.
 // Why:     a kernel that loads and widens an input for each row of the filter is bound by
 //          instructions.
-#include "core/general_split.h"
+#include "core/polyphase.h"
 #include "gpu/strips/plan.cuh"
 
 namespace causal_conv::gpu::strips {

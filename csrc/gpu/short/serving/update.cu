@@ -8,7 +8,7 @@
 // Memory:  a slot that keeps each channel's columns together is staged in shared memory.
 // Why:     one warp reads and then writes a slot's channels, so nothing can race, and the host need
 //          not know the sequences' lengths.
-#include "gpu/short/update.cuh"
+#include "gpu/short/serving/update.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

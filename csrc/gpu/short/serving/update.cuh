@@ -8,10 +8,10 @@
 #pragma once
 
 #include "gpu/device/parameters.cuh"
-#include "gpu/short/channel_last.cuh"
-#include "gpu/short/columns.cuh"
-#include "gpu/short/indices.cuh"
-#include "gpu/short/late_filter.cuh"
+#include "gpu/short/channels/walk.cuh"
+#include "gpu/short/serving/columns.cuh"
+#include "gpu/short/serving/indices.cuh"
+#include "gpu/short/serving/late_filter.cuh"
 
 namespace causal_conv::gpu::short_filter {
 

@@ -6,7 +6,7 @@
 // Thread:  issues all its loads, then slides the window down them in registers.
 // Memory:  no shared memory. The halo that the next tile reads again comes from L2.
 // Why:     the generic kernel loads every input `width` times.
-#include "gpu/short/channel_last.cuh"
+#include "gpu/short/channels/walk.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

@@ -8,7 +8,7 @@
 // Why:     on short rows of an odd length, the channel-first kernel writes a large share of the
 //          sectors in parts. Instructions are scarce here, so the filters' width and dtype are
 //          template parameters.
-#include "gpu/short/channel_first.cuh"
+#include "gpu/short/rows/row.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

@@ -7,7 +7,7 @@
 // Memory:  the tile's inputs with their halos, as they lie in memory, and its dz.
 // Why:     in shared memory a tap can lie at any distance, and a row can start anywhere.
 #include "gpu/device/excerpt.cuh"
-#include "gpu/short/channel_first.cuh"
+#include "gpu/short/rows/row.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

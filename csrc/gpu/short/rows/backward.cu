@@ -10,7 +10,7 @@
 //          before.
 // Memory:  a ring of asynchronous copies for each warp (channel_first_ring.cuh).
 // Why:     x and dy are read once and dx is written once, for all three gradients.
-#include "gpu/short/channel_first_ring.cuh"
+#include "gpu/short/rows/ring.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

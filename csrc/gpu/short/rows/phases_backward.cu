@@ -7,7 +7,7 @@
 // Memory:  the walk's ring.
 // Why:     its halo is `width - 1` steps at any dilation, where channel_first_any_backward.cu
 //          stages the whole history.
-#include "gpu/short/backward_tile.cuh"
+#include "gpu/short/channels/backward_tile.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

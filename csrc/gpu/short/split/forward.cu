@@ -7,8 +7,8 @@
 // Thread:  issues all its loads, computes its tokens, and adds their squares with its head's lanes.
 // Memory:  the halo that the next tile reads again comes from L2.
 // Why:     y never leaves the registers, and each part is written dense.
-#include "gpu/short/channel_last.cuh"
-#include "gpu/short/split_heads.cuh"
+#include "gpu/short/channels/walk.cuh"
+#include "gpu/short/split/heads.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

@@ -7,7 +7,7 @@
 //          halo on both sides, all at once, and computes the dz of every output that reads it.
 // Why:     packed chunks may be so short that most of their tokens lie next to a state.
 #include "gpu/device/grid_stride.cuh"
-#include "gpu/short/channel_last.cuh"
+#include "gpu/short/channels/walk.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

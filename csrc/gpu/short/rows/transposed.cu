@@ -7,9 +7,9 @@
 // Memory:  a tile of the results, one of x and, backward, one of dy.
 // Why:     with lanes along time, the tokens next to the states take a second pass, which touches a
 //          sector of each tensor for every sequence and channel.
-#include "gpu/short/channel_first.cuh"
-#include "gpu/short/indices.cuh"
-#include "gpu/short/staged_walk.cuh"
+#include "gpu/short/rows/row.cuh"
+#include "gpu/short/rows/staged_walk.cuh"
+#include "gpu/short/serving/indices.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

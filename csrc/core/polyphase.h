@@ -1,41 +1,14 @@
-// Splits a general convolution into smaller ones.
+// Polyphase decomposition: the input gradient of a strided convolution, as one forward convolution
+// for each phase of the stride.
 #pragma once
 
 #include <algorithm>
 #include <numeric>
 #include <vector>
 
-#include "core/general_params.h"
+#include "core/batch_pieces.h"
 
 namespace causal_conv {
-
-inline void advance(void*& data, int64_t elements, DType dtype) {
-  if (data) data = static_cast<char*>(data) + elements * size_of(dtype);
-}
-
-// ---- Pieces of the batch ----
-
-inline GeneralParams with_batch(GeneralParams p, int batch) {
-  p.batch = batch;
-  return p;
-}
-
-// Calls `run(p, g)` on consecutive pieces of the batch, which is halved until it is not
-// `too_large(p, g)`. The pieces have no weight gradient, since that is a sum over all of them.
-template <class TooLarge, class Run>
-void for_each_piece(GeneralParams p, const GeneralGrads& whole, TooLarge too_large, Run run) {
-  GeneralGrads g{whole.dy, whole.dx, {}, {}};
-  int left = p.batch;
-  while (p.batch > 1 && too_large(p, g)) p.batch -= p.batch / 2;
-  for (; left > 0; left -= p.batch) {
-    p.batch = lesser(p.batch, left);
-    run(p, g);
-    for (Volume* v : {&p.x, &p.y, &g.dy, &g.dx})
-      advance(v->data, p.batch * v->batch_stride, p.dtype);
-  }
-}
-
-// ---- The phases of a stride (polyphase decomposition) ----
 
 // Neighbouring phases with as many taps read the same elements of dy. They can run as one
 // convolution, whose output channels are those of each phase.
@@ -61,7 +34,7 @@ struct Phase {
 };
 
 // Leaves out the phases that no tap meets. `together`, an axis without dilation has at most two.
-inline std::vector<Phase> split_into_phases(const Axis& a, bool together) {
+inline std::vector<Phase> phases_of(const Axis& a, bool together) {
   const int common = std::gcd(a.stride, a.dilation), tap_step = a.stride / common;
   std::vector<Phase> phases;
   for (int tap = 0, count = 1; tap < lesser(a.taps, tap_step); tap += count) {
@@ -84,7 +57,7 @@ inline std::vector<Phase> split_into_phases(const Axis& a, bool together) {
 
 // Whether every input belongs to a phase. The gradient of any other input is zero.
 inline bool phases_cover(const Axis& a) {
-  return std::ssize(split_into_phases(a, false)) == lesser(a.stride, a.in);
+  return std::ssize(phases_of(a, false)) == lesser(a.stride, a.in);
 }
 
 struct PhaseConvolution {
@@ -94,8 +67,8 @@ struct PhaseConvolution {
 
 // The forward convolutions that compute `dx` from `dy`, one for each combination of the three axes'
 // phases. Only a call of one group can have its siblings run `together`.
-inline std::vector<PhaseConvolution> transposed(const GeneralParams& p, const Volume& dy,
-                                                const Volume& dx, bool together) {
+inline std::vector<PhaseConvolution> phase_convolutions(const GeneralParams& p, const Volume& dy,
+                                                        const Volume& dx, bool together) {
   const auto narrow = [&](PhaseConvolution convolution, int axis, const Phase& phase) {
     GeneralParams& q = convolution.params;
     Siblings& siblings = convolution.phases.axes[axis] = phase.siblings;
@@ -112,9 +85,9 @@ inline std::vector<PhaseConvolution> transposed(const GeneralParams& p, const Vo
   std::swap(whole.in_channels, whole.out_channels);
   std::swap(whole.weight.in_stride, whole.weight.out_stride);
   std::vector<PhaseConvolution> convolutions;
-  for (const Phase& d : split_into_phases(p.axes[0], together)) {
-    for (const Phase& h : split_into_phases(p.axes[1], together)) {
-      for (const Phase& w : split_into_phases(p.axes[2], together)) {
+  for (const Phase& d : phases_of(p.axes[0], together)) {
+    for (const Phase& h : phases_of(p.axes[1], together)) {
+      for (const Phase& w : phases_of(p.axes[2], together)) {
         convolutions.push_back(narrow(narrow(narrow({whole, {}}, 0, d), 1, h), 2, w));
       }
     }

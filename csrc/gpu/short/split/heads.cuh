@@ -7,8 +7,8 @@
 
 #include "core/sequence.h"
 #include "core/split_formula.h"
-#include "gpu/short/columns.cuh"
 #include "gpu/short/filter.cuh"
+#include "gpu/short/serving/columns.cuh"
 
 namespace causal_conv::gpu::short_filter {
 

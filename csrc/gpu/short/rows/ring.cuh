@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/device/async_copy.cuh"
-#include "gpu/short/channel_first.cuh"
+#include "gpu/short/rows/row.cuh"
 
 namespace causal_conv::gpu::short_filter {
 

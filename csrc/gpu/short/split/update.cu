@@ -4,9 +4,9 @@
 // Grid:    a block for each job of decode.cuh or update.cuh, and each column of channels.
 // Thread:  does that job, but keeps its tokens in registers until their norms are known.
 // Why:     a block's warps share one job, so those of a wide head reach the same barriers.
-#include "gpu/short/decode.cuh"
-#include "gpu/short/split_heads.cuh"
-#include "gpu/short/update.cuh"
+#include "gpu/short/serving/decode.cuh"
+#include "gpu/short/serving/update.cuh"
+#include "gpu/short/split/heads.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

@@ -8,9 +8,9 @@
 // Why:     an ancestor is chosen at run time, which registers do not allow.
 #include "core/tree.h"
 #include "gpu/device/parameters.cuh"
-#include "gpu/short/columns.cuh"
-#include "gpu/short/indices.cuh"
-#include "gpu/short/late_filter.cuh"
+#include "gpu/short/serving/columns.cuh"
+#include "gpu/short/serving/indices.cuh"
+#include "gpu/short/serving/late_filter.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

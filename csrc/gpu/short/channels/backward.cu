@@ -6,7 +6,7 @@
 // Memory:  a ring of asynchronous copies. At the end the block adds its threads' sums there, and
 //          stores them as one part of the partial sums.
 // Why:     x and dy are read once and dx is written once, for all three gradients.
-#include "gpu/short/backward_tile.cuh"
+#include "gpu/short/channels/backward_tile.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

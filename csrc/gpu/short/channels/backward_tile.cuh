@@ -5,7 +5,7 @@
 //   dtap[c, lag] = sum_t dz[t, c] * u[t - lag * dilation, c]
 #pragma once
 
-#include "gpu/short/channel_last.cuh"
+#include "gpu/short/channels/walk.cuh"
 
 namespace causal_conv::gpu::short_filter {
 

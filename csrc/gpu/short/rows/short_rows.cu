@@ -6,7 +6,7 @@
 // Memory:  a ring of slabs for each warp, and one slab of results.
 // Why:     such rows share their sectors, so only a slab can move in whole vectors.
 #include "gpu/device/unaligned_pack.cuh"
-#include "gpu/short/staged_walk.cuh"
+#include "gpu/short/rows/staged_walk.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

@@ -6,7 +6,7 @@
 // Thread:  loads its two packs and the inputs just before each, then computes them in registers.
 // Memory:  no shared memory. The halo comes from L1, where the neighbouring lane's load put it.
 // Why:     every access is 16 bytes wide, wherever a row starts and however long it is.
-#include "gpu/short/channel_first.cuh"
+#include "gpu/short/rows/row.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

@@ -10,8 +10,8 @@
 // Memory:  a ring of asynchronous copies, and a byte of masks for each token of the walk.
 // Why:     x and the parts' gradients are read once and dx is written once. A walk stays within
 //          one sequence, so it can start from the initial state and end in the final one.
-#include "gpu/short/channel_last.cuh"
-#include "gpu/short/split_heads.cuh"
+#include "gpu/short/channels/walk.cuh"
+#include "gpu/short/split/heads.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {

@@ -9,7 +9,7 @@
 // Why:     a small batch runs one warp on each scheduler, so every instruction and every round trip
 //          to memory shows in its time. So the state's shape is a template parameter here, and the
 //          launcher does what arithmetic it can.
-#include "gpu/short/decode.cuh"
+#include "gpu/short/serving/decode.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {
