@@ -53,6 +53,13 @@ PyObject* close_trace(PyObject*) {
   return Py_BuildValue("NN", list_of(trace.kernels), list_of(trace.declined));
 }
 
+PyObject* switch_off_family(PyObject* name) {
+  const char* text = name == Py_None ? "" : PyUnicode_AsUTF8AndSize(name, nullptr);
+  if (!text) return nullptr;
+  ops::switch_off_family(text);
+  return Py_NewRef(Py_None);
+}
+
 // A C++ exception must not unwind through the interpreter.
 template <PyObject* (*kFunction)(PyObject*)>
 PyObject* guarded(PyObject*, PyObject* argument) {
@@ -72,6 +79,7 @@ PyMethodDef functions[] = {
     {"use_cpu_instruction_set", guarded<use_cpu_instruction_set>, METH_O, nullptr},
     {"open_trace", guarded<open_trace>, METH_O, nullptr},
     {"close_trace", guarded<close_trace>, METH_NOARGS, nullptr},
+    {"switch_off_family", guarded<switch_off_family>, METH_O, nullptr},
     {},
 };
 

@@ -9,6 +9,8 @@ class Context {
  public:
   void* stream = nullptr;  // the GPU stream to launch on
   int device = 0;
+  // A tuned family that is offered no call, so that a benchmark can time the next in line.
+  const char* switched_off = nullptr;
 
   // Uninitialised memory on the call's device, aligned to 64 bytes, that lives as long as the call.
   template <class T>

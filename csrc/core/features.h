@@ -5,6 +5,8 @@
 // can ignore it.
 #pragma once
 
+#include <cstring>
+
 #include "core/context.h"
 #include "core/depthwise_params.h"
 #include "core/dynamic_params.h"
@@ -122,12 +124,28 @@ inline Features features_of(const GeneralParams& p) {
   return dtype == DType::kDouble ? kFp64 : Features{};
 }
 
-// Whether `Family` takes the call; forward, `g` is empty. A family is a struct with a `kName`, the
-// features that it `kSupports`, and a function `refuse` for its limits on sizes and layouts.
+// Why `Family` does not take the call, if it does not. Forward, `g` is empty. A family is a struct:
+//
+//   kName       what `explain` and the benchmarks call it
+//   kSupports   the features that it knows
+//   refuse      the sizes and layouts that it cannot run
+//   would_lose  optional: those that it can run, but that a later family runs faster
+template <class Family, class Params, class Grads>
+Refusal refusal_of(const Params& p, const Grads& g, const Context& context) {
+  if (const Features unsupported = features_of(p) & ~Family::kSupports)
+    return first_of(unsupported);
+  if (const Refusal refusal = Family::refuse(p, g)) return refusal;
+  if constexpr (requires { Family::would_lose; }) {
+    if (Family::would_lose(p, g)) return "a call that another family runs faster";
+  }
+  const bool is_off = context.switched_off && std::strcmp(context.switched_off, Family::kName) == 0;
+  return is_off ? "calls while it is switched off" : nullptr;
+}
+
+// Whether `Family` takes the call. If not, `explain` learns why.
 template <class Family, class Params, class Grads>
 bool takes(const Params& p, const Grads& g, Context& context) {
-  const Features unsupported = features_of(p) & ~Family::kSupports;
-  const Refusal refusal = unsupported ? first_of(unsupported) : Family::refuse(p, g);
+  const Refusal refusal = refusal_of<Family>(p, g, context);
   if (refusal) context.decline(Family::kName, refusal);
   return !refusal;
 }

@@ -98,11 +98,12 @@ void run_forward(const GeneralParams& p, const PhaseGroup& phases, Context& cont
 // ---- The input's gradient ----
 
 // Only the GEMM family runs sibling phases together, so it must take them all.
-std::vector<PhaseConvolution> plan_phases(const GeneralParams& p, const GeneralGrads& g) {
-  const auto is_product = [](const PhaseConvolution& convolution) {
-    return !Gemm::refuse(with_batch(convolution.params, 1), {});
+std::vector<PhaseConvolution> plan_phases(const GeneralParams& p, const GeneralGrads& g,
+                                          const Context& context) {
+  const auto is_product = [&](const PhaseConvolution& convolution) {
+    return !refusal_of<Gemm>(with_batch(convolution.params, 1), GeneralGrads{}, context);
   };
-  if (p.groups == 1 && !(features_of(p) & ~Gemm::kSupports)) {
+  if (p.groups == 1) {
     auto together = phase_convolutions(p, g.dy, g.dx, true);
     if (std::ranges::all_of(together, is_product)) return together;
   }
@@ -114,17 +115,17 @@ void input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& cont
     return for_each_piece(p, g, needs_pieces_1d,
                           [&](auto&... piece) { backward_1d(piece..., context); });
   }
-  if (g.dy && !(features_of(p) & ~Strips::kSupports) && !Strips::refuse(with_batch(p, 1), g)) {
+  if (g.dy && !refusal_of<Strips>(with_batch(p, 1), g, context)) {
     return for_each_piece(p, g, Strips::refuse,
                           [&](auto&... piece) { Strips::input_gradient(piece..., context); });
   }
-  if (Direct::has_input_gradient(p, g)) return Direct::input_gradient(p, g, context);
   if (!g.dy || !std::ranges::all_of(p.axes, phases_cover)) {
     const int64_t count = p.in_pixels() * p.batch * p.groups * p.in_channels;
     generic::fill_zeros(g.dx.data, count * size_of(p.dtype), context);
   }
   if (!g.dy) return;
-  for (const auto& [params, phases] : plan_phases(p, g)) run_forward(params, phases, context);
+  for (const auto& [params, phases] : plan_phases(p, g, context))
+    run_forward(params, phases, context);
 }
 
 }  // namespace

@@ -3,6 +3,9 @@
 #include <dlfcn.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <atomic>
+#include <mutex>
+#include <set>
 #include <string_view>
 
 #include "ops/allocate.h"
@@ -27,7 +30,17 @@ StreamLookup find_stream_lookup() {
   return reinterpret_cast<StreamLookup>(symbol);
 }
 
+std::atomic<const char*> switched_off_family = nullptr;
+
 }  // namespace
+
+void switch_off_family(const std::string& name) {
+  // A call in flight may still read an earlier name, so none is ever freed.
+  static std::set<std::string> names;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  switched_off_family = name.empty() ? nullptr : names.insert(name).first->c_str();
+}
 
 std::vector<Trace>& open_traces() {
   thread_local std::vector<Trace> traces;
@@ -35,6 +48,7 @@ std::vector<Trace>& open_traces() {
 }
 
 TorchContext::TorchContext(const Argument& on) : on_(on) {
+  switched_off = switched_off_family;
   if (on.is_cpu()) return;
   static const StreamLookup current_stream = find_stream_lookup();
   device = on.device_index;

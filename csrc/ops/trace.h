@@ -1,4 +1,4 @@
-// Records which kernels the calls of this thread choose, for `explain` and for tests.
+// Records and steers the choice of kernels, for `explain`, the benchmarks and the tests.
 #pragma once
 
 #include <string>
@@ -15,5 +15,9 @@ struct Trace {
 
 // The traces that are open, innermost last. A kernel is recorded in the innermost.
 std::vector<Trace>& open_traces();
+
+// Until the next such call, the family of this name is offered no call, on any thread: autograd has
+// threads of its own. An empty name switches every family on.
+void switch_off_family(const std::string& name);
 
 }  // namespace causal_conv::ops

@@ -98,7 +98,7 @@ KERNELS = {
         rows_dynamic_forward rows_dynamic_dx rows_dynamic_dweight
         strided_dynamic_forward strided_dynamic_dx strided_dynamic_dweight""",
     "strips": "strips strips_input_gradient strips_weight_gradient",
-    "direct": "pack_filter_rows direct direct_input_gradient direct_weight_gradient",
+    "direct": "pack_filter_rows direct direct_weight_gradient",
     "gemm": """
         pack_filters store_rows gemm gemm_weight_gradient reduce_weight_gradient
         copy gather planes tma tma_planes [boxes]""",
@@ -113,9 +113,10 @@ KERNELS = {
 def test_the_list_is_that_of_the_sources():
     """A kernel's name is the only string without a space or a digit in a launcher's file."""
     found = {}
-    for path in (Path(__file__).parents[2] / "csrc/gpu").glob("*/*.cu"):
+    gpu = Path(__file__).parents[2] / "csrc/gpu"
+    for path in gpu.glob("*/**/*.cu"):
         names = re.findall(r'"([a-z_]+(?:\[[a-z]+\])?|\[[a-z]+\])"', path.read_text())
-        found.setdefault(path.parent.name, set()).update(names)
+        found.setdefault(path.relative_to(gpu).parts[0], set()).update(names)
     assert found == {family: set(names.split()) for family, names in KERNELS.items()}
 
 

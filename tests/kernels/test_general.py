@@ -29,7 +29,6 @@ def test_direct(gpu_kernels, dtype, layout, multiplier, width, stride):
     call = Conv((2, groups, 5, 24), groups * multiplier, (2, width), stride, (1, width // 2))
     kernels = replace(call, groups=groups, dtype=dtype, layout=layout).check(gpu_kernels)
     assert {"direct", "direct_weight_gradient"} <= set(kernels)
-    assert ("direct_input_gradient" in kernels) == ((width, stride) == (3, 2))
 
 
 @every_dtype
@@ -46,7 +45,6 @@ def test_direct_on_rows_without_quads(gpu_kernels, dtype, layout, padding, taps,
     call = Conv((1, 4, 2, 17, 19), 4, (1, *taps), stride, padding, groups=4)
     kernels = replace(call, dtype=dtype, layout=layout).check(gpu_kernels)
     assert {"direct", "direct_weight_gradient"} <= set(kernels)
-    assert ("direct_input_gradient" in kernels) == ((taps, stride) == ((3, 3), 2))
 
 
 @both_layouts

@@ -91,7 +91,6 @@ AIMED = {
         dim=st.integers(2, 9), seqlen=eights.map(lambda n: 8 * n), dilation=eights
     ),
     "rows_dynamic_dweight": dynamic_rows(),
-    "direct_input_gradient": depthwise_images([((1, 3), 2)]),
     "strips": depthwise_images([((3, 3), 1), ((3, 3), 2), ((5, 5), 1), ((5, 5), 2), ((7, 7), 1)]),
     "_planes": st.builds(
         Conv,

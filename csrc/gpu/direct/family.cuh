@@ -12,9 +12,6 @@ struct Direct {
   static Refusal refuse(const GeneralParams& p, const GeneralGrads& g);
   static void forward(const GeneralParams& p, Context& context);
   static void weight_gradient(GeneralParams p, GeneralGrads g, Context& context);
-  // Only 3 taps at stride 2 have a kernel of their own. Other calls run as the stride's phases.
-  static bool has_input_gradient(const GeneralParams& p, const GeneralGrads& g);
-  static void input_gradient(GeneralParams p, GeneralGrads g, Context& context);
 };
 
 }  // namespace causal_conv::gpu::direct
