@@ -2,7 +2,9 @@
 
 import sys
 
-from . import _causal, _flops, _general, _light, distributed, engines, nn, reference
+from . import _causal, _flops, _general, _light, engines, reference
+from . import distributed as distributed
+from . import nn as nn
 from ._causal.functions import (
     causal_conv1d_fn,
     causal_conv1d_update,
@@ -28,6 +30,7 @@ _flops.register_formulas()
 
 __version__ = "0.2.0"
 
+# `nn` and `distributed` are public too, but a star import of them would replace torch's.
 __all__ = [
     "Explanation",
     "causal_conv1d_fn",
@@ -37,14 +40,12 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
-    "distributed",
     "dynamicconv1d",
     "engines",
     "explain",
     "gated_conv1d_fn",
     "gated_conv1d_update",
     "lightconv1d",
-    "nn",
     "patch",
     "pinned_conv",
     "reference",

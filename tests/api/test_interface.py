@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import pkgutil
 import re
 
 import pytest
@@ -252,3 +253,12 @@ def test_explain_says_why_no_kernel_of_ours_runs(monkeypatch):
     plan = explain(causal_conv1d_fn, x, weight)
     assert (plan.kernel, plan.backward_kernel) == ("reference", "reference")
     assert "no kernel for causal_conv1d_fn" in plan.reason
+
+
+def test_a_star_import_replaces_no_module_of_torch():
+    names = {}
+    exec("from causal_conv import *", names)
+    modules = {m.name for p in (torch, torch.nn) for m in pkgutil.iter_modules(p.__path__)}
+    assert {"nn", "distributed", "functional"} <= modules
+    assert "causal_conv1d_fn" in names
+    assert not names.keys() & modules
