@@ -28,7 +28,7 @@ class Convolution(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight, bias)
         ctx.options = options
-        return ops.forward_kernels(x, weight, bias, *options, ops.allows_tf32(x))
+        return ops.forward_kernels(x, weight, bias, *options, ops.allows_tf32(weight))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -50,7 +50,7 @@ class Convolution(torch.autograd.Function):
         wanted_of_op = wants_dx, wants_dweight or wants_dbias, wants_dbias
         try:
             dx, dweight, dbias = ops.backward_kernels(
-                dy, x, weight, *ctx.options, *wanted_of_op, ops.allows_tf32(dy)
+                dy, x, weight, *ctx.options, *wanted_of_op, ops.allows_tf32(weight)
             )
         except RuntimeError as error:
             raise_if_allocation(error)

@@ -176,7 +176,7 @@ def convolve_directly(
             options = steps, pads, gaps, groups, channels_last
             return Convolution.apply(x, weight, bias, options)  # type: ignore[no-any-return]
         return ops.forward_kernels(  # type: ignore[no-any-return]
-            x, weight, bias, steps, pads, gaps, groups, channels_last, ops.allows_tf32(x)
+            x, weight, bias, steps, pads, gaps, groups, channels_last, ops.allows_tf32(weight)
         )
     except (RuntimeError, IndexError, TypeError):
         return None  # the route with the checks says what is wrong

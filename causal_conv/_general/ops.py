@@ -1,5 +1,6 @@
 """The Python half of csrc/ops/general_ops.cpp: the TF32 switch, shapes, and gradients."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -23,19 +24,25 @@ library.define(
     "bool wants_dx, bool wants_dweight, bool wants_dbias) -> (Tensor, Tensor, Tensor)"
 )
 
+# NVIDIA's libraries read this once, and it overrules every switch of torch's.
+_IS_TF32_FORBIDDEN = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 
-def allows_tf32(x: Tensor) -> bool:
-    if x.dtype is not torch.float32:
+
+def allows_tf32(weight: Tensor) -> bool:
+    """Whether a convolution with this weight, and its gradients, may round their factors."""
+    # With one input channel a group torch can be exact whatever its switch says. It has depthwise
+    # kernels of its own, and the switch permits cuDNN to round but does not make it.
+    if weight.dtype is not torch.float32 or weight.shape[1] == 1 or _IS_TF32_FORBIDDEN:
         return False
     # Without cuDNN torch convolves by matrix products, which have a switch of their own.
     return fp32_precision("cuda", "conv" if is_cudnn_enabled() else "matmul") == "tf32"
 
 
-def _implement(name: str) -> Callable[..., Any]:
+def _implement(name: str, weight_position: int) -> Callable[..., Any]:
     kernels = without_wrapper(f"{name}_kernels")
     library.impl(
         name,
-        lambda first, *rest: kernels(first, *rest, allows_tf32(first)),
+        lambda *values: kernels(*values, allows_tf32(values[weight_position])),
         "CompositeExplicitAutograd",
     )
     # Only calls that need no gradient come here, and torch's default would search them for one.
@@ -43,8 +50,8 @@ def _implement(name: str) -> Callable[..., Any]:
     return kernels
 
 
-forward_kernels = _implement("conv_forward")
-backward_kernels = _implement("conv_backward")
+forward_kernels = _implement("conv_forward", weight_position=1)
+backward_kernels = _implement("conv_backward", weight_position=2)
 
 
 def _empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
