@@ -20,6 +20,7 @@ from .._runtime.torch_private import (
 from . import ops
 from .arguments import INTEGERS, ConvArguments, Sizes, check_conv, expect_tensors, read_options
 from .eager import Convolution
+from .layout import choose_layout
 from .other_dtypes import convolve_complex, convolve_integers
 
 EMULATED = _C.backend == "emulator"
@@ -41,7 +42,7 @@ def conv1d(
 
     Args:
         input: (batch, channels, length), or (channels, length). Any strides; where its channels
-            are adjacent in memory, so are the result's.
+            or the weight's are adjacent in memory, so are the result's.
         weight: (out_channels, channels / groups, width).
         bias: (out_channels,).
         stride: the distance between the inputs of neighbouring outputs.
@@ -97,19 +98,6 @@ def is_left_to_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return True
     expect_tensors(x, weight, bias)
     return x.layout != torch.strided or weight.layout != torch.strided or x.is_nested
-
-
-def _has_adjacent_channels(tensor: Tensor) -> bool:
-    if tensor.stride()[1] != 1:
-        return False
-    return tensor.shape[-1] > 1 or any(size > 1 for size in tensor.shape[2:])
-
-
-def _is_channels_last(x: Tensor, weight: Tensor) -> bool:
-    if _has_adjacent_channels(x):
-        return True
-    # An image of one channel has both layouts at once. The weight then decides, as in torch.
-    return x.shape[1] == 1 and x.dim() > 3 and _has_adjacent_channels(weight)
 
 
 def _convolve(
@@ -171,7 +159,7 @@ def convolve_directly(
             steps, pads, gaps = stride, padding * 2, dilation
         else:
             steps, pads, gaps = read_options(rank, weight, stride, padding, dilation)
-        channels_last = _is_channels_last(x, weight)
+        x, channels_last = choose_layout(x, weight)
         if torch.is_grad_enabled() and any_requires_grad(x, weight, bias):
             options = steps, pads, gaps, groups, channels_last
             return Convolution.apply(x, weight, bias, options)  # type: ignore[no-any-return]
@@ -206,7 +194,7 @@ def convolve_checked(
 
         y = (convolve_complex if x.is_complex() else convolve_integers)(in_fp64, x, weight)
         return (y if bias is None else y + bias.view(-1, *[1] * rank)).to(x.dtype)
-    batch = x if x.dim() == rank + 2 else x.unsqueeze(0)
-    channels_last = _is_channels_last(batch, weight)
+    is_batched = x.dim() == rank + 2
+    batch, channels_last = choose_layout(x if is_batched else x.unsqueeze(0), weight)
     y = ops.forward(ConvArguments(batch, weight, steps, pads, gaps, groups, channels_last, bias))
-    return y if batch is x else y.squeeze(0)
+    return y if is_batched else y.squeeze(0)

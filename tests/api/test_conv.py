@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from support import EMULATED, assert_same_bits, kernels_run, randn, runs_gpu_kernels, with_gradients
 from support.conv_calls import Conv, arrange, tf32
+from torch._subclasses import FakeTensorMode
 
 import causal_conv
 from causal_conv import conv1d, conv2d, conv3d, explain, patch, pinned_conv
@@ -64,6 +65,46 @@ def test_the_weight_settles_the_layout_of_a_single_channel(gpu_kernels):
     x, weight = randn(2, 1, 6, 6, device=gpu_kernels), randn(4, 1, 3, 3, device=gpu_kernels)
     for filters in (weight, weight.to(memory_format=torch.channels_last)):
         assert conv2d(x, filters).stride() == F.conv2d(x, filters).stride()
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+@pytest.mark.parametrize("moved", ["nothing", "input", "weight"])
+@pytest.mark.parametrize(
+    ("size", "taps", "groups"),
+    [(3, 3, 1), (2, 1, 1), (3, 3, 4), (2, 2, 4), (1, 2, 1)],
+    ids=["dense", "1x1", "depthwise 3", "depthwise 2", "one pixel"],
+)
+def test_either_operand_makes_a_call_channels_last(gpu_kernels, rank, moved, size, taps, groups):
+    """On the CPU a batch of 16 always goes to oneDNN, whose rule is cuDNN's."""
+    call = Conv(
+        (16, 4, *[size] * rank), 4, (taps,) * rank, 1, 1, groups=groups, dtype=torch.float32
+    )
+    (x, weight, bias), dy = call.tensors("cpu")
+    form = torch.channels_last if rank == 2 else torch.channels_last_3d
+    x = x.to(memory_format=form) if moved == "input" else x
+    weight = weight.to(memory_format=form) if moved == "weight" else weight
+    expected = with_gradients(call.function(F), (x, weight, bias), dy)
+    assert expected[0].is_contiguous() == (moved == "nothing")
+
+    *inputs, dy = (t.to(gpu_kernels) for t in (x, weight, bias, dy))
+    got = with_gradients(call.function(), inputs, dy)
+    close([t.cpu() for t in got], expected)
+    with FakeTensorMode() as mode:
+        fake = call.function()(*map(mode.from_tensor, inputs))
+    assert got[0].stride() == fake.stride() == expected[0].stride()
+    assert got[1].is_contiguous() == expected[1].is_contiguous()
+    assert got[2].stride() == weight.stride()
+
+
+def test_a_model_in_channels_last_converts_its_input(device):
+    model = torch.nn.Sequential(
+        causal_conv.nn.Conv2d(4, 4, 3, groups=4), causal_conv.nn.Conv2d(4, 6, 1)
+    ).to(device, memory_format=torch.channels_last)
+    x = randn(2, 4, 5, 6, device=device)
+    torch.compiler.reset()
+    for function in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        for result in with_gradients(function, [x]):
+            assert result.is_contiguous(memory_format=torch.channels_last)
 
 
 @pytest.mark.parametrize(
