@@ -26,13 +26,13 @@ class Convolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: Any) -> Any:
         """`options` are the fields of `ConvArguments` between the weight and the bias."""
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, weight, bias)
+        ctx.save_for_backward(x, weight)
         ctx.options = options
         return ops.forward_kernels(x, weight, bias, *options, ops.allows_tf32(weight))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, weight, bias = ctx.saved_tensors
+        x, weight = ctx.saved_tensors
         if (
             is_compiling()
             or type(dy) is not Tensor
@@ -41,8 +41,10 @@ class Convolution(torch.autograd.Function):
             or may_have_dispatch_mode()
             or has_torch_function((x, weight))
         ):
-            a = ConvArguments._make((x, weight, *ctx.options, bias))
             wanted = list(compress(_INPUTS, ctx.needs_input_grad))
+            # No gradient depends on the bias's value, so it was not saved.
+            bias = weight.new_zeros(weight.shape[0]) if "bias" in wanted else None
+            a = ConvArguments._make((x, weight, *ctx.options, bias))
             found = find_gradients(ops.gradients, ops.reference, a, [dy], wanted)
             return *[found.get(name) if name in wanted else None for name in _INPUTS], None
 

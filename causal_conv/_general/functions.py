@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
-from .._runtime.autograd import needs_reference
+from .._runtime.autograd import needs_gradient, needs_reference
 from .._runtime.extension import _C, HAS_GPU_KERNELS
 from .._runtime.tools import PLAIN_TYPES, needs_torch_function
 from .._runtime.torch_private import (
@@ -98,6 +98,12 @@ def is_left_to_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return True
     expect_tensors(x, weight, bias)
     return x.layout != torch.strided or weight.layout != torch.strided or x.is_nested
+
+
+def _unshared(bias: Tensor | None, x: Tensor, weight: Tensor) -> Tensor | None:
+    """An op saves its bias, which torch lets the caller change before backward."""
+    is_saved = needs_gradient(x, weight, bias) and not is_compiling()
+    return bias.clone() if bias is not None and is_saved else bias
 
 
 def _convolve(
@@ -196,5 +202,6 @@ def convolve_checked(
         return (y if bias is None else y + bias.view(-1, *[1] * rank)).to(x.dtype)
     is_batched = x.dim() == rank + 2
     batch, channels_last = choose_layout(x if is_batched else x.unsqueeze(0), weight)
+    bias = _unshared(bias, x, weight)
     y = ops.forward(ConvArguments(batch, weight, steps, pads, gaps, groups, channels_last, bias))
     return y if is_batched else y.squeeze(0)

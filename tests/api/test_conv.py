@@ -182,6 +182,21 @@ def test_higher_derivatives_and_transforms(device):
     close(torch.vmap(function, (0, None, None))(x, weight, bias), function(x, weight, bias))
 
 
+@pytest.mark.parametrize("batched", [True, False], ids=["batched", "unbatched"])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_the_bias_and_the_result_may_change_before_backward(device, batched, create_graph):
+    def gradients(convolve):
+        leaves = [tensor.clone().requires_grad_() for tensor in given]
+        y = convolve(leaves[0] if batched else leaves[0][0], *leaves[1:], groups=2)
+        with torch.no_grad():
+            leaves[2].add_(1)
+        first = torch.autograd.grad(y.mul_(2).square().sum(), leaves, create_graph=create_graph)
+        return torch.autograd.grad(first[2].sum(), leaves) if create_graph else first
+
+    given = operands(2, device, torch.float64)
+    close(gradients(conv2d), gradients(F.conv2d))
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_opcheck(gpu_kernels, channels_last):
     tensors = [t.requires_grad_() for t in operands(2, gpu_kernels)]
