@@ -17,7 +17,7 @@ from .._runtime.torch_private import (
     may_autocast,
     may_have_dispatch_mode,
 )
-from . import ops
+from . import cpu, ops
 from .arguments import INTEGERS, ConvArguments, Sizes, check_conv, expect_tensors, read_options
 from .eager import Convolution
 from .layout import choose_layout
@@ -191,8 +191,14 @@ def convolve_checked(
     # Without channels there is nothing to compute, and torch has its own rule for the shape.
     # It convolves integers only on the CPU, and even there not with every option.
     if weight.shape[1] == 0 or not (runs_our_kernels(x) or x.dtype in INTEGERS):
-        padding = padding if isinstance(padding, str) else pads[:rank]
-        return ops.TORCH_CONVS[rank](x, weight, bias, steps, padding, gaps, groups)
+        options = steps, padding if isinstance(padding, str) else pads[:rank], gaps, groups
+
+        def by_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            return ops.TORCH_CONVS[rank](x, weight, bias, *options)
+
+        if not x.is_cpu or cpu.has_onednn(x.dtype):
+            return by_torch(x, weight, bias)
+        return cpu.convolve_without_onednn(by_torch, x, weight, bias, groups)
     if not x.is_floating_point():
 
         def in_fp64(x: Tensor, weight: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._runtime.checks import refuse
+from .cpu import has_onednn
 from .functions import EMULATED, convolve_checked, convolve_directly, is_left_to_torch
 from .ops import TORCH_CONVS
 
@@ -52,6 +53,13 @@ def _by_torch(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor | 
     return y
 
 
+def _runs_on_onednn(x: Tensor) -> bool:
+    if is_dynamo_compiling() or type(x) is not Tensor or not x.is_cpu or EMULATED:
+        return False
+    is_cast = x.dtype is not torch.float64 and torch.is_autocast_enabled("cpu")
+    return has_onednn(torch.get_autocast_dtype("cpu") if is_cast else x.dtype)  # type: ignore[no-any-return]
+
+
 def _convolve(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     stride, padding, dilation, groups = (
         module.stride,
@@ -64,7 +72,7 @@ def _convolve(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor | 
         y = convolve_directly(rank, x, weight, bias, stride, padding, dilation, groups)
         if y is not None:
             return y
-        if not is_dynamo_compiling() and type(x) is Tensor and x.is_cpu and not EMULATED:
+        if _runs_on_onednn(x):
             with suppress(RuntimeError):  # the route with the checks says what is wrong
                 return _by_torch(rank, module, x, weight, bias)
     if is_left_to_torch(x, weight, bias) or not weight.is_floating_point():

@@ -7,8 +7,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import assert_same_bits, has_tensor_cores, kernels_run, with_gradients
+import torch.nn.functional as F
+from support import randn, assert_same_bits, has_tensor_cores, kernels_run, with_gradients
 from support.conv_calls import Conv, tf32
+
+import causal_conv
 
 # The first four run a matrix product forward, and the rest only for the input's gradient.
 ONE_CHANNEL_A_GROUP = {
@@ -57,3 +60,40 @@ print(torch.backends.cudnn.allow_tf32, allows_tf32(torch.ones(8, 8, 3)))
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True False\n"
+
+
+@pytest.fixture(params=[True, False], ids=["oneDNN", "no oneDNN"])
+def _with_and_without_onednn(request, monkeypatch):
+    """Without it every processor runs the kernels that some run for 16 bits, and all for fp64."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", request.param)
+
+
+def as_module(x, weight, bias, groups):
+    module = causal_conv.nn.Conv2d(weight.shape[1] * groups, len(weight), 1, groups=groups)
+    return torch.func.functional_call(module, {"weight": weight, "bias": bias}, x)
+
+
+# Each is channels-last, but for the stride of an axis of size 1.
+MISREAD_INPUTS = {
+    "unbatched": lambda dtype: randn(5, 4, 6, dtype=dtype).movedim(-1, 0),
+    "a batch of one": lambda dtype: randn(5, 4, 6, dtype=dtype).movedim(-1, 0)[None],
+    "one column": lambda dtype: randn(2, 5, 6, dtype=dtype).mT[..., None],
+}
+
+
+@pytest.mark.not_emulated
+@pytest.mark.usefixtures("_with_and_without_onednn")
+@pytest.mark.parametrize("convolve", [causal_conv.conv2d, as_module], ids=["function", "module"])
+@pytest.mark.parametrize("name", MISREAD_INPUTS)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("step", [1, 2], ids=["dense weight", "sliced weight"])
+def test_a_grouped_channels_last_gradient_on_the_cpu(convolve, name, dtype, step):
+    weight = randn(4, 3, 1, 3 * step, dtype=dtype).movedim(-1, 1)[:, ::step]
+    inputs = MISREAD_INPUTS[name](dtype), weight, randn(4, dtype=dtype)
+    plain = [t.double().clone(memory_format=torch.contiguous_format) for t in inputs]
+    dy = torch.randn_like(F.conv2d(*plain, groups=2)).to(dtype)
+    expected = with_gradients(F.conv2d, plain, dy.double(), groups=2)
+    for incoming in (dy, dy.movedim(-3, -1).contiguous().movedim(-1, -3)):
+        got = with_gradients(convolve, inputs, incoming, groups=2)
+        for ours, exact in zip(got, expected, strict=True):
+            torch.testing.assert_close(ours, exact.to(dtype))
