@@ -97,3 +97,38 @@ def test_a_grouped_channels_last_gradient_on_the_cpu(convolve, name, dtype, step
         got = with_gradients(convolve, inputs, incoming, groups=2)
         for ours, exact in zip(got, expected, strict=True):
             torch.testing.assert_close(ours, exact.to(dtype))
+
+
+@pytest.mark.not_emulated
+@pytest.mark.usefixtures("_with_and_without_onednn")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "call",
+    [
+        Conv((6, 4, 12, 12), 4, (7, 7), padding=3, groups=4),
+        Conv((6, 4, 40), 6, (5,), dilation=2, layout="channels_last"),
+        Conv((6, 4, 4, 5, 6), 6, (3, 3, 3), padding=1, groups=2),
+    ],
+    ids=["depthwise", "dilated", "3-D"],
+)
+def test_the_cpu_sums_halves_in_fp32(call, dtype):
+    assert replace(call, dtype=dtype).check("cpu") == []
+
+
+@pytest.mark.not_emulated
+@pytest.mark.usefixtures("_with_and_without_onednn")
+@pytest.mark.parametrize("route", ["cast", "autocast", "compiled"])
+def test_a_module_on_the_cpu_sums_halves_in_fp32(route):
+    """Each gradient is 2^8 plus 48 ones, of which a sum in bf16 would lose some."""
+    module = causal_conv.nn.Conv1d(1, 1, 49, padding=48, bias=False)
+    module.weight.data.fill_(1)[..., 0] = 2**8
+    x = torch.ones(1, 1, 4)
+    if route == "cast":
+        module, x = module.bfloat16(), x.bfloat16()
+    elif route == "compiled":
+        torch.compiler.reset()
+        module = torch.compile(module, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu", torch.bfloat16, enabled=route != "cast"):
+        y = module(x.requires_grad_())
+    assert y.dtype == torch.bfloat16
+    assert torch.autograd.grad(y.sum(), x)[0].unique().item() == 2**8 + 48
