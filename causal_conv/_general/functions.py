@@ -1,13 +1,16 @@
 """General convolution, with torch.nn.functional's meaning and the same numbers in every process."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
+from .._runtime.allocation import raise_if_allocation
 from .._runtime.autograd import needs_gradient, needs_reference
+from .._runtime.checks import FLOATS
 from .._runtime.extension import _C, HAS_GPU_KERNELS
 from .._runtime.tools import PLAIN_TYPES, needs_torch_function
 from .._runtime.torch_private import (
@@ -97,7 +100,11 @@ def is_left_to_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if needs_torch_function(x, weight, bias):
         return True
     expect_tensors(x, weight, bias)
-    return x.layout != torch.strided or weight.layout != torch.strided or x.is_nested
+    return not _is_strided(x, weight)
+
+
+def _is_strided(x: Tensor, weight: Tensor) -> bool:
+    return x.layout == weight.layout == torch.strided and not x.is_nested
 
 
 def _unshared(bias: Tensor | None, x: Tensor, weight: Tensor) -> Tensor | None:
@@ -134,7 +141,7 @@ def convolve_directly(
     dilation: Sizes,
     groups: int,
 ) -> Tensor | None:
-    """An ordinary eager call, which leaves its checks to the op. None for any other, or a bad one.
+    """An ordinary eager call, which leaves its checks to the op. None for any other.
 
     Small convolutions are bound by host time, so this counts its Python frames.
     """
@@ -150,6 +157,7 @@ def convolve_directly(
         or may_have_dispatch_mode()
         or is_jit_tracing()
         or is_transformed()
+        or x.dtype not in FLOATS
         or x.dim() != rank + 2
         or x.numel() == 0
         or weight.numel() == 0
@@ -161,7 +169,10 @@ def convolve_directly(
     pads: Sequence[int]
     gaps: Sequence[int]
     try:
-        if type(stride) is type(padding) is type(dilation) is tuple and len(stride) == rank:
+        if (
+            type(stride) is type(padding) is type(dilation) is tuple
+            and len(stride) == len(padding) == len(dilation) == rank
+        ):
             steps, pads, gaps = stride, padding * 2, dilation
         else:
             steps, pads, gaps = read_options(rank, weight, stride, padding, dilation)
@@ -172,8 +183,24 @@ def convolve_directly(
         return ops.forward_kernels(  # type: ignore[no-any-return]
             x, weight, bias, steps, pads, gaps, groups, channels_last, ops.allows_tf32(weight)
         )
-    except (RuntimeError, IndexError, TypeError):
-        return None  # the route with the checks says what is wrong
+    except (RuntimeError, IndexError, TypeError) as error:
+        if not _is_strided(x, weight):
+            return None  # Such tensors never reached a kernel, and asking first would cost time.
+        raise_cause(error, rank, x, weight, bias, stride, padding, dilation, groups)
+        raise
+
+
+def raise_cause(error: Exception, *call: Any) -> None:
+    """For the handler around an unchecked call, which goes on to raise any other error.
+
+    `call` holds the arguments of `check_conv`, which names the one at fault.
+    """
+    try:
+        check_conv(*call)
+    except (RuntimeError, TypeError) as cause:
+        raise cause from None
+    if isinstance(error, RuntimeError):
+        raise_if_allocation(error)
 
 
 def convolve_checked(

@@ -1,7 +1,6 @@
 """The forward of torch's convolution modules on our kernels, in every padding mode."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,7 +10,14 @@ from torch.compiler import is_dynamo_compiling
 
 from .._runtime.checks import refuse
 from .cpu import has_onednn
-from .functions import EMULATED, convolve_checked, convolve_directly, is_left_to_torch
+from .functions import (
+    EMULATED,
+    autocast,
+    convolve_checked,
+    convolve_directly,
+    is_left_to_torch,
+    raise_cause,
+)
 from .ops import TORCH_CONVS
 
 TorchConv = torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d
@@ -73,8 +79,13 @@ def _convolve(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor | 
         if y is not None:
             return y
         if _runs_on_onednn(x):
-            with suppress(RuntimeError):  # the route with the checks says what is wrong
+            try:
                 return _by_torch(rank, module, x, weight, bias)
+            except RuntimeError as error:
+                if not is_left_to_torch(x, weight, bias):
+                    tensors = (None if t is None else autocast(t) for t in (x, weight, bias))
+                    raise_cause(error, rank, *tensors, stride, padding, dilation, groups)
+                raise
     if is_left_to_torch(x, weight, bias) or not weight.is_floating_point():
         return _by_torch(rank, module, x, weight, bias)
     if not pads_with_zeros:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from torch._subclasses import FakeTensorMode
 
 import causal_conv
 from causal_conv import conv1d, conv2d, conv3d, explain, patch, pinned_conv
+from causal_conv._general import modules, ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -157,6 +159,35 @@ def test_the_bare_op_stays_within_its_tensors(gpu_kernels, change):
     given = [*operands(2, gpu_kernels), [1, 1], [0] * 4, [1, 1], 2, False]
     with pytest.raises(RuntimeError, match="causal_conv: "):
         torch.ops.causal_conv.conv_forward(*(change.get(i, v) for i, v in enumerate(given)))
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_failure_with_good_arguments_is_raised_and_not_tried_again(device, tracked, monkeypatch):
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise RuntimeError("a passing fault")
+
+    layer = causal_conv.nn.Conv2d(4, 4, 1, device=device).requires_grad_(tracked)
+    if runs_gpu_kernels(device):
+        monkeypatch.setattr(ops, "forward_kernels", fail_once)
+    else:
+        monkeypatch.setattr(modules, "_by_torch", fail_once)
+    with pytest.raises(RuntimeError, match="a passing fault"):
+        layer(operands(2, device)[0])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {"stride": (1, 1), "padding": (1,), "dilation": (1,)}),
+        (torch.float32, {"stride": tuple(np.array([2, 1])), "padding": (0, 0), "dilation": (1, 1)}),
+        (torch.complex64, {}),
+    ],
+    ids=["short tuples", "numpy", "complex"],
+)
+def test_a_rare_call_does_not_fail_on_its_way(gpu_kernels, dtype, options):
+    given = [tensor.to(dtype) for tensor in operands(2, gpu_kernels)]
+    close(conv2d(*given, groups=2, **options), F.conv2d(*given, groups=2, **options))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import randn, assert_same_bits, has_tensor_cores, kernels_run, with_gradients
+from support import assert_same_bits, has_tensor_cores, kernels_run, randn, with_gradients
 from support.conv_calls import Conv, tf32
 
 import causal_conv
