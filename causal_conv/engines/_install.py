@@ -1,45 +1,43 @@
-"""Puts our functions in the place of an engine's, where it is certain that they fit."""
+"""Puts our functions in the place of an engine's, and says so."""
 
 import importlib
-import inspect
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import cache, partial
 from types import ModuleType
-from typing import Any
 
 import torch
 
 from .._runtime.extension import HAS_GPU_KERNELS
+from ._adapt import Function, UnknownRelease, adapt, named_parameters
 
-Functions = Mapping[str, Callable[..., Any]]  # ours, by the engine's names
+# By the dotted name of what it replaces. A part returns each name that it has rebound, or raises
+# before it has changed anything.
+Parts = dict[str, Callable[[], list[str]]]
 
 
-class UnknownRelease(Exception):
-    """The engine is not as we know it. The message says how."""
-
-
-def install_parts(engine: str, *parts: Callable[[], list[str]]) -> list[str]:
-    """Runs the parts in order until one stands down, and logs the outcome in one line.
-
-    A part returns the names that it replaced, or raises UnknownRelease before it changes anything.
-    """
+def install_parts(engine: str, parts: Parts) -> list[str]:
+    """Tries each part, whatever becomes of the others, and logs the outcome in one line."""
     importlib.import_module(engine)  # An absent engine is the caller's error, so it raises.
-    log = logging.getLogger(f"{engine}.causal_conv")  # The engine shows its own loggers' lines.
     if (device := _unserved_device()) is not None:
-        log.warning("causal_conv stands down: this build has no kernels for %s", device)
+        _tell(engine, f"replaced nothing: this build has no kernels for {device}")
         return []
-    replaced: list[str] = []
-    try:
-        for part in parts:
+    replaced, left = [], ""
+    for name, part in parts.items():
+        try:
             replaced += part()
-    except UnknownRelease as reason:
-        done = ", ".join(replaced) or "nothing"
-        log.warning("causal_conv stands down: %s. It replaced %s", reason, done)
-    else:
-        if replaced:
-            log.info("causal_conv replaced %s", ", ".join(replaced))
+        except Exception as error:  # The engine can serve without us, so we never stop it.
+            reason = error if isinstance(error, UnknownRelease) else repr(error)
+            left += f". It left {name}: {reason}"
+    if replaced or left:
+        _tell(engine, f"replaced {', '.join(replaced) or 'nothing'}{left}")
     return replaced
+
+
+def _tell(engine: str, text: str) -> None:
+    # Both engines load their plugins before they set logging up, when only warnings are shown.
+    logging.getLogger(f"{engine}.causal_conv").warning("causal_conv %s", text)
 
 
 def _unserved_device() -> str | None:
@@ -53,33 +51,38 @@ def _unserved_device() -> str | None:
     return device.type
 
 
-def import_known(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise  # The module is there, and one of its own dependencies is not.
-        raise UnknownRelease(f"{name} is missing") from None
+def function_parts(module: str, **ours: Function) -> Parts:
+    return {f"{module}.{name}": partial(_replace, module, name, ours[name]) for name in ours}
 
 
-def replace_functions(module_name: str, ours: Functions) -> list[str]:
-    """Replaces all of them or none, under every name that a loaded module has for them."""
-    module = import_known(module_name)
-    theirs = {name: getattr(module, name, None) for name in ours}
-    for name, function in theirs.items():
-        if not callable(function) or _parameters(function) != _parameters(ours[name]):
-            raise UnknownRelease(f"{module_name}.{name} has a signature that we do not know")
-    replacements = {id(theirs[name]): ours[name] for name in ours if theirs[name] is not ours[name]}
-    replaced = []
-    for holder_name, holder in list(sys.modules.items()):
-        if issubclass(type(holder), ModuleType):
+def _replace(module: str, name: str, ours: Function) -> list[str]:
+    theirs = getattr(importlib.import_module(module), name)
+    if ours in (theirs, getattr(theirs, "runs", None)):
+        return []
+    known = named_parameters(ours)
+    for p in named_parameters(theirs).values():
+        if p.name not in known and p.default is p.empty:
+            raise UnknownRelease(f"it requires {p.name}, which we do not know")
+        if p.name in known and p.default not in (p.empty, known[p.name].default):
+            raise UnknownRelease(f"the default of {p.name} has become {p.default!r}")
+
+    @cache  # one line for each parameter
+    def hand_back(parameter: str) -> Function:
+        text = f"does not know {parameter}, so calls that set it run the engine's {module}.{name}"
+        _tell(module.partition(".")[0], text)
+        return theirs  # type: ignore[no-any-return]
+
+    return _rebind(theirs, adapt(ours, theirs, hand_back))
+
+
+def _rebind(old: Function, new: Function) -> list[str]:
+    """Replaces a function under every name that a loaded module has for it."""
+    rebound = []
+    for module_name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType):
             # A lazy module would load itself at any ordinary look at its attributes.
-            names = ModuleType.__getattribute__(holder, "__dict__")
-            for name in [name for name, value in list(names.items()) if id(value) in replacements]:
-                names[name] = replacements[id(names[name])]
-                replaced.append(f"{holder_name}.{name}")
-    return sorted(replaced)
-
-
-def _parameters(function: Callable[..., Any]) -> list[tuple[Any, ...]]:
-    return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+            names = ModuleType.__getattribute__(module, "__dict__")
+            for name in [name for name, value in list(names.items()) if value is old]:
+                names[name] = new
+                rebound.append(f"{module_name}.{name}")
+    return sorted(rebound)

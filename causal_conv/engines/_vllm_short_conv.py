@@ -1,28 +1,17 @@
 """vLLM's layer for LFM's models, with both gates inside the convolution."""
 
-import inspect
+import importlib
 from typing import Any
 
 from torch import Tensor
 
 from . import _ops
-from ._install import UnknownRelease, import_known
+from ._adapt import Function, UnknownRelease
+from ._vllm_proof import prove
 
 MODULE = "vllm.model_executor.layers.mamba.short_conv"
+NAME = f"{MODULE}.ShortConv"
 NULL_BLOCK = 0
-
-# The names that the forward of vLLM 0.35 looks up. A forward that looks up another one may do work
-# that ours would leave out, so it stays in place.
-KNOWN_NAMES = frozenset(
-    """
-    ShortConvAttentionMetadata _checkpoint_exporter append attn_metadata bias causal_conv1d_fn
-    causal_conv1d_update checkpoint chunk contiguous conv dict export get get_forward_context
-    has_initial_states_p in_proj insert is_conv_state_dim_first isinstance kv_cache
-    num_accepted_tokens num_decode_tokens num_prefill_tokens num_prefills out_proj prefix
-    query_start_loc_d query_start_loc_p size split state_indices_tensor_d state_indices_tensor_p
-    torch transpose view vstack weight
-    """.split()  # noqa: SIM905 (a list would take a line for each name)
-)
 
 
 def convolve(layer: Any, bcx: Tensor, pool: Tensor, step: Any) -> Tensor:
@@ -37,7 +26,7 @@ def convolve(layer: Any, bcx: Tensor, pool: Tensor, step: Any) -> Tensor:
             boundaries, step.has_initial_states_p, gated=True,
         )  # fmt: skip
         _ops.prefill(prefill, y[decoded:].T)
-        if step.checkpoint is not None:
+        if getattr(step, "checkpoint", None) is not None:  # vLLM has it from 0.35 on.
             # The prefix cache takes states from inside a prompt, so it alone needs B * x in memory.
             in_gate, _, x = prompts.chunk(3, dim=1)
             layer._checkpoint_exporter.export(
@@ -53,32 +42,36 @@ def convolve(layer: Any, bcx: Tensor, pool: Tensor, step: Any) -> Tensor:
     return y
 
 
-def register() -> list[str]:
-    """Has vLLM build our subclass wherever a model asks for a ShortConv."""
-    module, custom_op = import_known(MODULE), import_known("vllm.model_executor.custom_op")
-    if (taken := custom_op.op_registry_oot.get("ShortConv")) is not None:
+def serve(layer: Any, hidden_states: Tensor, output: Tensor, pool: Tensor, step: Any) -> None:
+    y = convolve(layer, layer.in_proj(hidden_states)[0], pool, step)
+    output[: y.shape[0]] = layer.out_proj(y)[0]
+
+
+def register(functions: dict[str, Function]) -> list[str]:
+    """Has vLLM build our subclass wherever a model asks for a ShortConv.
+
+    `functions` are ours for the two that the layer calls, by vLLM's names.
+    """
+    module = importlib.import_module(MODULE)
+    registry = importlib.import_module("vllm.model_executor.custom_op")
+    if (taken := registry.op_registry_oot.get("ShortConv")) is not None:
         if taken.__module__ == __name__:
             return []
-        raise UnknownRelease(f"{MODULE}.ShortConv is already replaced, by {taken.__module__}")
-    base: Any = getattr(module, "ShortConv", None)
-    forward = getattr(base, "forward_cuda", None)
-    if (
-        forward is None
-        or list(inspect.signature(forward).parameters) != ["self", "hidden_states", "output"]
-        or not KNOWN_NAMES.issuperset(forward.__code__.co_names)
-    ):
-        raise UnknownRelease(f"{MODULE}.ShortConv has a forward that we do not know")
+        raise UnknownRelease(f"{taken.__module__} has replaced it")
+    base = module.ShortConv
+    proven = base.forward_cuda
+    prove(module, proven, serve, functions)
 
-    class FusedShortConv(base):  # type: ignore[misc]
+    class FusedShortConv(base):  # type: ignore[misc, valid-type]
         def forward_cuda(self, hidden_states: Tensor, output: Tensor) -> Any:
             steps = module.get_forward_context().attn_metadata
             step = None if steps is None else steps.get(self.prefix)
-            if step is None:  # vLLM is measuring memory, and has no pool yet.
+            # Without a step, vLLM is measuring memory and has no pool yet. And a forward that
+            # somebody has put in since the proof is theirs to run.
+            if step is None or base.forward_cuda is not proven:
                 return super().forward_cuda(hidden_states, output)
             pool = self.kv_cache[0] if module.is_conv_state_dim_first() else self.kv_cache[0].mT
-            y = convolve(self, self.in_proj(hidden_states)[0], pool, step)
-            output[: y.shape[0]] = self.out_proj(y)[0]
-            return None
+            return serve(self, hidden_states, output, pool, step)
 
-    custom_op.PluggableLayer.register_oot(FusedShortConv, name="ShortConv")
-    return [f"{MODULE}.ShortConv"]
+    registry.PluggableLayer.register_oot(FusedShortConv, name="ShortConv")
+    return [NAME]

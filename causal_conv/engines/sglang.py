@@ -107,13 +107,21 @@ def _layer_fn(
     conv_states: Tensor | None = None,
     activation: str | None = "silu",
     pad_slot_id: int = -1,
-    **kwargs: Any,
+    *,
+    seq_lens_cpu: Sequence[int] | None = None,
+    validate_data: bool = False,
+    block_table: Tensor | None = None,
+    output_split_size: int = 0,
 ) -> Any:
-    """SGLang's second prefill, which also takes (batch, dim, seqlen), and needs no pool."""
+    """SGLang's second prefill, which also takes (batch, dim, seqlen), and needs no pool.
+
+    The keywords are those that it hands on to the first.
+    """
     if conv_states is not None:
         return causal_conv1d_fn(
-            x, weight, bias, conv_states, query_start_loc, kwargs.pop("seq_lens_cpu", None),
-            cache_indices, has_initial_state, activation, pad_slot_id, **kwargs,
+            x, weight, bias, conv_states, query_start_loc, seq_lens_cpu, cache_indices,
+            has_initial_state, activation, pad_slot_id, validate_data, block_table,
+            output_split_size,
         )  # fmt: skip
     if cache_indices is not None or has_initial_state is not None:
         raise refuse("conv_states", "be given with cache_indices or has_initial_state", None)
@@ -149,18 +157,17 @@ def _layer_update(
 def install() -> list[str]:
     """Puts these functions in SGLang's place, and also behind its layers' second entry.
 
-    Returns the dotted names that it replaced. On a release that we do not know, it logs one line
-    and replaces nothing more. Call it in each process, before the model is built.
+    Returns the dotted names that it replaced, and logs them in one line, with whatever it had to
+    leave. Call it in each process, before the model is built.
     """
-
-    def replace(module: str, fn: Any, update: Any) -> Any:
-        ours = {"causal_conv1d_fn": fn, "causal_conv1d_update": update}
-        return partial(_install.replace_functions, module, ours)
-
-    return _install.install_parts(
-        "sglang",
-        replace(
-            "sglang.kernels.ops.mamba.causal_conv1d_triton", causal_conv1d_fn, causal_conv1d_update
-        ),
-        replace("sglang.srt.layers.attention.mamba.causal_conv1d", _layer_fn, _layer_update),
+    kernels = _install.function_parts(
+        "sglang.kernels.ops.mamba.causal_conv1d_triton",
+        causal_conv1d_fn=causal_conv1d_fn,
+        causal_conv1d_update=causal_conv1d_update,
     )
+    layers = _install.function_parts(
+        "sglang.srt.layers.attention.mamba.causal_conv1d",
+        causal_conv1d_fn=_layer_fn,
+        causal_conv1d_update=_layer_update,
+    )
+    return _install.install_parts("sglang", kernels | layers)

@@ -1,15 +1,17 @@
 """The two functions of vLLM's `model_executor/layers/mamba/ops/causal_conv1d.py`.
 
-`metadata` and `max_query_len` only size vLLM's launches, and we need neither. Arguments are checked
-whatever `validate_data` says.
+`metadata` and `max_query_len` only size vLLM's launches, and we need neither. `enable_pdl` lets its
+kernel start early, and changes nothing here. Arguments are checked whatever `validate_data` says.
 """
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from .._runtime.checks import refuse
 from . import _install, _ops, _vllm_short_conv
+from ._adapt import Function
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update", "install"]
 
@@ -55,6 +57,7 @@ def causal_conv1d_update(
     null_block_id: int | None = 0,
     validate_data: bool = False,
     out: Tensor | None = None,
+    enable_pdl: bool = False,
 ) -> Tensor:
     """Decodes `x`: (batch, dim), (batch, dim, seqlen), or with `query_start_loc` (tokens, dim).
 
@@ -73,14 +76,13 @@ def causal_conv1d_update(
 def install() -> list[str]:
     """Puts these functions in vLLM's place, and gives its ShortConv layer our fused gates.
 
-    Returns the dotted names that it replaced. On a release that we do not know, it logs one line
-    and replaces nothing more. Call it in each process, before the model is built.
+    Returns the dotted names that it replaced, and logs them in one line, with whatever it had to
+    leave. Call it in each process, before the model is built.
     """
-    ours: _install.Functions = {
+    ours: dict[str, Function] = {
         "causal_conv1d_fn": causal_conv1d_fn,
         "causal_conv1d_update": causal_conv1d_update,
     }
-    module = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
-    return _install.install_parts(
-        "vllm", lambda: _install.replace_functions(module, ours), _vllm_short_conv.register
-    )
+    parts = _install.function_parts("vllm.model_executor.layers.mamba.ops.causal_conv1d", **ours)
+    layer = {_vllm_short_conv.NAME: partial(_vllm_short_conv.register, ours)}
+    return _install.install_parts("vllm", parts | layer)

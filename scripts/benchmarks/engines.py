@@ -1,7 +1,8 @@
 """Loads the convolution of vLLM or SGLang without the rest of its engine.
 
-Each is one file of Triton kernels, in the installed package or in the folder of unpacked wheels
-that CAUSAL_CONV_ENGINE_SOURCES names. With TRITON_INTERPRET=1 the kernels run on the CPU.
+Each is one file of Triton kernels, in the first of the folders of unpacked wheels that
+CAUSAL_CONV_ENGINE_SOURCES lists, or else in the installed package. With TRITON_INTERPRET=1 the
+kernels run on the CPU.
 """
 
 import builtins
@@ -22,12 +23,16 @@ FILES = {
 }
 
 
+def listed_folders() -> list[Path]:
+    listed = os.environ.get("CAUSAL_CONV_ENGINE_SOURCES", "")
+    return [Path(folder) for folder in listed.split(os.pathsep) if folder]
+
+
 def folder(engine: str) -> Path | None:
     """The folder that holds the engine's package. Without Triton, it is as good as absent."""
     if importlib.util.find_spec("triton") is None:
         return None
-    sources = os.environ.get("CAUSAL_CONV_ENGINE_SOURCES")
-    folders = map(Path, [sources, *sys.path] if sources else sys.path)
+    folders = [*listed_folders(), *map(Path, sys.path)]
     return next((path.resolve() for path in folders if (path / FILES[engine]).is_file()), None)
 
 
