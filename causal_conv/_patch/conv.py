@@ -9,8 +9,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from .._general.modules import TORCH_MODULES, is_replaced_in_torch
 from ..nn._conv import Conv1d, Conv2d, Conv3d, ShownAsOurs
-from .retype import own_class, retype, runs_own_methods
-from .source import ends_in
+from .bytecode import ends_in
+from .retype import own_class, plain_class, retype, runs_own_methods
 
 _OURS = {torch.nn.Conv1d: Conv1d, torch.nn.Conv2d: Conv2d, torch.nn.Conv3d: Conv3d}
 _TRANSPOSED = (torch.nn.ConvTranspose1d, torch.nn.ConvTranspose2d, torch.nn.ConvTranspose3d)
@@ -23,7 +23,7 @@ class _PatchedSubclass(ShownAsOurs):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Pickle cannot find a class made at run time by its name.
-        return new_patched, (_unpatched_class(own_class(self)),), self.__getstate__()  # type: ignore[attr-defined]
+        return new_patched, (plain_class(self),), self.__getstate__()  # type: ignore[attr-defined]
 
 
 def is_filter(module: Any) -> bool:
@@ -71,8 +71,7 @@ def restore(module: Any) -> bool:
     if not vars(module).pop(_MARK, False):
         return False
     vars(module).pop("__module__", None)
-    layer = own_class(module)
-    retype(module, layer, _unpatched_class(layer))
+    retype(module, own_class(module), plain_class(module))
     return True
 
 
@@ -87,8 +86,3 @@ def _patched_class(layer: Any) -> Any:
     if layer in _OURS:
         return ours
     return type(layer.__name__, (_PatchedSubclass, layer, ours), {"__module__": layer.__module__})
-
-
-def _unpatched_class(layer: Any) -> Any:
-    # Someone may have given the module another class since. That one is not ours to change.
-    return layer.__bases__[1] if layer.__bases__[0] in (ShownAsOurs, _PatchedSubclass) else layer

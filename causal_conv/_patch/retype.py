@@ -1,5 +1,6 @@
 """Changes the class of a live module, beneath what torch and accelerate have put around it."""
 
+from collections.abc import Iterable
 from types import MethodType
 from typing import Any
 
@@ -16,18 +17,26 @@ def own_class(module: Any) -> Any:
     return kind
 
 
+def plain_class(module: Any) -> Any:
+    """The class of `module` before we or torch derived one from it."""
+    kind = own_class(module)
+    # Someone may have given the module another class since. That one is not ours to change.
+    is_ours = kind.__bases__[0].__module__.startswith("causal_conv.") and len(kind.__bases__) > 1
+    return kind.__bases__[1] if is_ours else kind
+
+
 def _is_derived_by_torch(kind: type) -> bool:
     is_sharded = any(base.__name__ == "FSDPModule" for base in kind.__bases__[:-1])
     return is_sharded or kind.__module__ == "torch.nn.utils.parametrize"
 
 
-def runs_own_methods(module: Any, names: tuple[str, ...]) -> bool:
+def runs_own_methods(module: Any, names: Iterable[str]) -> bool:
     """Whether nobody has replaced any of these methods on the instance."""
 
     def is_own(name: str) -> bool:
         is_moved = name == "forward" and hasattr(module, "_hf_hook")
         method = getattr(module, "_old_forward" if is_moved else name, None)
-        return getattr(method, "__func__", None) is getattr(own_class(module), name)
+        return getattr(method, "__func__", method) is getattr(own_class(module), name)
 
     return all(map(is_own, names))
 

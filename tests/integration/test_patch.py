@@ -1,7 +1,6 @@
 """What `patch` takes, lists and leaves alone in transformers' models, and `unpatch`."""
 
 import functools
-import inspect
 import logging
 from types import MethodType
 
@@ -46,14 +45,6 @@ def test_save_pretrained_gives_an_ordinary_checkpoint(tmp_path):
     assert_agree(train(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), train(plain))
 
 
-def _extra_module(layer):
-    layer.norm = torch.nn.LayerNorm(32)
-
-
-def _dilated(layer):
-    layer.conv.dilation = (2,)
-
-
 def _own_forward(layer):
     layer.forward = lambda hidden_states, **_: hidden_states
 
@@ -62,7 +53,7 @@ def _subclass(layer):
     layer.__class__ = type("Lfm2ShortConv", (type(layer),), {})
 
 
-@pytest.mark.parametrize("change", [_extra_module, _dilated, _own_forward, _subclass])
+@pytest.mark.parametrize("change", [_own_forward, _subclass])
 def test_a_layer_that_someone_changed_is_left_alone(change, log):
     model = build("lfm2", "cpu")
     layer = model.get_submodule(LAYERS[0])
@@ -71,7 +62,7 @@ def test_a_layer_that_someone_changed_is_left_alone(change, log):
     assert causal_conv.patch(model) == LAYERS[1:]
     assert type(layer) is kind
     (line,) = log()
-    assert f"1 layer(s) that it does not recognise (Lfm2ShortConv), first '{LAYERS[0]}'" in line
+    assert f"left 1 layer(s), first '{LAYERS[0]}' (Lfm2ShortConv): its class or one of" in line
 
 
 @pytest.mark.parametrize("method", ["forward", "fix_query_key_value_ordering"])
@@ -84,22 +75,6 @@ def test_a_wrapped_method_is_not_taken_for_the_known_one(method, monkeypatch, lo
     assert len(log()) == 1
 
 
-@pytest.mark.parametrize(
-    ("new", "is_known"), [("(b.sigmoid())  # a comment", True), ("b.tanh()", False)]
-)
-def test_a_release_is_known_by_what_its_forward_computes(new, is_known, tmp_path, monkeypatch):
-    original = inspect.getmodule(type(first_mixer(build("qwen3_5", "cpu"))))
-    source = inspect.getsource(original.Qwen3_5GatedDeltaNet)
-    assert source.count("b.sigmoid()") == 1
-    name = f"release_{is_known}"
-    imports = f"import {original.__name__} as _known\n"
-    imports += "globals().update({k: v for k, v in vars(_known).items() if k[:2] != '__'})\n"
-    (tmp_path / f"{name}.py").write_text(imports + source.replace("b.sigmoid()", new))
-    monkeypatch.syspath_prepend(tmp_path)
-    layer = __import__(name).Qwen3_5GatedDeltaNet(build("qwen3_5", "cpu").config, 0)
-    assert causal_conv.patch(layer) == ([""] if is_known else [])
-
-
 def test_another_activation_is_left_alone():
     assert causal_conv.patch(build("qwen3_5", "cpu", hidden_act="gelu")) == []
 
@@ -108,10 +83,8 @@ def test_another_activation_is_left_alone():
 def test_a_filter_that_its_parent_never_calls_is_not_listed(family, log):
     assert causal_conv.patch(build(family, "cpu")) == []
     (line,) = log()
-    assert "left alone 2 layer(s)" in line
-    assert (
-        "never called: 'backbone.layers.0.mixer.conv1d', 'backbone.layers.1.mixer.conv1d'" in line
-    )
+    assert "left 2 layer(s), first 'backbone.layers.0.mixer'" in line
+    assert "stand-in" in line
 
 
 class TwoFilters(torch.nn.Module):

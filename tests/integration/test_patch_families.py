@@ -6,7 +6,6 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from packaging.version import Version
 from support.models import (
     OpsRun,
     assert_agree,
@@ -200,11 +199,8 @@ def test_decoding_compiles_whole(device):
 
 
 def test_qwen4s_embedding(device):
-    """The tests above compare its results. Before 5.26 it calls its Conv1d."""
+    """The tests above compare its results."""
     model = build("qwen4_exp", device)
-    if Version(transformers.__version__) < Version("5.26"):
-        assert "model.layers.0.ple.conv1d" in causal_conv.patch(model)
-        return
     assert causal_conv.patch(model) == ["model.layers.0.linear_attn", "model.layers.0.ple"]
     with OpsRun() as ops:
         generate(model)

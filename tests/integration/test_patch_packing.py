@@ -177,13 +177,6 @@ def our_warnings(run):
     return [str(w.message) for w in caught if str(w.message).startswith("causal_conv")]
 
 
-def test_a_recurrence_that_takes_no_boundaries_warns_once():
-    model = pair("qwen3_5", "cpu")[1]
-    assert our_warnings(lambda: model(**collated(model, (9,)), use_cache=False)) == []
-    (message,) = our_warnings(lambda: [model(**collated(model), use_cache=False) for _ in range(2)])
-    assert "takes no document boundaries" in message
-
-
 def test_a_cache_by_default_warns_once():
     model = pair("lfm2", "cpu")[1]
     assert our_warnings(lambda: model(**collated(model, (9,)))) == []

@@ -5,8 +5,17 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime.autograd import needs_gradient
+from ..._runtime.autograd import needs_gradient
 from .documents import take_documents
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release and model
+
+
+def first_given(*values: Any) -> Any:
+    for value in values:
+        if value is not None:
+            return value
+    return None
 
 
 def masked(hidden: Tensor, mask: Tensor | None) -> Tensor:
@@ -22,25 +31,29 @@ class Call:
     """
 
     def __init__(
-        self, layer: Any, hidden: Tensor, cache: Any, keywords: dict[str, Any], state_index: int = 0
+        self,
+        layer: Any,
+        hidden: Tensor,
+        cache: Any,
+        keywords: dict[str, Any],
+        mask: Tensor | None = None,
+        layer_offset: int = 0,
     ) -> None:
-        """Takes over `keywords`. `state_index` picks one of a layer's several conv states."""
-        for former_name in ("past_key_values", "cache_params"):
-            given = keywords.pop(former_name, None)
-            cache = given if cache is None else cache
+        """Takes over `keywords`."""
         self.documents = take_documents(keywords, hidden, layer)
         self.seq_idx = None if self.documents is None else self.documents.ids.to(hidden.device)
         self.keywords, self.seqlen = keywords, hidden.shape[1]
-        self.cache, self.layer_index, self.state_index = cache, layer.layer_idx, state_index
+        self.cache, self.mask, self.state_index = cache, mask, layer.conv_idx
+        self.layer_index = layer.layer_idx + layer_offset
         self.slot: Any = None if cache is None else cache.layers[self.layer_index]
-        self.is_warm = self.slot is not None and self.slot.has_previous_state[state_index]
+        self.is_warm = self.slot is not None and self.slot.has_previous_state[layer.conv_idx]
 
     def state_to_update(self, *inputs: Tensor | None) -> Tensor | None:
         """The cache's conv state, if this is a step that an update kernel is to advance it by."""
         if not self.is_warm or self.slot.record_past or self.seq_idx is not None:
             return None
         state: Tensor = self.slot.conv_states[self.state_index]
-        if self.seqlen > state.shape[2] or needs_gradient(*inputs):
+        if self.seqlen > state.shape[2] or needs_gradient(state, *inputs):
             return None
         self._count_tokens(self.seqlen)
         return state

@@ -1,30 +1,36 @@
 """The dilated convolution in Qwen4's per-layer embedding."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._causal.functions import causal_conv1d_fn, causal_conv1d_update
-from .call import Call
+from ..._causal.functions import causal_conv1d_fn, causal_conv1d_update
+from .call import Call, first_given
 from .mixer import Mixer
 
 
 class EmbeddingConv(Mixer):
-    """Before 5.26 the layer calls its Conv1d, which is then patched as any other is."""
-
-    fingerprints: ClassVar = {"5.26": "ad65402d46"}
-    replaces = ("_short_conv",)
+    parts = ("_short_conv", "short_conv_state_len")
+    replaces = "_short_conv"
+    mask_name = None
+    conv_idx = 1
 
     conv1d: torch.nn.Conv1d
     short_conv_state_len: int
 
     @classmethod
-    def accepts(cls, layer: Any) -> bool:
-        return True
+    def miniature(cls, layer: Any) -> Any:
+        """Without the embedding, whose table is huge."""
+        bare = object.__new__(type(layer))
+        vars(bare).update(vars(layer), _modules={"conv1d": layer.conv1d})
+        return super().miniature(bare)
 
-    def _short_conv(self, hidden_states: Tensor, cache: Any, **keywords: Any) -> Tensor:
-        call = Call(self, hidden_states, cache, keywords, state_index=1)
+    def fused(
+        self, hidden_states: Tensor, cache: Any = None, past_key_values: Any = None, **keywords: Any
+    ) -> Tensor:
+        cache = first_given(cache, past_key_values)
+        call = Call(self, hidden_states, cache, keywords)
         x, weight, bias = hidden_states.transpose(1, 2), self.conv1d.weight, self.conv1d.bias
         options: dict[str, Any] = {"activation": "silu", "dilation": self.conv1d.dilation[0]}
         if (state := call.state_to_update(x, weight, bias)) is not None:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..bytecode import uncalled_children
 from . import inkling
 from .documents import KEYWORD, Documents, given_documents
 from .mixer import Mixer
-from .source import mentions
 
 _HANDLE = "_causal_conv_hook"
 _CACHE_HIDES_PACKING = (
@@ -29,15 +29,18 @@ _ATTENTION_MIXES = (
 )
 
 
-def install(model: Module, unfused: set[Module]) -> None:
+def install(model: Module) -> None:
     """Hooks the modules of `model` that its fused layers get their keywords from."""
     uninstall(model)
     for stack in _stacks(model):
-        is_whole = unfused.isdisjoint(stack.modules())
+        is_whole = not any(
+            uncalled_children(m) for m in stack.modules() if not isinstance(m, Mixer)
+        )
         hook = functools.partial(
             _add_documents,
             names=tuple(_parameters(stack)),
-            reads_positions=mentions(type(stack).forward, "create_causal_mask"),
+            reads_positions="create_causal_mask"
+            in inspect.unwrap(type(stack).forward).__code__.co_names,
             is_whole=is_whole,
         )
         _register(stack, hook)

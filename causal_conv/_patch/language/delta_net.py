@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._split.functions import split_conv1d_fn, split_conv1d_update
+from ..._split.functions import split_conv1d_fn, split_conv1d_update
 from .call import Call
 from .mixer import TokenMixer
 from .recurrence import recur
@@ -22,10 +22,11 @@ class DeltaNet(TokenMixer):
     chunked_recurrence = "torch_chunk_gated_delta_rule"
     stepped_recurrence = "torch_recurrent_gated_delta_rule"
     output_names = ("o_norm", "o_proj")
+    trial_keywords: ClassVar = {"chunk_size": 4}  # a small one is quicker
 
     @classmethod
-    def accepts(cls, layer: Any) -> bool:
-        return layer.activation in ("silu", "swish") and super().accepts(layer)
+    def input_size(cls, layer: Any) -> int:
+        return int(getattr(layer, cls.parts[0]).in_features)
 
     def project(self: Any, hidden: Tensor) -> Projections:
         raise NotImplementedError
@@ -40,14 +41,13 @@ class DeltaNet(TokenMixer):
         decay: Tensor = rate * -self.A_log.float().exp()
         return decay
 
-    def mix(self, hidden: Tensor, call: Call) -> Tensor:
+    def mix(self: Any, hidden: Tensor, call: Call) -> Any:
         inputs, g, beta, gate = self.project(hidden)
         q, k, v = self.convolve([x.transpose(1, 2) for x in inputs], call)
         output = recur(self, call, q, k, v, g, beta)
         norm, out_proj = (getattr(self, name) for name in self.output_names)
         output = norm(output.reshape(gate.shape), gate)
-        result: Tensor = out_proj(output.reshape(*hidden.shape[:2], -1))
-        return result
+        return out_proj(output.reshape(*hidden.shape[:2], -1))
 
     def convolve(self: Any, inputs: list[Tensor], call: Call) -> list[Tensor]:
         """q, k and v, each a dense (batch, seqlen, heads, head size)."""
@@ -105,14 +105,7 @@ def _prefill(
 class Qwen35(DeltaNet):
     """Also its MoE, Qwen4 and Lara-Mini."""
 
-    fingerprints: ClassVar = {
-        "5.17": "c0a3745c4c",
-        "5.21": "c496ac1ae9",
-        "5.23": "01c49a4032",
-        "5.24": "ad7e721d66",
-        "5.25": "1ec7a5c6f1",
-        "5.26": "fab480ff40",
-    }
+    parts = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
     output_names = ("norm", "out_proj")
 
     def project(self: Any, hidden: Tensor) -> Projections:
@@ -122,15 +115,7 @@ class Qwen35(DeltaNet):
 
 
 class Qwen3Next(DeltaNet):
-    fingerprints: ClassVar = {
-        "5.17": "7f4e223de5",
-        "5.21": "0e31e1c0f7",
-        "5.23": "07eea508cf",
-        "5.24": "47a5087a92",
-        "5.25": "5b7125a7a3",
-        "5.26": "c893e3d074",
-    }
-    replaces = ("forward", "fix_query_key_value_ordering")
+    parts = ("in_proj_qkvz", "in_proj_ba")
     output_names = ("norm", "out_proj")
 
     def project(self: Any, hidden: Tensor) -> Projections:
@@ -146,14 +131,7 @@ class Qwen3Next(DeltaNet):
 
 
 class OlmoHybrid(DeltaNet):
-    fingerprints: ClassVar = {
-        "5.17": "b2266aa1a8",
-        "5.21": "b1084de519",
-        "5.23": "f2b3a1e4f2",
-        "5.24": "ba6ca5aa13",
-        "5.25": "5e871152b3",
-        "5.26": "b26af45bab",
-    }
+    parts = ("q_proj", "k_proj", "v_proj", "a_proj", "b_proj", "g_proj")
 
     def project(self: Any, hidden: Tensor) -> Projections:
         inputs = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)
@@ -165,13 +143,7 @@ class OlmoHybrid(DeltaNet):
 class KimiLinear(DeltaNet):
     """Also GLM5-Next."""
 
-    fingerprints: ClassVar = {
-        "5.17": "f44392aa14",
-        "5.21": "007b2bd842",
-        "5.24": "e50d529297",
-        "5.25": "2590356838",
-        "5.26": "ec19e2a100",
-    }
+    parts = ("q_proj", "k_proj", "v_proj", "forget_gate", "g_a_proj", "g_b_proj")
     chunked_recurrence = "chunk_kimi_delta_attention"
     stepped_recurrence = "recurrent_kimi_delta_attention"
 
@@ -189,13 +161,7 @@ class KimiLinear(DeltaNet):
 
 
 class BailingHybrid(KimiLinear):
-    fingerprints: ClassVar = {
-        "5.20": "824f9f5dee",
-        "5.21": "ab040ca30a",
-        "5.24": "3e79d4bb23",
-        "5.25": "98641c4349",
-        "5.26": "58d4ea940c",
-    }
+    parts = ("q_proj", "k_proj", "v_proj", "forget_gate", "g_proj")
 
     def project_gate(self: Any, hidden: Tensor) -> Any:
         return self.g_proj(hidden)

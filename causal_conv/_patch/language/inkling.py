@@ -1,12 +1,13 @@
 """Inkling's short convolution, which adds its input to its result."""
 
-from typing import Any, ClassVar
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._causal.functions import causal_conv1d_fn, causal_conv1d_update
-from .call import Call, masked
+from ..._causal.functions import causal_conv1d_fn, causal_conv1d_update
+from .call import Call, first_given, masked
 from .documents import KEYWORD
 from .mixer import Mixer
 
@@ -14,34 +15,46 @@ from .mixer import Mixer
 class ResidualConv(Mixer):
     """The model casts to fp32 and back. Our kernels sum in fp32 and round once, with no copies."""
 
-    fingerprints: ClassVar = {
-        "5.17": "253327f119",
-        "5.21": "3e03f6be07",
-        "5.24": "eeceb133cd",
-        "5.25": "dafdb429e3",
-    }
+    parts = ("conv1d", "conv_idx")
+    mask_name = "conv_mask"
 
     conv1d: torch.nn.Conv1d
-    conv_idx: int
 
-    def forward(
-        self, hidden_states: Tensor, cache: Any = None, conv_mask: Any = None, **keywords: Any
+    def fused(
+        self,
+        hidden: Tensor,
+        cache: Any = None,
+        conv_mask: Any = None,
+        past_key_values: Any = None,
+        dynamic_input: Tensor | None = None,  # only the dynamic layer reads it
+        cache_offset: int = 0,
+        **keywords: Any,
     ) -> Tensor:
         if isinstance(conv_mask, tuple):
             conv_mask, keywords[KEYWORD] = conv_mask
-        call = Call(self, hidden_states, cache, keywords, self.conv_idx)
-        x, residual = (
-            masked(hidden_states, conv_mask).transpose(1, 2),
-            hidden_states.transpose(1, 2),
-        )
+        cache = first_given(cache, past_key_values)
+        call = Call(self, hidden, cache, keywords, conv_mask, cache_offset)
+        x, residual = masked(hidden, conv_mask).transpose(1, 2), hidden.transpose(1, 2)
+        return self.convolve(x, residual, call).transpose(1, 2)
+
+    def convolve(self, x: Tensor, residual: Tensor, call: Call) -> Tensor:
         weight, bias = self.conv1d.weight, self.conv1d.bias
         if (state := call.state_to_update(x, weight, bias)) is not None:
-            return causal_conv1d_update(x, state, weight, bias, residual=residual).transpose(1, 2)
+            return causal_conv1d_update(x, state, weight, bias, residual=residual)
         past, width = None, weight.shape[2]
         if call.cache is not None:
             past = call.append(call.tail(x, width).float(), width, width - 1)
         y: Tensor = causal_conv1d_fn(x, weight, bias, call.seq_idx, past, residual=residual)
-        return y.transpose(1, 2)
+        return y
+
+
+class ScaledResidualConv(ResidualConv):
+    """Inkling 2's static layer."""
+
+    parts = ResidualConv.parts
+
+    def convolve(self, x: Tensor, residual: Tensor, call: Call) -> Tensor:
+        return super().convolve(x, residual, call) / math.sqrt(self.conv1d.kernel_size[0] + 1)
 
 
 def send_documents_with_mask(

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime.checks import refuse
-from .._runtime.extension import not_a_tensor
+from ..._runtime.checks import refuse
+from ..._runtime.extension import not_a_tensor
 
 KEYWORD = "causal_conv_documents"
 

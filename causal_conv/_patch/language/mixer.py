@@ -1,0 +1,109 @@
+"""What the adapters for transformers' short convolutions share: their filter, and their trial."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from ..adapter import Adapter
+from ..proof import miniature
+from ..retype import plain_class
+from .call import CACHE_NAMES, Call, first_given, masked
+from .packages import choices
+
+# (tokens, scale): a prefill, a chunk, a step, a chunk shorter than the filter, and another step.
+_CHUNKS = ((6, 1), (5, 1), (1, 1), (2, 30), (1, 1))
+
+
+def _file_of(layer: Any) -> dict[str, Any]:
+    return vars(sys.modules[plain_class(layer).__module__])
+
+
+class Mixer(Adapter):
+    library = "transformers"
+    filter_name: ClassVar[str] = "conv1d"
+    mask_name: ClassVar[str | None] = "attention_mask"
+    conv_idx = 0  # which of a cache's conv states is this layer's, unless the layer says
+    trial_keywords: ClassVar[dict[str, Any]] = {}
+
+    @classmethod
+    def matches(cls, layer: Any) -> bool:
+        conv = getattr(layer, cls.filter_name, None)
+        return hasattr(conv, "weight") and hasattr(layer, "layer_idx") and super().matches(layer)
+
+    @classmethod
+    def decorate(cls, fused: Callable[..., Any]) -> Any:
+        """Brings the filter to its device, where accelerate has offloaded it."""
+        from transformers.integrations.accelerate import force_accelerate_hooks
+
+        is_entry = cls.replaces == "forward"
+        return force_accelerate_hooks(cls.filter_name)(fused) if is_entry else fused
+
+    @classmethod
+    def miniature(cls, layer: Any) -> Any:
+        """The sizes stay, as heads tie them together. Only the projections are costly."""
+        small = miniature(layer, lambda size: size)
+        small.layer_idx = 0
+        # The `kernels` package gives a layer these. Here they are as before `kernelize`.
+        functions = [f for f in _file_of(small).values() if isinstance(f, torch.nn.Module)]
+        small._kernel_funcs = {f.kernel_layer_name: type(f)() for f in functions}
+        return small
+
+    @classmethod
+    def trial(cls, layer: Any) -> Iterator[Any]:
+        from transformers.cache_utils import Cache, LinearAttentionLayer
+
+        # Packages such as fla take no tensors on the CPU.
+        file = _file_of(layer)
+        in_pytorch = {name: c["torch_function"] for name, f in file.items() if (c := choices(f))}
+        width = cls.input_size(layer)
+
+        def run(tokens: int, scale: float, cache: Any = None, **keywords: Any) -> Any:
+            hidden = scale * torch.randn(2, tokens, width, dtype=torch.float32)
+            keywords[cache_name] = cache
+            with mock.patch.dict(file, in_pytorch):
+                return method(hidden, **keywords, **cls.trial_keywords)
+
+        method = getattr(layer, cls.replaces)
+        cache_name = next(n for n in inspect.signature(method).parameters if n in CACHE_NAMES)
+        yield run(6, 1)
+        yield run(3, 1e-3)
+        left_padded = {cls.mask_name: torch.arange(6) >= torch.tensor([[0], [2]])}
+        for records in (False, True):
+            states = getattr(layer, "conv_idx", cls.conv_idx) + 1
+            cache = Cache([slot := LinearAttentionLayer(number_of_states=states)])
+            if records:
+                slot.activate_past_recording()
+            # Kimi Linear of 5.17 fails to record a step.
+            for i, chunk in enumerate(_CHUNKS[:2] if records else _CHUNKS):
+                yield run(*chunk, cache, **(left_padded if cls.mask_name and i == 0 else {}))
+                yield vars(slot)
+
+    @classmethod
+    def input_size(cls, layer: Any) -> int:
+        return int(getattr(layer, cls.filter_name).in_channels)
+
+
+class TokenMixer(Mixer):
+    """A layer that stands where attention would, and is called as attention is."""
+
+    def fused(
+        self,
+        hidden: Tensor,
+        cache: Any = None,
+        attention_mask: Tensor | None = None,
+        past_key_values: Any = None,
+        cache_params: Any = None,
+        seq_idx: Tensor | None = None,
+        **keywords: Any,
+    ) -> Tensor:
+        cache = first_given(cache, past_key_values, cache_params)
+        call = Call(self, hidden, cache, {**keywords, "seq_idx": seq_idx}, attention_mask)
+        return self.mix(masked(hidden, attention_mask), call)
+
+    def mix(self, hidden: Tensor, call: Call) -> Tensor:
+        raise NotImplementedError
