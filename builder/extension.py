@@ -24,21 +24,12 @@ class CMakeBuild(build_ext):
     def run(self) -> None:
         self.plan = make_plan(editable=self.editable_mode or bool(self.inplace)).complete()
         super().run()
-        if self.inplace:
-            _remove_other_modules(Path(self.get_ext_fullpath(self.extensions[0].name)))
 
     def build_extension(self, ext: Extension) -> None:
         tell(self.plan.summary())
         destination = Path(self.get_ext_fullpath(ext.name))
         destination.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(build(self.plan), destination)
-        _remove_other_modules(destination)
-
-
-def _remove_other_modules(module: Path) -> None:
-    """Python would prefer one that an earlier release built for its exact version."""
-    for other in set(module.parent.glob("_C.*.so")) - {module}:
-        other.unlink()
 
 
 def build(plan: Plan) -> Path:
