@@ -57,7 +57,25 @@ def _fault_of_torch_on_nvidia() -> str | None:
     if torch.version.cuda and int(torch.version.cuda.partition(".")[0]) <= int(driver[1]):
         return f"{found}, but torch does not see it. {_see_why()}"
     built_for = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
-    return f"{found}, but torch is built {built_for}.\n{_install_torch(f'CUDA {driver[1]}')}"
+    return f"{found}, but torch is built {built_for}.\n{_cure_on_nvidia(int(driver[1]))}"
+
+
+def _cure_on_nvidia(driver: int) -> str:
+    """torch for CUDA 12 has code up to Hopper, and torch for CUDA 13 from Turing on."""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    listed = subprocess.run(query, capture_output=True, text=True).stdout
+    capabilities = [float(text) for text in re.findall(r"^\d+\.\d", listed, re.MULTILINE)]
+    needs_12 = any(capability < 7.5 for capability in capabilities)
+    needs_13 = any(capability >= 10 for capability in capabilities)
+    wanted = 12 if (needs_12 or driver == 12) and not needs_13 else max(driver, 13)
+    steps = []
+    if driver < wanted:
+        steps.append(
+            "Upgrade NVIDIA's driver to 580 or newer: no torch for this one serves the GPU."
+        )
+    if not (torch.version.cuda or "").startswith(f"{wanted}."):
+        steps.append(_install_torch(f"CUDA {wanted}"))
+    return "\n".join(steps)
 
 
 def _fault_of_torch_on_amd() -> str | None:

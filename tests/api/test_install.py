@@ -97,6 +97,27 @@ def test_a_gpu_that_torch_cannot_use_fails_the_self_check(
     assert self_check.main([]) == 0
 
 
+@pytest.mark.parametrize(
+    ("gpu", "driver", "torch_cuda", "upgrades", "index"),
+    [
+        ("10.0", "12.8", "13.0", True, None),
+        ("12.0", "12.9", None, True, "cu130"),
+        ("12.0", "13.0", None, False, "cu130"),
+        ("8.0", "12.8", None, False, "cu126"),
+        ("8.0", "11.8", "13.0", True, None),
+        ("7.0", "13.0", None, False, "cu126"),
+    ],
+)
+def test_the_torch_that_is_advised_has_code_for_the_gpu(
+    machine, monkeypatch, gpu, driver, torch_cuda, upgrades, index
+):
+    machine.nvidia(gpu, cuda=driver)
+    monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+    advice = _diagnosis.why_the_gpu_is_unusable(None)
+    assert ("driver to 580" in advice) == upgrades
+    assert (advice.partition("/whl/")[2] or None) == index
+
+
 def test_an_amd_gpu_needs_torch_for_rocm(machine, capsys):
     write(_diagnosis.AMD_DEVICE)
     assert self_check.main([]) == 1
