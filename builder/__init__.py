@@ -1,6 +1,7 @@
 """Decides what to build on this machine, and has CMake build it. It is not installed.
 
-machine.py asks, plan.py decides, extension.py runs CMake, and backend.py is what pip calls.
+machine.py and installer.py ask, plan.py decides, extension.py runs CMake, and backend.py is what
+pip calls.
 """
 
 import contextlib

@@ -11,6 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from . import installer
+
 Version = tuple[int, int]
 
 PROJECT = Path(__file__).resolve().parents[1]
@@ -61,9 +63,10 @@ def nvidia_driver() -> Version | None:
     return version_in(ask("nvidia-smi"), r"CUDA (?:\w+ )?Version: *")
 
 
-def amd_gpus(hipcc: Path) -> list[str]:
-    for tool in ("rocm_agent_enumerator", "offload-arch"):
-        if found := re.findall(r"gfx[1-9][0-9a-f]+", ask(hipcc.resolve().with_name(tool))):
+def amd_gpus(compiler: Path) -> list[str]:
+    home = rocm_home(compiler)
+    for tool in ("bin/rocm_agent_enumerator", "bin/offload-arch", "lib/llvm/bin/offload-arch"):
+        if found := re.findall(r"gfx[1-9][0-9a-f]+", ask(home / tool)):
             return found  # gfx000 is the CPU
     return []
 
@@ -76,31 +79,19 @@ def _search_path_of(python: Path) -> list[str]:
     return ask(python, "-c", script, environment=outside).splitlines()
 
 
-def _target_python() -> Path:
-    """The Python to install into. pip builds with that one, and uv with a throwaway."""
-    own = Path(sys.executable)
-    if not any(part.startswith("builds-v") for part in Path(sys.prefix).parts):
-        return own
-    # uv does not say which it is, so this follows its rule: the active environment, then .venv.
-    pythons = [Path(folder, "python3") for folder in os.get_exec_path()]
-    first = next((p for p in pythons if p.parent != own.parent and p.exists()), own)
-    local = PROJECT / ".venv/bin/python3"
-    is_active = (first.parents[1] / "pyvenv.cfg").exists() or os.environ.get("CONDA_PREFIX")
-    return first if is_active or not local.exists() else local
-
-
 def _own_folders() -> list[Path]:
     return [Path(folder) for folder in sys.path]
 
 
-def installed(file: str) -> Path | None:
+def installed(file: str, only_the_builds: bool = False) -> Path | None:
     """Finds a file among the user's packages, or else the build's own, and imports nothing."""
-    folders = [*map(Path, _search_path_of(_target_python())), *_own_folders()]
+    users = [] if only_the_builds else _search_path_of(installer.target().python)
+    folders = [*map(Path, users), *_own_folders()]
     return next((f / file for f in folders if (f / file).exists()), None)
 
 
-def torch(folder: Path | None = None) -> Torch | None:
-    file = folder / "version.py" if folder else installed("torch/version.py")
+def torch(folder: Path | None = None, only_the_builds: bool = False) -> Torch | None:
+    file = folder / "version.py" if folder else installed("torch/version.py", only_the_builds)
     if file is None:
         return None
     facts = runpy.run_path(str(file))
@@ -114,9 +105,12 @@ def torch_headers(folder: Path) -> Path | None:
     return next((place for place in places if (place / "torch/csrc/stable").is_dir()), None)
 
 
-def _tool(name: str, homes: tuple[str, ...], *others: Path | None) -> Path | None:
-    named = [Path(os.environ[home], "bin", name) for home in homes if os.environ.get(home)]
-    return next((path for path in (*named, *others) if path and path.exists()), None)
+def _homes(*variables: str) -> list[Path]:
+    return [Path(os.environ[name]) for name in variables if os.environ.get(name)]
+
+
+def _first(*paths: Path | None) -> Path | None:
+    return next((path for path in paths if path and path.exists()), None)
 
 
 def _on_path(name: str) -> Path | None:
@@ -133,25 +127,44 @@ def nvcc_at(path: Path | None) -> Nvcc | None:
 
 
 def nvcc() -> Nvcc | None:
-    others = _on_path("nvcc"), USUAL_CUDA_HOME / "bin/nvcc"
-    return nvcc_at(_tool("nvcc", ("CUDA_HOME", "CUDA_PATH"), *others))
+    named = [home / "bin/nvcc" for home in _homes("CUDA_HOME", "CUDA_PATH")]
+    return nvcc_at(_first(*named, _on_path("nvcc"), USUAL_CUDA_HOME / "bin/nvcc"))
 
 
-def hipcc() -> Path | None:
-    # ROCm's wheels put a Python script of this name on PATH, which cannot run in an isolated build.
-    wheels = (installed(f"_rocm_sdk_{part}/bin/hipcc") for part in ("devel", "core"))
-    others = *wheels, _on_path("hipcc"), USUAL_ROCM_HOME / "bin/hipcc"
-    return _tool("hipcc", ("ROCM_HOME", "ROCM_PATH"), *others)
+def hip_compiler() -> Path | None:
+    """hipcc, or in a ROCm without it amdclang++, which AMD has named its successor."""
+    files = "bin/hipcc", "bin/amdclang++", "lib/llvm/bin/amdclang++"
+    # ROCm's wheels put Python scripts on PATH, which cannot run in an isolated build.
+    wheels = [installed(f"_rocm_sdk_{part}") for part in ("devel", "core")]
+    homes = [*_homes("ROCM_HOME", "ROCM_PATH"), *filter(None, wheels)]
+    return _first(
+        *(home / file for home in homes for file in files),
+        *map(_on_path, ("hipcc", "amdclang++")),
+        *(USUAL_ROCM_HOME / file for file in files),
+    )
 
 
-def hip_version(hipcc: Path, architecture: str) -> Version | None:
-    command = hipcc, f"--offload-arch={architecture}", "--version"
-    return version_in(ask(*command, environment={**os.environ, "HIP_PLATFORM": "amd"}))
+def rocm_home(compiler: Path) -> Path:
+    home = compiler.resolve().parents[1]
+    return home.parents[1] if home.match("lib/llvm") else home
 
 
-def hip_runtime(hipcc: Path, torch_folder: Path) -> Path | None:
+def hip_version(compiler: Path, architecture: str) -> Version | None:
+    command = compiler, f"--offload-arch={architecture}", "--version"
+    said = ask(*command, environment={**os.environ, "HIP_PLATFORM": "amd"})
+    if compiler.name == "hipcc" or not said:
+        return version_in(said)
+    # amdclang++ gives only clang's version.
+    header = _first(rocm_home(compiler) / "include/hip/hip_version.h")
+    numbers = re.findall(
+        r"define HIP_VERSION_(?:MAJOR|MINOR) +(\d+)", header.read_text() if header else ""
+    )
+    return version_in(".".join(numbers))
+
+
+def hip_runtime(compiler: Path, torch_folder: Path) -> Path | None:
     """torch's own copy comes first, since a process must hold only one."""
-    home = hipcc.resolve().parents[1]
+    home = rocm_home(compiler)
     folders = [torch_folder / "lib", home / "lib", home / "lib64", *home.glob("lib/*-linux-gnu")]
     folders.append(home.with_name("_rocm_sdk_core") / "lib")
     return next((file for f in folders for file in sorted(f.glob("libamdhip64.so*"))), None)

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import CannotBuild, machine, toolchains
+from . import CannotBuild, installer, machine, toolchains
 from .machine import Torch, dotted
 from .toolchains import Missing, Settings
 
@@ -42,6 +42,8 @@ def make_plan(editable: bool, torch_folder: Path | None = None) -> Plan:
         raise CannotBuild("Windows is not supported. Install it under WSL 2, where GPUs work too.")
     plan = Plan()
     torch = machine.torch(torch_folder)
+    if torch and _is_too_old(torch) and not installer.target().keeps_torch:
+        torch = machine.torch(torch_folder, only_the_builds=True)
     if torch is None:
         plan.missing.append(Missing("the build needs torch's headers", _TORCH))
     else:
@@ -60,9 +62,13 @@ def make_plan(editable: bool, torch_folder: Path | None = None) -> Plan:
     return plan
 
 
+def _is_too_old(torch: Torch) -> bool:
+    return (machine.version_in(torch.release) or OLDEST_TORCH) < OLDEST_TORCH
+
+
 def _headers_of(torch: Torch) -> Path:
     # Left to itself, pip would now replace this torch by one that may not run on the user's GPU.
-    if (machine.version_in(torch.release) or OLDEST_TORCH) < OLDEST_TORCH:
+    if _is_too_old(torch):
         raise CannotBuild(
             f"it needs {_TORCH}, and {torch.folder} is {torch.release}. Nothing was changed. "
             "Upgrade torch to a build for your GPU and driver first, with the command from "
@@ -76,16 +82,16 @@ def _headers_of(torch: Torch) -> Path:
 
 def _default_backend(editable: bool, torch: Torch | None, notes: list[str]) -> str:
     """An editable install serves this machine. Any other may be an image for another one."""
-    hipcc = machine.hipcc()
+    amd = machine.hip_compiler()
     is_rocm = bool(torch and torch.hip)
     if not is_rocm and (toolchains.listed_nvidia_gpus() or machine.nvidia_gpus()):
         return "cuda"
-    has_amd_gpu = machine.amd_gpus(hipcc) if hipcc else is_rocm and machine.AMD_DEVICE.exists()
+    has_amd_gpu = machine.amd_gpus(amd) if amd else is_rocm and machine.AMD_DEVICE.exists()
     if toolchains.listed_amd_gpus() or has_amd_gpu:
         return "hip"
     if not editable and not is_rocm and machine.nvcc():
         return "cuda"
-    if not editable and hipcc:
+    if not editable and amd:
         return "hip"
     notes.append(
         f"no GPU {'' if editable else 'and no GPU compiler '}was found. For GPU kernels all the "

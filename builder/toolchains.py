@@ -88,33 +88,46 @@ def _nvcc_from_wheels() -> Nvcc | None:
 
 
 def hip(torch: Torch) -> Settings:
-    hipcc = machine.hipcc()
-    if hipcc is None:
+    compiler = machine.hip_compiler()
+    if compiler is None:
         raise CannotBuild(
-            "there is no hipcc on PATH, in ROCM_PATH or among Python's packages. Install ROCm in "
-            "the release that torch was built for, or set CAUSAL_CONV_BACKEND=cpu."
+            "there is no hipcc or amdclang++ on PATH, in ROCM_PATH or among Python's packages. "
+            "Install ROCm in the release that torch was built for, or set CAUSAL_CONV_BACKEND=cpu."
         )
-    chosen = list(dict.fromkeys(listed_amd_gpus() or machine.amd_gpus(hipcc)))
+    chosen = list(dict.fromkeys(listed_amd_gpus() or machine.amd_gpus(compiler)))
     if not chosen:
         raise CannotBuild(
             "no AMD GPU was found to build for. Name one in PYTORCH_ROCM_ARCH, such as gfx90a or "
             "gfx942, or set CAUSAL_CONV_BACKEND=cpu."
         )
-    version = machine.hip_version(hipcc, chosen[0])
-    runtime = machine.hip_runtime(hipcc, torch.folder)
+    version = machine.hip_version(compiler, chosen[0])
+    runtime = machine.hip_runtime(compiler, torch.folder)
     if version is None or runtime is None:
-        fault = "fails to run" if version is None else "has no libamdhip64 beside it"
-        raise CannotBuild(f"{hipcc} {fault}. Point ROCM_PATH at a whole installation of ROCm.")
+        fault = (
+            "fails to run, or lacks HIP's headers"
+            if version is None
+            else "has no libamdhip64 beside it"
+        )
+        raise CannotBuild(f"{compiler} {fault}. Point ROCM_PATH at a whole installation of ROCm.")
     if torch.hip and torch.hip[0] != version[0]:
         raise CannotBuild(
-            f"{hipcc} is for ROCm {dotted(version)} and torch for {dotted(torch.hip)}, and a "
+            f"{compiler} is for ROCm {dotted(version)} and torch for {dotted(torch.hip)}, and a "
             f"process cannot hold both runtimes. Point ROCM_PATH at ROCm {torch.hip[0]}, or "
             f"install torch for ROCm {version[0]}."
         )
     return {
-        "GPU_COMPILER": hipcc,
+        "GPU_COMPILER": compiler,
         "GPU_COMPILER_VERSION": dotted(version),
         "GPU_ARCHITECTURES": chosen,
-        "GPU_CODE_FLAGS": [f"--offload-arch={architecture}" for architecture in chosen],
+        "GPU_CODE_FLAGS": [f"--offload-arch={name}" for name in chosen] + _hip_paths(compiler),
         "HIP_RUNTIME": runtime,
     }
+
+
+def _hip_paths(compiler: Path) -> list[str]:
+    """hipcc finds ROCm's headers and device libraries itself, and amdclang++ must be told."""
+    if compiler.name == "hipcc":
+        return []
+    home = machine.rocm_home(compiler)
+    libraries = [f"--hip-device-lib-path={path}" for path in home.glob("lib/*/amdgcn/bitcode")]
+    return ["-D__HIP_PLATFORM_AMD__", f"--hip-path={home}", *libraries]

@@ -1,5 +1,5 @@
-# Hipifies a copy of csrc/gpu in the build folder, and compiles it with hipcc. Custom commands do
-# that, because enable_language(HIP) does not know every distribution's layout of ROCm.
+# Hipifies a copy of csrc/gpu in the build folder, and compiles it with hipcc or amdclang++. Custom
+# commands do that, because enable_language(HIP) does not know every distribution's layout of ROCm.
 set(hipcc env HIP_PLATFORM=amd ${GPU_COMPILER})
 set(GPU_TOOL "hipcc ${GPU_COMPILER_VERSION}")
 

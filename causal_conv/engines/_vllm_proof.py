@@ -17,7 +17,8 @@ from ._adapt import Function, UnknownRelease, adapt
 
 DIM, WIDTH, SLOTS, MOST_DRAFTS = 4, 3, 6, 3
 # The tokens of each decoding request, and of each prompt. Longer decodes are drafts.
-DECODES, PROMPTS = ([], [1, 1, 1], [MOST_DRAFTS, 1, 2]), ([], [1, 5])
+DECODES: list[list[int]] = [[], [1, 1, 1], [MOST_DRAFTS, 1, 2]]
+PROMPTS: list[list[int]] = [[], [1, 5]]
 
 
 class _Only:

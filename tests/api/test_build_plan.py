@@ -55,20 +55,6 @@ def test_torch_is_fetched_only_where_there_is_none(bare):
     assert backend.get_requires_for_build_wheel() == []
 
 
-@pytest.mark.parametrize("environment", ["active", "PROJECT/.venv"])
-def test_under_uv_the_torch_of_the_environment_is_found(machine, monkeypatch, environment):
-    throwaway = machine.root / "cache/builds-v0/tmp1"
-    monkeypatch.setattr(sys, "prefix", str(throwaway))
-    monkeypatch.setattr(sys, "executable", str(tool(throwaway / "bin/python3", "true")))
-    monkeypatch.delenv("CONDA_PREFIX", raising=False)
-    machine.python(machine.root / environment / "bin/python3")
-    write(machine.root / environment / "pyvenv.cfg")
-    tool(machine.root / "system/bin/python3", "true")
-    folders = [throwaway, machine.root / "active", machine.root / "system"]
-    machine.set("PATH", ":".join(str(folder / "bin") for folder in folders))
-    assert make_plan(True).settings["TORCH_ROOT"] == machine.site / "torch"
-
-
 def test_an_old_torch_is_not_replaced(bare):
     bare.torch("2.9.1+cu126", cuda="12.6")
     with pytest.raises(CannotBuild, match=r"is 2\.9\.1\+cu126\. Nothing was changed"):
@@ -194,6 +180,25 @@ def test_rocm_from_wheels(bare):
     assert target() == "hip gfx942"
     assert settings["GPU_COMPILER"] == hipcc
     assert settings["HIP_RUNTIME"] == home / "lib/libamdhip64.so.7"
+
+
+@pytest.mark.parametrize("place", ["wheels", "ROCM_PATH", "PATH", "USUAL_ROCM_HOME"])
+def test_a_rocm_without_hipcc(bare, place):
+    bare.torch(hip="8.0.1")
+    home = bare.site / "_rocm_sdk_core" if place == "wheels" else bare.root / place
+    compiler = tool(home / "lib/llvm/bin/amdclang++", "echo AMD clang version 23.0.0git")
+    tool(compiler.with_name("offload-arch"), "echo gfx950")
+    write(home / "lib/libamdhip64.so.8")
+    bitcode = write(home / "lib/llvm/amdgcn/bitcode/ocml.bc").parent
+    if place.endswith("PATH"):
+        bare.set(place, str(compiler.parent if place == "PATH" else home))
+    assert "lacks HIP's headers" in refusal()
+    version = "#define HIP_VERSION_MAJOR 8\n#define HIP_VERSION_MINOR 1\n"
+    write(home / "include/hip/hip_version.h", version)
+    settings = make_plan(True).settings
+    assert (settings["GPU_COMPILER"], settings["GPU_COMPILER_VERSION"]) == (compiler, "8.1")
+    flags = "--offload-arch=gfx950", f"--hip-path={home}", f"--hip-device-lib-path={bitcode}"
+    assert set(flags) <= set(settings["GPU_CODE_FLAGS"])
 
 
 def test_one_hip_runtime(bare):

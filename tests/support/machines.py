@@ -25,6 +25,13 @@ def tool(path, script):
     return path
 
 
+def torch_in(site, release="2.13.0", cuda=None, hip=None, headers=None):
+    folder = site / "torch"
+    write(folder / "version.py", f"__version__ = {release!r}\ncuda = {cuda!r}\nhip = {hip!r}")
+    write((headers or folder / "include") / "torch/csrc/stable/tensor.h")
+    return folder
+
+
 class Machine:
     def __init__(self, root, monkeypatch):
         self.root, self.bin, self.site = Path(root), root / "bin", root / "site"
@@ -56,7 +63,4 @@ class Machine:
         return tool(home / "bin/hipcc", f"echo 'HIP version: {release}.25424-4179531dcd'")
 
     def torch(self, release="2.13.0", cuda=None, hip=None, site=None, headers=None):
-        folder = (site or self.site) / "torch"
-        write(folder / "version.py", f"__version__ = {release!r}\ncuda = {cuda!r}\nhip = {hip!r}")
-        write((headers or folder / "include") / "torch/csrc/stable/tensor.h")
-        return folder
+        return torch_in(site or self.site, release, cuda, hip, headers)
