@@ -5,8 +5,10 @@ from torch import Tensor
 
 def is_channels_last(tensor: Tensor) -> bool:
     strides = tensor.stride()
+    if strides[1] != 1:
+        return False
     # A 1x1 filter has both layouts at once. Only the stride of its last axis shows which was meant.
-    return strides[1] == 1 and (strides[-1] > 1 or any(size > 1 for size in tensor.shape[2:]))
+    return strides[-1] > 1 or max(tuple(tensor.shape)[2:]) > 1
 
 
 def to_channels_last(x: Tensor) -> Tensor:
