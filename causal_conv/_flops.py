@@ -13,10 +13,17 @@ Arguments = Mapping[str, Any]
 Shape = Sequence[int]
 
 
-def _torch_backward(dy: Shape, x: Shape, weight: Shape, wants_dx: bool, wants_dweight: bool) -> int:
+def _torch_backward(
+    dy: Shape,
+    x: Shape,
+    weight: Shape,
+    wants_dx: bool,
+    wants_dweight: bool,
+    transposed: bool = False,
+) -> int:
     """Torch's own count, which changes between releases where there are groups."""
     shapes = [torch.Size(shape) for shape in (dy, x, weight)]
-    bias, stride, padding, dilation, transposed, extra, groups = *[None] * 4, False, None, None
+    bias = stride = padding = dilation = extra = groups = None
     count = flop_counter.flop_registry[torch.ops.aten.convolution_backward]
     options = bias, stride, padding, dilation, transposed, extra, groups
     mask = [wants_dx, wants_dweight, False]
@@ -51,12 +58,13 @@ def _dynamic_backward(a: Arguments, _: Any) -> int:
 
 def _general(a: Arguments, y: Tensor) -> int:
     weight: Tensor = a["weight"]
-    return 2 * y.numel() * (weight.numel() // weight.shape[0])
+    centres: Tensor = a["input"] if "output_padding" in a else y  # each meets a whole filter
+    return 2 * centres.numel() * (weight.numel() // weight.shape[0])
 
 
 def _general_backward(a: Arguments, _: Any) -> int:
     shapes = a["dout"].shape, a["input"].shape, a["weight"].shape
-    return _torch_backward(*shapes, a["wants_dx"], a["wants_dweight"])
+    return _torch_backward(*shapes, a["wants_dx"], a["wants_dweight"], "output_padding" in a)
 
 
 _FORMULAS: dict[Callable[[Arguments, Any], int], tuple[str, ...]] = {
@@ -73,8 +81,8 @@ _FORMULAS: dict[Callable[[Arguments, Any], int], tuple[str, ...]] = {
     ),
     _heads: ("light_forward", "dynamic_forward"),
     _dynamic_backward: ("dynamic_backward",),
-    _general: ("conv_forward",),
-    _general_backward: ("conv_backward",),
+    _general: ("conv_forward", "conv_transpose_forward"),
+    _general_backward: ("conv_backward", "conv_transpose_backward"),
 }
 
 

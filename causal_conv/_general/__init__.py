@@ -1,1 +1,1 @@
-"""General convolution: conv1d, conv2d and conv3d."""
+"""General convolution in one, two and three dimensions, plain and transposed."""

@@ -1,4 +1,4 @@
-"""The one set of checks of conv1d, conv2d and conv3d, on every device and while tracing."""
+"""The one set of checks of general convolution, on every device and while tracing."""
 
 import operator
 from collections.abc import Sequence
@@ -23,6 +23,20 @@ class ConvArguments(NamedTuple):
     weight: Tensor
     stride: Sequence[int]
     padding: Sequence[int]  # before each axis, then after each
+    dilation: Sequence[int]
+    groups: int
+    channels_last: bool
+    bias: Tensor | None = None
+
+
+class TransposedArguments(NamedTuple):
+    """The same for a transposed convolution."""
+
+    input: Tensor
+    weight: Tensor
+    stride: Sequence[int]
+    padding: Sequence[int]  # what is cut from both ends of each axis of the result
+    output_padding: Sequence[int]  # what is then added to its end
     dilation: Sequence[int]
     groups: int
     channels_last: bool
@@ -60,11 +74,11 @@ def _padding(padding: str | Sizes, weight: Tensor, stride: list[int], gaps: list
         raise refuse("padding", 'be "same", "valid" or numbers', repr(padding))
     if max(stride) != 1:
         raise refuse("stride", 'be 1 with padding="same"', tuple(stride))
-    spans = _spans(weight, gaps)
+    spans = spans_of(weight, gaps)
     return [(span - 1) // 2 for span in spans] + [span // 2 for span in spans]
 
 
-def _spans(weight: Tensor, gaps: Sequence[int]) -> list[int]:
+def spans_of(weight: Tensor, gaps: Sequence[int]) -> list[int]:
     return [(weight.shape[2 + i] - 1) * gap + 1 for i, gap in enumerate(gaps)]
 
 
@@ -76,12 +90,31 @@ def read_options(
     return steps, _padding(padding, weight, steps, gaps), gaps
 
 
-def _check_tensors(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
+def transposed_sizes(
+    x: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    output_padding: Sequence[int],
+    dilation: Sequence[int],
+) -> list[int]:
+    """The sizes of a transposed convolution's result, after its channels."""
+    sizes, spans = x.shape[-len(stride) :], spans_of(weight, dilation)
+    return [
+        (sizes[i] - 1) * step + spans[i] - 2 * padding[i] + output_padding[i]
+        for i, step in enumerate(stride)
+    ]
+
+
+def _check_tensors(
+    rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool
+) -> None:
     if x.dim() != rank + 2 and x.dim() != rank + 1:
         expected = f"have shape (batch, channels, {_AXIS_NAMES[rank]}), or lack the batch"
         raise refuse("input", expected, tuple(x.shape))
     if weight.dim() != rank + 2:
-        expected = f"have shape (out_channels, in_channels / groups, {_AXIS_NAMES[rank]})"
+        outer, inner = ("in", "out") if transposed else ("out", "in")
+        expected = f"have shape ({outer}_channels, {inner}_channels / groups, {_AXIS_NAMES[rank]})"
         raise refuse("weight", expected, tuple(weight.shape))
     if x.dtype not in FLOATS and x.dtype not in INTEGERS and not x.dtype.is_complex:
         expected = "be float16, bfloat16, float32, float64, complex, uint8 or a signed integer"
@@ -92,13 +125,15 @@ def _check_tensors(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, gr
         if tensor is not None and tensor.dtype != x.dtype:
             raise refuse(name, f"have the dtype of the input, {x.dtype}", tensor.dtype)
 
-    filters, channels = weight.shape[0], x.shape[-rank - 1]
-    if groups < 1 or filters % groups != 0:
-        raise refuse("groups", f"be a positive divisor of the weight's {filters} filters", groups)
-    if filters == 0 or 0 in weight.shape[2:]:
+    rows, columns = weight.shape[0], weight.shape[1] * groups
+    filters, channels = (columns, rows) if transposed else (rows, columns)
+    if groups < 1 or rows % groups != 0:
+        noun = "input channels" if transposed else "filters"
+        raise refuse("groups", f"be a positive divisor of the weight's {rows} {noun}", groups)
+    if rows == 0 or filters == 0 or 0 in weight.shape[2:]:
         raise refuse("weight", "have a filter, and a tap along each axis", tuple(weight.shape))
-    if channels != weight.shape[1] * groups:
-        expected = f"have {weight.shape[1] * groups} channels for weight {tuple(weight.shape)}"
+    if x.shape[-rank - 1] != channels:
+        expected = f"have {channels} channels for weight {tuple(weight.shape)}"
         raise refuse("input", f"{expected} and groups={groups}", tuple(x.shape))
     if bias is not None and (bias.dim() != 1 or bias.shape[0] != filters):
         raise refuse("bias", f"have shape ({filters},)", tuple(bias.shape))
@@ -116,9 +151,9 @@ def check_conv(
 ) -> tuple[Sequence[int], Sequence[int], Sequence[int], int]:
     """Returns (stride, padding, dilation, groups). Padding is before each axis, then after."""
     groups = _integer("groups", groups, groups)
-    _check_tensors(rank, x, weight, bias, groups)
+    _check_tensors(rank, x, weight, bias, groups, transposed=False)
     steps, pads, gaps = read_options(rank, weight, stride, padding, dilation)
-    sizes, spans = x.shape[-rank:], _spans(weight, gaps)
+    sizes, spans = x.shape[-rank:], spans_of(weight, gaps)
     for i in range(rank):
         padded = sizes[i] + pads[i] + pads[rank + i]
         if padded < spans[i]:
@@ -127,6 +162,35 @@ def check_conv(
         if sizes[i] == 0 and 0 not in x.shape[:-rank]:
             raise refuse("input", "be empty only in its batch or its channels", tuple(x.shape))
     return steps, pads, gaps, groups
+
+
+def check_transposed(
+    rank: int,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+    groups: int,
+    dilation: Sizes,
+) -> tuple[Sequence[int], Sequence[int], Sequence[int], Sequence[int], int]:
+    """Returns (stride, padding, output_padding, dilation, groups)."""
+    groups = _integer("groups", groups, groups)
+    _check_tensors(rank, x, weight, bias, groups, transposed=True)
+    steps, gaps = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
+    pads = per_axis("padding", padding, rank, 0)
+    extra = per_axis("output_padding", output_padding, rank, 0)
+    for i, size in enumerate(transposed_sizes(x, weight, steps, pads, extra, gaps)):
+        if x.shape[i - rank] == 0:
+            raise refuse("input", "be empty only in its batch", tuple(x.shape))
+        if extra[i] >= max(steps[i], gaps[i]):
+            expected = f"be under the stride, {tuple(steps)}, or the dilation, {tuple(gaps)}"
+            raise refuse("output_padding", expected, tuple(extra))
+        if size < 1:
+            expected = f"leave some of the result of an input of shape {tuple(x.shape)}"
+            raise refuse("padding", expected, padding)
+    return steps, pads, extra, gaps, groups
 
 
 def expect_tensors(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -20,8 +20,17 @@ from .._runtime.torch_private import (
     may_autocast,
     may_have_dispatch_mode,
 )
-from . import cpu, ops
-from .arguments import INTEGERS, ConvArguments, Sizes, check_conv, expect_tensors, read_options
+from . import cpu, ops, transposed_ops
+from .arguments import (
+    INTEGERS,
+    ConvArguments,
+    Sizes,
+    TransposedArguments,
+    check_conv,
+    check_transposed,
+    expect_tensors,
+    read_options,
+)
 from .eager import Convolution
 from .layout import choose_layout
 from .other_dtypes import convolve_complex, convolve_integers
@@ -82,6 +91,62 @@ def conv3d(
     return _convolve(3, input, weight, bias, stride, padding, dilation, groups)
 
 
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose1d`: the input gradient of `conv1d`, with its promises.
+
+    Args:
+        input: (batch, channels, length), or (channels, length). Any strides, as for `conv1d`.
+        weight: (channels, out_channels / groups, width).
+        bias: (out_channels,).
+        stride: the distance between the outputs of neighbouring inputs.
+        padding: the outputs that are cut from each end.
+        output_padding: the outputs that are then added to the end: under the stride or dilation.
+        groups: the count of independent groups of channels.
+        dilation: the distance between taps.
+    """
+    options = stride, padding, output_padding, groups, dilation
+    return convolve_transposed(1, input, weight, bias, *options)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose2d`: as `conv_transpose1d`, over (height, width)."""
+    options = stride, padding, output_padding, groups, dilation
+    return convolve_transposed(2, input, weight, bias, *options)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose3d`: as `conv_transpose1d`, over three axes."""
+    options = stride, padding, output_padding, groups, dilation
+    return convolve_transposed(3, input, weight, bias, *options)
+
+
 def runs_our_kernels(x: Tensor) -> bool:
     return (x.is_cuda or (EMULATED and x.is_cpu)) and not needs_reference(x)
 
@@ -105,12 +170,6 @@ def is_left_to_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def _is_strided(x: Tensor, weight: Tensor) -> bool:
     return x.layout == weight.layout == torch.strided and not x.is_nested
-
-
-def _unshared(bias: Tensor | None, x: Tensor, weight: Tensor) -> Tensor | None:
-    """An op saves its bias, which torch lets the caller change before backward."""
-    is_saved = needs_gradient(x, weight, bias) and not is_compiling()
-    return bias.clone() if bias is not None and is_saved else bias
 
 
 def _convolve(
@@ -215,26 +274,75 @@ def convolve_checked(
 ) -> Tensor:
     x, weight, bias = autocast(x), autocast(weight), None if bias is None else autocast(bias)
     steps, pads, gaps, groups = check_conv(rank, x, weight, bias, stride, padding, dilation, groups)
+
+    def by_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        their_padding = padding if isinstance(padding, str) else pads[:rank]
+        return ops.TORCH_CONVS[rank](x, weight, bias, steps, their_padding, gaps, groups)
+
+    def on_kernels(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        x, channels_last = choose_layout(x, weight)
+        return ops.forward(ConvArguments(x, weight, steps, pads, gaps, groups, channels_last, bias))
+
+    return _route(by_torch, on_kernels, x, weight, bias, groups)
+
+
+def convolve_transposed(
+    rank: int,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+    groups: int,
+    dilation: Sizes,
+) -> Tensor:
+    torchs = transposed_ops.TORCH_CONVS[rank]
+    if is_left_to_torch(x, weight, bias):
+        return torchs(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    x, weight, bias = autocast(x), autocast(weight), None if bias is None else autocast(bias)
+    steps, pads, extra, gaps, groups = check_transposed(
+        rank, x, weight, bias, stride, padding, output_padding, groups, dilation
+    )
+
+    def by_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return torchs(x, weight, bias, steps, pads, extra, groups, gaps)
+
+    def on_kernels(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        x, channels_last = choose_layout(x, weight)
+        a = TransposedArguments(x, weight, steps, pads, extra, gaps, groups, channels_last, bias)
+        return transposed_ops.forward(a)
+
+    suits_onednn = not transposed_ops.has_wide_output_padding(steps, extra)
+    return _route(by_torch, on_kernels, x, weight, bias, groups, suits_onednn)
+
+
+def _route(
+    by_torch: cpu.Convolve,
+    on_kernels: cpu.Convolve,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    groups: int,
+    suits_onednn: bool = True,
+) -> Tensor:
+    """Runs a call that has passed its checks. `on_kernels` gets only batches of real numbers."""
     # Without channels there is nothing to compute, and torch has its own rule for the shape.
     # It convolves integers only on the CPU, and even there not with every option.
     if weight.shape[1] == 0 or not (runs_our_kernels(x) or x.dtype in INTEGERS):
-        options = steps, padding if isinstance(padding, str) else pads[:rank], gaps, groups
-
-        def by_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            return ops.TORCH_CONVS[rank](x, weight, bias, *options)
-
-        if not x.is_cpu or cpu.has_onednn(x.dtype):
+        if not x.is_cpu or (suits_onednn and cpu.has_onednn(x.dtype)):
             return by_torch(x, weight, bias)
         return cpu.convolve_without_onednn(by_torch, x, weight, bias, groups)
     if not x.is_floating_point():
 
         def in_fp64(x: Tensor, weight: Tensor) -> Tensor:
-            return convolve_checked(rank, x, weight, None, stride, padding, dilation, groups)
+            return _route(by_torch, on_kernels, x, weight, None, groups)
 
         y = (convolve_complex if x.is_complex() else convolve_integers)(in_fp64, x, weight)
-        return (y if bias is None else y + bias.view(-1, *[1] * rank)).to(x.dtype)
-    is_batched = x.dim() == rank + 2
-    batch, channels_last = choose_layout(x if is_batched else x.unsqueeze(0), weight)
-    bias = _unshared(bias, x, weight)
-    y = ops.forward(ConvArguments(batch, weight, steps, pads, gaps, groups, channels_last, bias))
-    return y if is_batched else y.squeeze(0)
+        return (y if bias is None else y + bias.view(-1, *[1] * (weight.dim() - 2))).to(x.dtype)
+    # An op saves its bias, which torch lets the caller change before backward.
+    if bias is not None and needs_gradient(x, weight, bias) and not is_compiling():
+        bias = bias.clone()
+    if x.dim() == weight.dim():
+        return on_kernels(x, weight, bias)
+    return on_kernels(x.unsqueeze(0), weight, bias).squeeze(0)

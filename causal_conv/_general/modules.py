@@ -15,25 +15,37 @@ from .functions import (
     autocast,
     convolve_checked,
     convolve_directly,
+    convolve_transposed,
     is_left_to_torch,
     raise_cause,
 )
 from .ops import TORCH_CONVS
+from .transposed_ops import TORCH_CONVS as TORCH_TRANSPOSED_CONVS
 
 TorchConv = torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d
 
 TORCH_MODULES: dict[int, Any] = {1: torch.nn.Conv1d, 2: torch.nn.Conv2d, 3: torch.nn.Conv3d}
+TORCH_TRANSPOSED_MODULES: dict[int, Any] = {
+    1: torch.nn.ConvTranspose1d,
+    2: torch.nn.ConvTranspose2d,
+    3: torch.nn.ConvTranspose3d,
+}
 _FUNCTION_NAMES = {1: "conv1d", 2: "conv2d", 3: "conv3d"}
 _COPYING_MODES = ("reflect", "replicate", "circular")
 
 
-def is_replaced_in_torch(rank: int) -> bool:
+def is_replaced_in_torch(rank: int, transposed: bool = False) -> bool:
     """Whether a program has put code of its own in the place of torch's, for all its modules."""
-    method = TORCH_MODULES[rank]._conv_forward
+    if transposed:
+        method = TORCH_TRANSPOSED_MODULES[rank].forward
+        is_torchs = getattr(F, f"conv_transpose{rank}d") is TORCH_TRANSPOSED_CONVS[rank]
+    else:
+        method = TORCH_MODULES[rank]._conv_forward
+        is_torchs = getattr(F, _FUNCTION_NAMES[rank]) is TORCH_CONVS[rank]
     return (
         getattr(method, "__module__", None) != "torch.nn.modules.conv"
         or hasattr(method, "__wrapped__")
-        or getattr(F, _FUNCTION_NAMES[rank]) is not TORCH_CONVS[rank]
+        or not is_torchs
     )
 
 
@@ -42,6 +54,20 @@ def conv_forward(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor
     if is_replaced_in_torch(rank):
         return _by_torch(rank, module, x, weight, bias)
     return _convolve(rank, module, x, weight, bias)
+
+
+def transposed_forward(rank: int, module: Any, x: Tensor, output_size: list[int] | None) -> Tensor:
+    """Stands in for the `forward` of torch's transposed module, which has no `_conv_forward`."""
+    if is_replaced_in_torch(rank, transposed=True) or module.padding_mode != "zeros":
+        arguments = (x,) if output_size is None else (x, output_size)
+        y: Tensor = TORCH_TRANSPOSED_MODULES[rank].forward(module, *arguments)
+        return y
+    stride, padding, dilation = module.stride, module.padding, module.dilation
+    extra = module._output_padding(
+        x, output_size, stride, padding, module.kernel_size, rank, dilation
+    )
+    options = stride, padding, extra, module.groups, dilation
+    return convolve_transposed(rank, x, module.weight, module.bias, *options)
 
 
 def pinned_conv(module: TorchConv, x: Tensor) -> Tensor:

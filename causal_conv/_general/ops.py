@@ -11,7 +11,7 @@ from torch import Tensor
 from .._runtime.autograd import Gradients, Incoming
 from .._runtime.register import library, register
 from .._runtime.torch_private import fp32_precision, is_cudnn_enabled, without_wrapper
-from .arguments import ConvArguments
+from .arguments import ConvArguments, TransposedArguments
 
 TORCH_CONVS: dict[int, Callable[..., Tensor]] = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 
@@ -54,7 +54,7 @@ forward_kernels = _implement("conv_forward", weight_position=1)
 backward_kernels = _implement("conv_backward", weight_position=2)
 
 
-def _empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     if not channels_last:
         return like.new_empty(shape)
     return like.new_empty((shape[0], *shape[2:], shape[1])).movedim(-1, 1)
@@ -65,18 +65,22 @@ def _fake_forward(a: ConvArguments) -> Tensor:
     padded = [x.shape[2 + i] + a.padding[i] + a.padding[rank + i] for i in range(rank)]
     spans = [(weight.shape[2 + i] - 1) * a.dilation[i] + 1 for i in range(rank)]
     sizes = [(padded[i] - spans[i]) // a.stride[i] + 1 for i in range(rank)]
-    return _empty(x, (x.shape[0], weight.shape[0], *sizes), a.channels_last)
+    return empty(x, (x.shape[0], weight.shape[0], *sizes), a.channels_last)
 
 
-def _fake_backward(
-    a: ConvArguments, dout: Tensor, wants_dx: bool, wants_dweight: bool, wants_dbias: bool
+def fake_backward(
+    a: ConvArguments | TransposedArguments,
+    dout: Tensor,
+    wants_dx: bool,
+    wants_dweight: bool,
+    wants_dbias: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dx = _empty(a.input, a.input.shape, a.channels_last) if wants_dx else a.input.new_empty(0)
+    dx = empty(a.input, a.input.shape, a.channels_last) if wants_dx else a.input.new_empty(0)
     channels_inside = a.weight.shape[1] > 1 and a.weight.stride(1) == 1
     dweight = (
-        _empty(a.input, a.weight.shape, channels_inside) if wants_dweight else a.input.new_empty(0)
+        empty(a.input, a.weight.shape, channels_inside) if wants_dweight else a.input.new_empty(0)
     )
-    return dx, dweight, a.input.new_empty(a.weight.shape[0] if wants_dbias else 0)
+    return dx, dweight, a.input.new_empty(dout.shape[1] if wants_dbias else 0)
 
 
 def gradients(a: ConvArguments, incoming: Incoming, wanted: Collection[str]) -> Gradients:
@@ -107,7 +111,7 @@ def reference(a: ConvArguments) -> Tensor:
         return TORCH_CONVS[rank](padded, a.weight, a.bias, a.stride, 0, a.dilation, a.groups)
 
 
-_backward = register("conv_backward", ConvArguments, fake=_fake_backward)
+_backward = register("conv_backward", ConvArguments, fake=fake_backward)
 forward = register(
     "conv_forward", ConvArguments, fake=_fake_forward, gradient=gradients, reference=reference
 )

@@ -26,7 +26,7 @@ def convolve_integers(convolve: Convolve, x: Tensor, weight: Tensor) -> Tensor:
     The digits are so short that a whole sum of their products is exact. Products that lie wholly
     above the dtype's last bit would be lost as the result wraps, so they are not computed.
     """
-    terms = weight[0].numel()
+    terms = weight.numel() // min(weight.shape[:2])  # at most, transposed or not
     digit_bits = 16 if terms <= 2 ** (_EXACT_BITS - 2 * 16) else 8
     shifts = list(range(0, 8 * x.dtype.itemsize, digit_bits))
 

@@ -1,7 +1,17 @@
 """Modules that run on our kernels."""
 
 from ._causal import CausalConv1d
-from ._conv import Conv1d, Conv2d, Conv3d
+from ._conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from ._light import DynamicConv, LightweightConv
 
-__all__ = ["CausalConv1d", "Conv1d", "Conv2d", "Conv3d", "DynamicConv", "LightweightConv"]
+__all__ = [
+    "CausalConv1d",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "DynamicConv",
+    "LightweightConv",
+]

@@ -1,6 +1,6 @@
 """torch's convolution modules, on our kernels.
 
-They end in our `_conv_forward`, so whatever replaces or extends either method keeps its effect.
+The plain ones end in our `_conv_forward`, so code that replaces either method keeps its effect.
 TorchScript compiles no call of a base class, so each method spells out torch's formula for it.
 """
 
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
-from .._general.modules import conv_forward
+from .._general.modules import conv_forward, transposed_forward
 
 
 class ShownAsOurs:
@@ -69,3 +69,39 @@ class Conv3d(ShownAsOurs, torch.nn.Conv3d):
             return F.conv3d(input, weight, bias, self.stride, padding, self.dilation, self.groups)
         padded = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
         return F.conv3d(padded, weight, bias, self.stride, 0, self.dilation, self.groups)
+
+
+class ConvTranspose1d(ShownAsOurs, torch.nn.ConvTranspose1d):
+    """`torch.nn.ConvTranspose1d` on `causal_conv.conv_transpose1d`."""
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if not is_scripting():
+            return transposed_forward(1, self, input, output_size)
+        stride, padding, gaps = self.stride, self.padding, self.dilation
+        extra = self._output_padding(input, output_size, stride, padding, self.kernel_size, 1, gaps)  # type: ignore[arg-type]
+        weight, bias, groups = self.weight, self.bias, self.groups
+        return F.conv_transpose1d(input, weight, bias, stride, padding, extra, groups, gaps)  # type: ignore[arg-type]
+
+
+class ConvTranspose2d(ShownAsOurs, torch.nn.ConvTranspose2d):
+    """`torch.nn.ConvTranspose2d` on `causal_conv.conv_transpose2d`."""
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if not is_scripting():
+            return transposed_forward(2, self, input, output_size)
+        stride, padding, gaps = self.stride, self.padding, self.dilation
+        extra = self._output_padding(input, output_size, stride, padding, self.kernel_size, 2, gaps)  # type: ignore[arg-type]
+        weight, bias, groups = self.weight, self.bias, self.groups
+        return F.conv_transpose2d(input, weight, bias, stride, padding, extra, groups, gaps)  # type: ignore[arg-type]
+
+
+class ConvTranspose3d(ShownAsOurs, torch.nn.ConvTranspose3d):
+    """`torch.nn.ConvTranspose3d` on `causal_conv.conv_transpose3d`."""
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if not is_scripting():
+            return transposed_forward(3, self, input, output_size)
+        stride, padding, gaps = self.stride, self.padding, self.dilation
+        extra = self._output_padding(input, output_size, stride, padding, self.kernel_size, 3, gaps)  # type: ignore[arg-type]
+        weight, bias, groups = self.weight, self.bias, self.groups
+        return F.conv_transpose3d(input, weight, bias, stride, padding, extra, groups, gaps)  # type: ignore[arg-type]

@@ -78,10 +78,16 @@ class Conv:
         options = (self.stride, self.padding, self.dilation, self.groups)
         return lambda x, weight, bias: convolve(x, weight, bias, *options)
 
+    def weight_shape(self):
+        return self.filters, self.input[1] // self.groups, *self.taps
+
+    def rounds_twice(self):
+        return False
+
     def tensors(self, device):
         """((x, weight, bias), dy)"""
         x = randn(*self.input, dtype=self.dtype)
-        weight = randn(self.filters, self.input[1] // self.groups, *self.taps, dtype=self.dtype)
+        weight = randn(*self.weight_shape(), dtype=self.dtype)
         bias = randn(self.filters, 2, dtype=self.dtype, device=device)[:, 1] if self.bias else None
         dy = randn(*self.function(F)(x.float(), weight.float(), None).shape, dtype=self.dtype)
         inputs = arrange(x, self.layout, device), arrange(weight, self.weight_layout, device), bias
@@ -100,7 +106,8 @@ class Conv:
             return map(to_numpy, with_gradients(self.function(F), tensors, incoming))
 
         taps, pixels = math.prod(self.taps), dy[:, 0].numel()
-        terms = [taps * inputs[1].shape[1], taps * self.filters // self.groups, pixels, pixels]
+        terms = [taps * count // self.groups for count in (self.input[1], self.filters)]
+        terms += [pixels, pixels]
         # Two operands rounded to 11 bits are worth 2^13 roundings of fp32.
         rounded = 2**13 if self.tf32 and self.dtype == torch.float32 else 0
         real = torch.float64 if self.dtype == torch.float64 else torch.float32
@@ -114,5 +121,24 @@ class Conv:
         ):
             assert got.dtype == self.dtype
             expected = SimpleNamespace(value=value, size=size)
-            assert_within_bound(got, expected, count + rounded, computed_in=real, name=name)
+            twice = name == "y" and self.rounds_twice()
+            assert_within_bound(
+                got, expected, count + rounded, computed_in=real, name=name, terms_rounded=twice
+            )
         return kernels
+
+
+@dataclass
+class TransposedConv(Conv):
+    output_padding: object = 0
+
+    def function(self, library=causal_conv):
+        convolve = getattr(library, f"conv_transpose{len(self.taps)}d")
+        options = (self.stride, self.padding, self.output_padding, self.groups, self.dilation)
+        return lambda x, weight, bias: convolve(x, weight, bias, *options)
+
+    def weight_shape(self):
+        return self.input[1], self.filters // self.groups, *self.taps
+
+    def rounds_twice(self):
+        return self.bias
