@@ -12,7 +12,14 @@ from ._causal.functions import (
     gated_conv1d_update,
 )
 from ._explain import Explanation, explain
-from ._general.functions import conv1d, conv2d, conv3d
+from ._general.functions import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
 from ._general.modules import pinned_conv
 from ._light.functions import dynamicconv1d, lightconv1d
 from ._patch import patch, unpatch
@@ -40,6 +47,9 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "dynamicconv1d",
     "engines",
     "explain",

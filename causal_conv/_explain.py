@@ -15,7 +15,16 @@ from ._causal.functions import (
     gated_conv1d_update,
 )
 from ._general.arguments import INTEGERS
-from ._general.functions import autocast, conv1d, conv2d, conv3d, runs_our_kernels
+from ._general.functions import (
+    autocast,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    runs_our_kernels,
+)
 from ._light.functions import dynamicconv1d, lightconv1d
 from ._runtime.extension import Trace, has_kernels, trace_kernels
 from ._split.functions import split_conv1d_fn, split_conv1d_update
@@ -64,7 +73,13 @@ def _conv_cost(arguments: Arguments, y: Tensor) -> tuple[int, int]:
     return 2 * y.numel() * arguments["weight"].shape[1:].numel(), 0
 
 
-_GENERAL = (conv1d, conv2d, conv3d)
+def _transposed_cost(arguments: Arguments, _: Tensor) -> tuple[int, int]:
+    return _conv_cost(arguments, arguments["input"])
+
+
+_PLAIN = (conv1d, conv2d, conv3d)
+_TRANSPOSED = (conv_transpose1d, conv_transpose2d, conv_transpose3d)
+_GENERAL = (*_PLAIN, *_TRANSPOSED)
 _COSTS: dict[Callable[..., Any], Callable[[Arguments, Tensor], tuple[int, int]]] = {
     causal_conv1d_fn: _causal_cost,
     causal_conv1d_update: _causal_cost,
@@ -77,7 +92,8 @@ _COSTS: dict[Callable[..., Any], Callable[[Arguments, Tensor], tuple[int, int]]]
     **dict.fromkeys((sglang.causal_conv1d_fn, sglang.causal_conv1d_update), _causal_cost),
     lightconv1d: _causal_cost,
     dynamicconv1d: lambda arguments, y: (2 * y.numel() * arguments["weight"].shape[2], 0),
-    **dict.fromkeys(_GENERAL, _conv_cost),
+    **dict.fromkeys(_PLAIN, _conv_cost),
+    **dict.fromkeys(_TRANSPOSED, _transposed_cost),
 }
 _DESTINATIONS = ("out", "final_states_out")
 
