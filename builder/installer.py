@@ -15,6 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+_FLAGS_OF_THE_SEARCH = "system", "no-system", "managed-python", "no-managed-python", "no-config"
+
 
 class Target(NamedTuple):
     python: Path
@@ -61,10 +63,8 @@ def _installer() -> _Installer:
 
 def _target_of_pip(pip: _Installer) -> Target | None:
     """pip is run by the target's Python, also with --python."""
-    name = pip.command[0]
-    found = (
-        pip.folder / name if "/" in name else shutil.which(name, path=pip.environment.get("PATH"))
-    )
+    name, path = pip.command[0], pip.environment.get("PATH")
+    found = pip.folder / name if "/" in name else shutil.which(name, path=path)
     return Target(Path(found)) if found else None
 
 
@@ -74,14 +74,7 @@ def _target_of_uv(uv: _Installer) -> Target | None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for names in (("--python", "-p"), ("--project",), ("--config-file",)):
         parser.add_argument(*names, nargs="?")
-    for name in (
-        "system",
-        "no-system",
-        "managed-python",
-        "no-managed-python",
-        "no-config",
-        "active",
-    ):
+    for name in (*_FLAGS_OF_THE_SEARCH, "active"):
         parser.add_argument(f"--{name}", action="store_true")
     options, others = parser.parse_known_args(uv.command[1:])
 
@@ -102,15 +95,7 @@ def _target_of_uv(uv: _Installer) -> Target | None:
 
 def _environment_of_uv_pip(uv: _Installer, options: dict[str, str | bool | None]) -> Path | None:
     """Has uv search again, with the same options, variables and settings files."""
-    command = [
-        str(uv.program),
-        "pip",
-        "list",
-        "--verbose",
-        "--color=never",
-        "--offline",
-        "--no-cache",
-    ]
+    command = [str(uv.program), "pip", "list", "-v", "--color=never", "--offline", "--no-cache"]
     for name, value in options.items():
         if value:
             command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
