@@ -54,6 +54,7 @@ class Machine {
     random_.seed(blocks);
     kernel_ = &kernel;
     error_.clear();
+    has_awaited_ = false;
     if (threads < 1 || threads > kMaxThreads)
       fault("a block of " + std::to_string(threads) + " threads");
     if (blocks < 1 || blocks > kMaxBlocks || blocks * threads > kMaxGridThreads) {
@@ -73,6 +74,7 @@ class Machine {
         run_block();
         if (!error_.empty()) break;
       }
+      if (!has_awaited_) fault("no thread called await_prior_kernels");
     }
     if (!error_.empty()) throw std::runtime_error("emulator: " + (name + (": " + error_)));
   }
@@ -110,6 +112,7 @@ class Machine {
     return offer.value;
   }
 
+  void await_prior_kernels() { has_awaited_ = true; }
   int lane() const { return static_cast<int>(threadIdx.x) % wave_size_; }
   void* shared() const { return shared_; }
 
@@ -179,6 +182,7 @@ class Machine {
   const std::function<void()>* kernel_ = nullptr;
   void* shared_ = nullptr;
   int wave_size_ = 32;
+  bool has_awaited_ = false;
   std::string order_, error_;
   std::mt19937 random_;
   uint64_t round_ = 0;
@@ -197,6 +201,7 @@ void launch(const char* name, int64_t blocks, int threads, int shared_bytes,
   machine.run(name, blocks, threads, shared_bytes, kernel);
 }
 
+void await_prior_kernels() { machine.await_prior_kernels(); }
 void* shared_memory() { return machine.shared(); }
 void sync_block() { machine.wait(Thread::kAtBarrier); }
 void sync_wave() { machine.wait(Thread::kAtWaveSync); }

@@ -1,4 +1,4 @@
-// The part of a GPU that the kernels use, on the host. gpu/platform.cuh is its only client.
+// The part of a GPU that the kernels use, on the host. platform.cuh is its only client.
 //
 // Blocks run one at a time, and a block's threads as fibers that switch only at a barrier, a
 // shuffle or a poll. Two environment variables, read at each launch, choose the machine:
@@ -31,10 +31,13 @@ struct Index {
   unsigned x;
 };
 
-// Runs the kernel to its end. Throws where a GPU would refuse the launch, fault or hang.
+// Runs the kernel to its end. Throws where a GPU would refuse the launch, fault or hang, and where
+// the kernel would race with the one before it.
 void launch(const char* name, int64_t blocks, int threads, int shared_bytes,
             const std::function<void()>& kernel);
 
+// A launch in which no thread calls this is refused.
+void await_prior_kernels();
 void* shared_memory();
 void sync_block();
 void sync_wave();

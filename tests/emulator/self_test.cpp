@@ -34,7 +34,10 @@ size_t outcomes(int blocks, int threads, const std::function<void(int&)>& kernel
   for (const char* order : {"forward", "backward", "shuffled"}) {
     setenv("CAUSAL_CONV_EMULATOR_ORDER", order, 1);
     int result = 0;
-    emulator::launch("racy", blocks, threads, sizeof(int), [&] { kernel(result); });
+    emulator::launch("racy", blocks, threads, sizeof(int), [&] {
+      emulator::await_prior_kernels();
+      kernel(result);
+    });
     seen.insert(result);
   }
   return seen.size();
@@ -77,9 +80,13 @@ int main() {
            "a race between blocks shows");
 
     int fetched[64];
-    emulator::launch("shuffle", 1, 64, 0,
-                     [&] { fetched[threadIdx.x] = __shfl(threadIdx.x, 3, 32); });
+    emulator::launch("shuffle", 1, 64, 0, [&] {
+      emulator::await_prior_kernels();
+      fetched[threadIdx.x] = __shfl(threadIdx.x, 3, 32);
+    });
     expect(fetched[31] == 3 && fetched[32] == 35, "a shuffle stays within its 32 lanes");
+    // That launch awaited its predecessors, which must not count for this one.
+    expect_refusal("await_prior_kernels", 2, 32, 0);
   }
   return failures != 0;
 }

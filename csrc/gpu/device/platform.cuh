@@ -152,6 +152,8 @@ CC_DEVICE void sync_warp() {
 CC_DEVICE void await_prior_kernels() {
 #if CC_SM >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#elif defined(CC_EMULATOR)
+  emulator::await_prior_kernels();
 #endif
 }
 
