@@ -180,8 +180,7 @@ struct Tile {
     for (int round = 0; left; ++round, left >>= 1) {
       if (!(left & 1)) continue;
       const bool has_packs = (kMayFuse || !kAlongTime) && sink.packed && !sink.plain;
-      if (has_packs && !in_any_item(store_packs<kDirection, kMayFuse>(sink, first, round)))
-        continue;
+      if (has_packs && store_packs<kDirection, kMayFuse>(sink, first, round)) continue;
       for_each_octet(round, Config::kTokens, [&](int c, int at) CC_INLINE_LAMBDA {
         store_octet<kDirection, kMayFuse>(sink, first, c, at);
       });
@@ -425,7 +424,8 @@ struct Tile {
                                          : out_gate_gradient(z, side);
   }
 
-  // Stores a round's item with its side or in halves, and says whether it is ragged.
+  // Stores a round's item with its side or in halves, and says whether it did. A ragged round is
+  // left whole to the general loop, which reads the side again: that may be the sink's own memory.
   template <Direction kDirection, bool kMayFuse>
   CC_DEVICE bool store_packs(const Operand& sink, int first, int round) const {
     constexpr Use kUse = kDirection == Direction::kBackward ? kStoreWithStates : kStore;
@@ -434,6 +434,7 @@ struct Tile {
     if (kMayFuse && sink.side)
       fetch(sides, find_packs<1, kSide>(sink, first, Config::kTokens), sink.side);
     const Packs<1> packs = find_packs<1, kUse>(sink, first, Config::kTokens);
+    if (in_any_item(packs.ragged)) return false;
     Floats<8> z[kPacks];
     take(z, own_position() + round * kRound);
     Item item;
@@ -448,7 +449,7 @@ struct Tile {
       for (int i = 0; i < kPacks; ++i)
         put_raw<in_halves>(item[i], packs.whole[i], has_upper_half(), packs.address[i], sink.dtype);
     });
-    return packs.ragged;
+    return true;
   }
 
   template <Direction kDirection, bool kMayFuse>
