@@ -23,8 +23,9 @@ struct States {
 
   // The rule of vLLM and SGLang, for a pool that is updated in place. A slot is filled from its
   // first column, and the columns that it does not need stay as they are. The history starts at
-  // column `accepted - 1`, or else 0. With `accepted`, the slot keeps all the new tokens, and all
-  // but the oldest input of that history. An empty sequence is padding.
+  // column `accepted - 1`, or else 0, and a count of 0 stands for 1. With `accepted`, the slot
+  // keeps all the new tokens, and all but the oldest input of that history. An empty sequence is
+  // padding.
   bool aligned_left = false;
   int64_t null_slot = -1;  // this slot is padding, as the negative ones are
 };

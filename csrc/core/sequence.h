@@ -80,7 +80,7 @@ CC_INLINE Sequence sequence_from(const DepthwiseParams& p, int index,
     s.final_next_column = (static_cast<uint32_t>(s.next_column) + s.length()) % columns;
   } else {
     // The history lies this many columns from its own end of the slot: the left, or the right.
-    const uint32_t distance = static_cast<uint32_t>(given.offset) - (states.accepted ? 1 : 0);
+    const uint32_t distance = states.accepted ? greater(given.offset, 1) - 1 : given.offset;
     const uint32_t kept =
         static_cast<uint32_t>(p.history()) + (states.accepted ? s.length() - 1 : 0);
     s.next_column = states.aligned_left ? p.history() + distance : states.initial_len - distance;

@@ -56,8 +56,8 @@ void check_slots(const DepthwiseParams& p, const CausalInputs& in) {
     check_range("cache_seqlens", states.ring_counts, index, 0, INT64_MAX, "a count of tokens");
     check_range("rollback", states.rollback, index, 0, states.initial_len - p.history(),
                 "from 0 to state_len - history");
-    check_range(in.accepted.name, states.accepted, index, 1, states.initial_len - p.history() + 1,
-                "from 1 to state_len - history + 1");
+    check_range(in.accepted.name, states.accepted, index, 0, states.initial_len - p.history() + 1,
+                "from 0 to state_len - history + 1");
     fail("with ", in.accepted.name, ", ", in.conv_state.name, " must have ",
          p.history() - 1 + s.length(), " columns for the ", s.length(), " tokens of sequence ",
          index, ", got shape ", in.conv_state.shape());

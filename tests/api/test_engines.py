@@ -257,8 +257,8 @@ def test_a_gpu_without_kernels_is_an_error(gpu, monkeypatch):
 BAD_VALUES = [
     ("vllm_prefill", "cache_indices", 0, [SLOTS, 2**31 - 1]),
     ("vllm_decode", "conv_state_indices", 0, [SLOTS]),
-    ("vllm_drafts", "num_accepted_tokens", 0, [0, -(2**31), SPARE + 2]),
-    ("vllm_packed_drafts", "num_accepted_tokens", 0, [0, 2**31 - 1]),
+    ("vllm_drafts", "num_accepted_tokens", 0, [-1, -(2**31), SPARE + 2]),
+    ("vllm_packed_drafts", "num_accepted_tokens", 0, [-1, 2**31 - 1]),
     ("sglang_drafts", "num_accept_tokens", 0, [-1, SPARE + 2]),
     ("sglang_trees", "conv_state_indices", 0, [SLOTS]),
     ("sglang_trees", "intermediate_state_indices", 0, [-1, 6]),

@@ -69,7 +69,7 @@ def serve(engine, arguments):
         slot, n = i if slots is None else slots[i].flat[0], tokens.shape[1]
         if n == 0 or (slots is not None and (slot < 0 or slot == null)):
             continue
-        first = 0 if accepted is None else accepted[i] - 1
+        first = 0 if accepted is None else max(accepted[i], 1) - 1
         history = pool[slot, :, first : first + length].copy()
         if is_prefill and not ("has_initial_state" in a and a["has_initial_state"][i]):
             history[:] = 0

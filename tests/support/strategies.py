@@ -157,7 +157,7 @@ def engine_steps(draw):
         return call
     if draw(st.booleans()):
         call.spare += max(*lengths, 1) - 1  # A slot must have room for the drafts.
-        call.accepted = draw(lists_of(count, st.integers(1, call.spare + 1)))
+        call.accepted = draw(lists_of(count, st.integers(0, call.spare + 1)))
     if engine == "sglang":
         parents = st.tuples(st.just(-1), *(st.integers(0, t) for t in range(lengths[0] - 1)))
         call.trees = draw(maybe(lists_of(count, parents)))
