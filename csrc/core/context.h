@@ -18,6 +18,17 @@ class Context {
     return static_cast<T*>(allocate(count * static_cast<int64_t>(sizeof(T))));
   }
 
+  // Runs `launches` so that no kernel starts before the last scratch is allocated, and a call that
+  // runs out of memory has written nothing. They run twice, the first time without their kernels.
+  template <class F>
+  void allocate_first(const F& launches) {
+    if (begin_rehearsal()) {
+      launches();
+      end_rehearsal();
+    }
+    launches();
+  }
+
   // Every kernel is announced before it starts. False means that the call is only being explained,
   // and the kernel must not run.
   virtual bool announce(const char* kernel) = 0;
@@ -39,6 +50,9 @@ class Context {
 
   ~Context() = default;
   virtual void* allocate(int64_t bytes) = 0;
+  // False means that the launches are to run only once, as those within a rehearsed call are.
+  virtual bool begin_rehearsal() { return false; }
+  virtual void end_rehearsal() {}
   virtual void run_ranges(int64_t count, int64_t grain, RangeFunction call, void* closure) = 0;
 };
 

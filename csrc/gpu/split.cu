@@ -79,7 +79,11 @@ void split_forward(const SplitParams& p, Context& context) {
     Split::forward(p, context);
     return generic::edges_forward(p.conv, 0, context);
   }
-  for (int part = 0; part < p.parts; ++part) composed_forward(p, part, context);
+  const auto compose = [&] {
+    for (int part = 0; part < p.parts; ++part) composed_forward(p, part, context);
+  };
+  // Each part advances its own channels of the states, and a later one may find no memory.
+  p.conv.states.final ? context.allocate_first(compose) : compose();
 }
 
 void split_backward(const SplitParams& p, const SplitGrads& g, Context& context) {

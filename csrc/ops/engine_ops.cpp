@@ -31,19 +31,23 @@ Tensor run_in_planes(const CausalInputs& in, int64_t plane_size) {
   const Tensor y = empty_contiguous(in.x, sizes);
   const Argument planes("out", y, Access::kWrite);
   const int count = planes.size(0), size = planes.size(2);
-  View plane = planes.view(-1, 2, 1);
   TorchContext context(in.x);
-  for (int done = 0; done < count; done += kMaxParts) {
-    SplitParams split;
-    split.parts = lesser(count - done, kMaxParts);
-    split.conv = conv_of_channels(p, done * size, split.parts * size);
-    for (int i = 0; i < split.parts; ++i) {
-      split.part[i] = {.first = i * size, .size = size, .y = plane};
-      if (plane)
-        plane.data = static_cast<char*>(plane.data) + planes.strides[0] * size_of(plane.dtype);
+  const auto run_planes = [&] {
+    View plane = planes.view(-1, 2, 1);
+    for (int done = 0; done < count; done += kMaxParts) {
+      SplitParams split;
+      split.parts = lesser(count - done, kMaxParts);
+      split.conv = conv_of_channels(p, done * size, split.parts * size);
+      for (int i = 0; i < split.parts; ++i) {
+        split.part[i] = {.first = i * size, .size = size, .y = plane};
+        if (plane)
+          plane.data = static_cast<char*>(plane.data) + planes.strides[0] * size_of(plane.dtype);
+      }
+      CC_RUN(in.x, split_forward, split, context);
     }
-    CC_RUN(in.x, split_forward, split, context);
-  }
+  };
+  // Each split call advances its own channels of the pool, and a later one may find no memory.
+  count > kMaxParts ? context.allocate_first(run_planes) : run_planes();
   return y;
 }
 

@@ -57,6 +57,7 @@ TorchContext::TorchContext(const Argument& on) : on_(on) {
 }
 
 bool TorchContext::announce(const char* kernel) {
+  if (pass_ == Pass::kRehearsal) return false;
   std::vector<Trace>& traces = open_traces();
   if (traces.empty()) return true;
   traces.back().kernels.emplace_back(kernel);
@@ -64,7 +65,7 @@ bool TorchContext::announce(const char* kernel) {
 }
 
 void TorchContext::decline(const char* family, const char* what) {
-  if (auto& traces = open_traces(); !traces.empty())
+  if (auto& traces = open_traces(); !traces.empty() && pass_ != Pass::kRehearsal)
     traces.back().declined.emplace_back(family, what);
 }
 
@@ -81,9 +82,17 @@ View TorchContext::in_layout_of(const Argument& x, const Tensor& gradient) {
 }
 
 void* TorchContext::allocate(int64_t bytes) {
+  if (pass_ == Pass::kReplay) return scratch_.at(next_replayed_++).mutable_data_ptr();
   const int64_t sizes[] = {bytes}, strides[] = {1};
   scratch_.push_back(empty_strided(on_, sizes, strides, aoti_torch_dtype_uint8()));
   return scratch_.back().mutable_data_ptr();
+}
+
+bool TorchContext::begin_rehearsal() {
+  if (pass_ != Pass::kOnly) return false;
+  pass_ = Pass::kRehearsal;
+  next_replayed_ = scratch_.size();
+  return true;
 }
 
 void TorchContext::run_ranges(int64_t count, int64_t grain, RangeFunction call, void* closure) {

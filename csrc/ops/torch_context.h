@@ -49,12 +49,17 @@ class TorchContext final : public Context {
 
  private:
   void* allocate(int64_t bytes) override;
+  bool begin_rehearsal() override;
+  void end_rehearsal() override { pass_ = Pass::kReplay; }
   void run_ranges(int64_t count, int64_t grain, RangeFunction call, void* closure) override;
 
   const Argument& on_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   // Freed when the call returns: torch's allocator reuses a block only later on the same stream.
   std::vector<Tensor> scratch_;
+  // A replay is handed the scratch of its rehearsal, in the same order.
+  enum class Pass { kOnly, kRehearsal, kReplay } pass_ = Pass::kOnly;
+  size_t next_replayed_ = 0;
 };
 
 }  // namespace causal_conv::ops

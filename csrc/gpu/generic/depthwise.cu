@@ -113,6 +113,8 @@ void edges_forward(const DepthwiseParams& p, int prefix, Context& context) {
 
 void backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context) {
   dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
+    // `dx` may be the caller's, so it is not written before the last allocation.
+    const auto sums = PartialSums<Real>::allocate(count_parts(p), p.width, p.dim, context);
     View dz;
     if (p.activation != Activation::kNone) {
       const Box box = token_box(p, p.out_len);
@@ -127,7 +129,6 @@ void backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& contex
     const Box columns{p.sequences, p.dim, p.states.initial_len};
     launch(context, "generic_initial_gradients", initial_gradients_kernel<Real>,
            grid_for_items(columns.count()), p, g, dz, columns);
-    const auto sums = PartialSums<Real>::allocate(count_parts(p), p.width, p.dim, context);
     const Box taps{sums.parts, p.dim, sums.taps};
     launch(context, "generic_filter_gradients", filter_gradients_kernel<Real>,
            grid_for_items(taps.count()), p, g, dz, taps, sums);
