@@ -15,6 +15,13 @@ def live_tokens(x: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None) ->
     return (t >= cu_seqlens[:1]) & (t < cu_seqlens[-1:])
 
 
+def _real_span(seq_idx: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each row begins and ends, without the padding at either end."""
+    live = (seq_idx >= 0).long()
+    end = (live * torch.arange(1, live.shape[1] + 1, device=live.device)).amax(1)
+    return torch.minimum((live.cumsum(1) == 0).sum(1), end), end
+
+
 class Timeline:
     """Addresses inputs as (sequence, position); negative positions lie in the initial state.
 
@@ -38,7 +45,12 @@ class Timeline:
             self.sequence = (t[..., None] >= boundaries[1:-1]).sum(-1)
             self.position = t - boundaries[self.sequence]
         self.starts, self.lengths = boundaries, boundaries[1:] - boundaries[:-1]
-        self.ids = None if seq_idx is None or seqlen == 0 else seq_idx.flatten()
+        self.ids = None
+        if seq_idx is not None and seqlen > 0:
+            self.ids = seq_idx.flatten()
+            begin, end = _real_span(seq_idx)
+            self.starts, self.lengths = boundaries[:-1] + begin, end - begin
+            self.position = t - begin[:, None]
         self.tokens, self.zero_row = batch * seqlen, batch * seqlen + sequences * self.columns
         rows = [inputs.transpose(1, 2).flatten(0, 1) for inputs in (u, past)]
         self.table = torch.cat([*rows, u.new_zeros(1, dim)])
@@ -48,10 +60,9 @@ class Timeline:
         start = self.starts[sequence]
         wanted = wanted & (position >= -self.columns)
         if self.ids is not None:
-            reader_id = self.ids[start + reader]
-            wanted = (
-                wanted & (reader_id >= 0) & (self.ids[start + position.clamp(min=0)] == reader_id)
-            )
+            # A state has the first token's id, so a row of padding alone keeps its state.
+            reader_id, own_id = (self.ids[start + at.clamp(min=0)] for at in (reader, position))
+            wanted = wanted & (own_id == reader_id)
         in_state = self.tokens + (sequence + 1) * self.columns + position
         row = torch.where(position < 0, in_state, start + position)
         return self.table[torch.where(wanted, row, self.zero_row).clamp(0, self.zero_row)]

@@ -11,6 +11,7 @@
 namespace causal_conv {
 
 namespace cpu {
+void count_padding(const DepthwiseParams& p, int* counts, Context& context);
 void depthwise_forward(const DepthwiseParams& p, Context& context);
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
 void tree_forward(const TreeParams& p, Context& context);
@@ -21,6 +22,7 @@ void split_backward(const SplitParams& p, const SplitGrads& g, Context& context)
 }  // namespace cpu
 
 namespace gpu {
+void count_padding(const DepthwiseParams& p, int* counts, Context& context);
 void depthwise_forward(const DepthwiseParams& p, Context& context);
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
 void tree_forward(const TreeParams& p, Context& context);

@@ -37,11 +37,8 @@ struct GradientFormula {
         sum = Math::fma(forward.weight(c, tap), dz(s, c, t), sum);
       }
     }
-    const int64_t column = from - s.end + p.states.final_len;
-    if (g.dfinal && column >= 0 && survives(p, s, from)) {
-      sum += Forward::load(g.dfinal, s.index, c, column);
-    }
-    return sum;
+    const int column = g.dfinal ? kept_column(p, s, from) : -1;
+    return column < 0 ? sum : sum + Forward::load(g.dfinal, s.index, c, column);
   }
 
   // Writes the gradient of token `t` of `row`: of x, and of both gates where there are gates.

@@ -28,6 +28,10 @@ struct States {
   // padding.
   bool aligned_left = false;
   int64_t null_slot = -1;  // this slot is padding, as the negative ones are
+
+  // With `seq_idx`, states skip the padding at either end of a row. These are two counts for each
+  // row, from `count_padding`: the padding tokens at its start, and at its end.
+  const int* padding = nullptr;
 };
 
 inline constexpr int kMaxWidth = 4096;

@@ -79,7 +79,7 @@ inline Features features_of(const DepthwiseParams& p) {
                activation, batch_invariant, x, y, weight, bias, residual, in_gate, out_gate,
                sequences, seq_idx, cu_seqlens, states] = p;
   const auto& [initial, final, initial_len, final_len, slots, read_slots, write_slots, has_initial,
-               rollback, ring_counts, accepted, aligned_left, null_slot] = states;
+               rollback, ring_counts, accepted, aligned_left, null_slot, padding] = states;
   const auto when = [](const auto& given, Feature feature) { return given ? feature : Features{}; };
   const Features features =
       when(x.dtype == DType::kDouble, kFp64) | when(activation != Activation::kNone, kActivation) |

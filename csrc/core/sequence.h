@@ -96,19 +96,30 @@ CC_INLINE Sequence sequence_from(const DepthwiseParams& p, int index,
   return s;
 }
 
+// A row's sequence, less the padding at either end that its states skip.
+CC_INLINE Sequence without_padding(const DepthwiseParams& p, Sequence s) {
+  if (!p.states.padding) return s;
+  const int* counts = p.states.padding + int64_t{2} * s.row;
+  s.end = p.seqlen - counts[1];
+  s.begin = lesser(counts[0], s.end);  // A row of padding alone is empty, at token 0.
+  return s;
+}
+
 CC_INLINE Sequence sequence_at(const DepthwiseParams& p, int index) {
   const States& states = p.states;
   const auto read = [](const View& view, int i, int ring_length = 0) {
     return view ? narrow_index(view.integer(i), ring_length) : 0;
   };
-  return sequence_from(
+  const Sequence s = sequence_from(
       p, index,
       {read(p.cu_seqlens, index), read(p.cu_seqlens, index + 1), read(states.read_slots, index),
        read(states.write_slots, index), read(states.has_initial, index),
        read(offsets_of(states), index, ring_length(states))});
+  return without_padding(p, s);
 }
 
-// The sequence that owns token `t` of `row`; an empty padding one where none does.
+// The sequence of token `t` of `row`: the row's own, or with `cu_seqlens` the one that holds the
+// token, or else an empty padding one.
 CC_INLINE Sequence sequence_of(const DepthwiseParams& p, int row, int t) {
   if (!p.cu_seqlens) return sequence_at(p, row);
   int low = 0, high = p.sequences;  // finds the first sequence that ends after t
@@ -134,8 +145,29 @@ CC_INLINE Sequence::Kind token_kind(const DepthwiseParams& p, const Sequence& s,
 CC_INLINE bool same_document(const DepthwiseParams& p, const Sequence& s, int64_t source,
                              int64_t t) {
   if (!p.seq_idx) return true;
-  const int64_t id = p.seq_idx.integer(s.row, t);
-  return id >= 0 && id == p.seq_idx.integer(s.row, greater<int64_t>(source, 0));
+  const auto id = [&](int64_t at) {
+    return p.seq_idx.integer(s.row, greater<int64_t>(at, s.begin));
+  };
+  return id(t) >= 0 && id(t) == id(source);
+}
+
+// Bit `i` says whether there is an input at `first + i * step`, in the same document as that at
+// `t`.
+CC_INLINE uint32_t document_mask(const DepthwiseParams& p, const Sequence& s, int t, int first,
+                                 int step, int count) {
+  uint32_t mask = 0;
+  for (int i = 0; i < count; ++i) {
+    const int source = first + i * step;
+    const bool exists = source < s.end && (source >= s.begin || p.states.initial);
+    mask |= uint32_t{exists && same_document(p, s, source, t)} << i;
+  }
+  return mask;
+}
+
+// Which taps of a short filter count for token `t`: bit `lag` stands for the input that many taps
+// back. None counts for padding.
+CC_INLINE uint32_t tap_mask(const DepthwiseParams& p, const Sequence& s, int t) {
+  return t < s.begin || t >= s.end ? 0 : document_mask(p, s, t, t, -p.dilation, p.width);
 }
 
 // How many inputs before the first token the sequence's slot holds.
@@ -160,6 +192,14 @@ CC_INLINE int final_column(const States& states, const Sequence& s, int age) {
 // Whether the input at `t` is carried into the final state.
 CC_INLINE bool survives(const DepthwiseParams& p, const Sequence& s, int64_t t) {
   return s.length() == 0 || same_document(p, s, t, s.end - 1);
+}
+
+// The column of the final state that keeps the input at `t`, or -1. For gradients, which know no
+// rings.
+template <class Token>
+CC_INLINE int kept_column(const DepthwiseParams& p, const Sequence& s, Token t) {
+  const Token column = t - s.end + p.states.final_len;
+  return t < s.end && column >= 0 && survives(p, s, t) ? static_cast<int>(column) : -1;
 }
 
 // How many of the newest inputs go into the final state. A ring keeps its older ones where they

@@ -62,6 +62,16 @@ void sum_filter_gradients(const DepthwiseParams& p, const DepthwiseGrads& g,
 
 }  // namespace
 
+void count_padding(const DepthwiseParams& p, int* counts, Context&) {
+  for (int row = 0; row < p.batch; ++row) {
+    int before = 0, after = 0;
+    while (before < p.seqlen && p.seq_idx.integer(row, before) < 0) ++before;
+    while (after < p.seqlen && p.seq_idx.integer(row, p.seqlen - 1 - after) < 0) ++after;
+    *counts++ = before;
+    *counts++ = after;
+  }
+}
+
 void depthwise_forward(const DepthwiseParams& p, Context& context) {
   expect_support(p);
   const Kernels& kernels = kernels_for(p.x.dtype);

@@ -13,8 +13,9 @@ namespace {
 
 using torch::headeronly::ScalarType;
 
-void run_forward(const Argument& x, const CausalCall& call) {
+void run_forward(const Argument& x, CausalCall& call) {
   TorchContext context(x);
+  context.skip_padding(call.params);
   CC_RUN(x, depthwise_forward, call.params, context);
 }
 
@@ -80,6 +81,7 @@ std::tuple<Tensor, Tensor, Tensor> backward_into(Tensor dy, OptionalTensor dfina
   const auto others = empty_gradients(in, g);
   TorchContext context(in.x);
   g.dy = context.in_layout_of(in.x, dy);
+  context.skip_padding(p);
   CC_RUN(in.x, depthwise_backward, p, g, context);
   return others;
 }

@@ -55,6 +55,7 @@ Parts run_split(const Argument& x, SplitParams p) {
   };
   Parts parts{allocate(0), allocate(1), allocate(2), allocate(3)};
   TorchContext context(x);
+  context.skip_padding(p.conv);
   CC_RUN(x, split_forward, p, context);
   return parts;
 }
@@ -116,6 +117,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_in_parts(
   const Tensor dx = empty_like(in.x);
   g.conv.dx = Argument("dx", dx, Access::kWrite).view(0, 1, 2);
   const auto others = empty_gradients(in, g.conv);
+  context.skip_padding(p.conv);
   CC_RUN(in.x, split_backward, p, g, context);
   return std::tuple_cat(std::tuple(dx), others);
 }

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "core/context.h"
+#include "core/backends.h"
 #include "ops/argument.h"
 
 // The dispatch keys that this build serves. ROCm's tensors use CUDA's.
@@ -46,6 +46,9 @@ class TorchContext final : public Context {
   // An incoming (batch, dim, seqlen) gradient, copied where its adjacent elements lie along another
   // axis than `x`'s. Autograd picks that layout, not the caller, and no kernel is fast on both.
   View in_layout_of(const Argument& x, const Tensor& gradient);
+
+  // Lets the states of a call with `seq_idx` skip the padding at either end of each row.
+  void skip_padding(DepthwiseParams& p);
 
  private:
   void* allocate(int64_t bytes) override;

@@ -103,6 +103,7 @@ KERNELS = {
         pack_filters store_rows gemm gemm_weight_gradient reduce_weight_gradient
         copy gather planes tma tma_planes [boxes]""",
     "generic": """
+        count_padding
         generic_forward generic_edges generic_dz generic_backward generic_initial_gradients
         generic_filter_gradients generic_tree generic_norm generic_norm_backward generic_copy
         generic_dynamic_forward generic_dynamic_dx generic_dynamic_dweight generic_dynamic_dbias

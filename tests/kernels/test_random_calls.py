@@ -18,6 +18,7 @@ from support.strategies import (
     stateful_calls,
     trees,
     updates,
+    with_shared_memory,
 )
 from support.wrappers import check_through, indices_of
 
@@ -39,6 +40,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 )
 def test_1d(device, calls, count, round_number):
     check_calls(calls(), count, round_number, lambda call: call.check(device))
+
+
+@pytest.mark.parametrize(("calls", "count"), [(prefills, 120), (updates, 80), (splits, 20)])
+def test_arguments_that_share_memory(device, calls, count, round_number):
+    check_calls(with_shared_memory(calls()), count, round_number, lambda call: call.check(device))
 
 
 @pytest.mark.parametrize(("kind", "count"), [("direct", 150), ("dense", 100)])
@@ -85,6 +91,8 @@ def test_reference(device, calls):
         assert call.check(device, reference) == []
 
     check_calls(calls(), 150, 0, check)
+    if calls is not trees:
+        check_calls(with_shared_memory(calls()), 30, 0, check)
 
 
 @pytest.mark.not_emulated

@@ -91,7 +91,8 @@ def test_seq_idx(gpu_kernels, index_dtype, states):
     third = [-1] + [7] * 49
     ids = [first, second, third]
     call = Split(**SMALL, **states, batch=3, seqlen=50, seq_idx=ids, index_dtype=index_dtype)
-    assert [k for k in call.check(gpu_kernels) if k != "generic_edges"] == PACKED
+    for_states = ("generic_edges", "count_padding")
+    assert [k for k in call.check(gpu_kernels) if k not in for_states] == PACKED
 
 
 @pytest.mark.parametrize("seqlen", [1, 2, 3, 4, 40])

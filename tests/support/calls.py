@@ -37,6 +37,8 @@ class Call:
     gated: bool = False  # takes the place of the activation and the residual
     cu_seqlens: list | None = None
     out_layout: str | None = None  # gives `out`
+    # Pairs such as ("out", "residual"): the first argument is the very tensor that the second is.
+    shared: tuple = ()
 
     @property
     def history(self):
@@ -69,7 +71,14 @@ class Call:
         if not self.gated:
             keywords["activation"] = self.activation
             keywords["residual"] = self.tokens(device) if self.residual else None
+        if ("residual", "x") in self.shared:
+            keywords["residual"] = x
         return x, weight, bias, keywords
+
+    def destinations(self, device, inputs):
+        """`out` if there is one, and any other destination that is one of `inputs`."""
+        given = {"out": self.tokens(device, self.out_layout)} if self.out_layout else {}
+        return given | {name: inputs[other] for name, other in self.shared if name != "residual"}
 
     def ask_oracle(self, function, *arguments, **keywords):
         keywords = {name: to_numpy(value) for name, value in keywords.items()}
@@ -83,7 +92,7 @@ class Call:
 
 @dataclass(kw_only=True)
 class Prefill(Call):
-    """Backward is checked too, unless there is an `out`. Padding holds NaN."""
+    """Backward is checked too, unless there is an `out` or shared memory. Padding holds NaN."""
 
     seq_idx: list | None = None
     initial_spare: int | None = None  # gives initial states, with this many columns beyond history
@@ -112,14 +121,15 @@ class Prefill(Call):
         destinations = {"return_final_states": wants_final}
         if self.final_spare:
             destinations["final_states_out"] = self.states(self.sequences, final_len, device)
-        if self.out_layout:
-            destinations["out"] = self.tokens(device, self.out_layout)
-
         named = {"x": x, "weight": weight, "bias": bias, **keywords}
+        destinations |= self.destinations(device, named)
+
+        before = {name: v.clone() if torch.is_tensor(v) else v for name, v in named.items()}
+        is_tracked = not self.out_layout and not self.shared
         leaves = {
             name: value.requires_grad_()
             for name, value in named.items()
-            if not self.out_layout and torch.is_tensor(value) and value.is_floating_point()
+            if is_tracked and torch.is_tensor(value) and value.is_floating_point()
         }
         function = functions.gated_conv1d_fn if self.gated else functions.causal_conv1d_fn
         with guarded_allocations(), kernels_run() as kernels:
@@ -131,8 +141,9 @@ class Prefill(Call):
             )
 
         dfinal = incoming[1] if wants_final else None
+        filters = [before.pop(name) for name in ("x", "weight", "bias")]
         expected = self.ask_oracle(
-            oracle.convolve, x, weight, bias, **keywords, final_len=final_len, dy=dy, dfinal=dfinal
+            oracle.convolve, *filters, **before, final_len=final_len, dy=dy, dfinal=dfinal
         )
         self.compare("y", results[0], expected["y"])
         if wants_final:
@@ -173,7 +184,7 @@ class Update(Call):
             keywords["has_initial_state"] = self.indices(self.has_initial_state, device).bool()
         y, after = self.ask_oracle(oracle.update, x, pool, weight, bias, **keywords)
 
-        out = self.tokens(device, self.out_layout) if self.out_layout else None
+        out = self.destinations(device, {"x": x, **keywords}).get("out")
         function = functions.gated_conv1d_update if self.gated else functions.causal_conv1d_update
         with guarded_allocations(), kernels_run() as kernels:
             result = function(x, pool, weight, bias, **keywords, out=out)

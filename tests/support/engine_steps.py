@@ -31,6 +31,7 @@ class EngineStep:
     has_initial_state: list | None = None
     accepted: list | None = None
     planes: int = 0
+    in_place: bool = False  # `out` is `x`
     trees: list | None = None  # each sequence's parents
     window_order: tuple | None = None  # gives windows, with these axes from the outermost
 
@@ -66,6 +67,8 @@ class EngineStep:
         a["conv_state_indices"] = ints(self.slots)
         counts = "num_accepted_tokens" if self.engine == "vllm" else "num_accept_tokens"
         a[counts] = ints(self.accepted)
+        if self.in_place:
+            a["out"] = a["x"]
         if self.trees:
             children, siblings = zip(*map(links_from_parents, self.trees), strict=True)
             a |= {"retrieve_next_token": ints(children), "retrieve_next_sibling": ints(siblings)}

@@ -34,8 +34,13 @@ ACTIVATIONS = {
 ACTIVATIONS["swish"] = ACTIVATIONS["silu"]
 
 
-def spans(batch, seqlen, cu_seqlens):
-    """(row, tokens) of each sequence."""
+def spans(batch, seqlen, cu_seqlens, seq_idx=None):
+    """(row, tokens) of each sequence. Padding at either end of a row is no part of it."""
+    if seq_idx is not None:
+        real = [np.flatnonzero(ids >= 0) for ids in seq_idx]
+        return [
+            (row, slice(t[0], t[-1] + 1) if len(t) else slice(0, 0)) for row, t in enumerate(real)
+        ]
     if cu_seqlens is None:
         return [(row, slice(0, seqlen)) for row in range(batch)]
     return [(0, slice(begin, end)) for begin, end in pairwise(cu_seqlens)]
@@ -66,7 +71,7 @@ def convolve(
     dim, width = weight.shape
     batch, _, seqlen = x.shape
     history = (width - 1) * dilation
-    sequences = spans(batch, seqlen, cu_seqlens)
+    sequences = spans(batch, seqlen, cu_seqlens, seq_idx)
     shape = (batch, dim, seqlen)
     in_gate, out_gate, values = np.split(x, 3, 1) if round_product else (1, np.ones(shape), x)
     u = round_product(in_gate * values) if round_product else x
@@ -84,7 +89,7 @@ def convolve(
         zeros = history + final_len
         stream = np.hstack([np.zeros((dim, zeros)), past[i], u[here]])
         start = stream.shape[1] - length
-        own_ids = np.zeros(length) if seq_idx is None else seq_idx[row]
+        own_ids = np.zeros(length) if seq_idx is None else seq_idx[row, tokens]
         ids = np.hstack([np.full(start, own_ids[0] if length else 0), own_ids])
         live = is_live[row, 0, tokens] = own_ids >= 0
         windows = [start - history + k * dilation + np.arange(length) for k in range(width)]

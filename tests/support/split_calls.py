@@ -50,7 +50,8 @@ class Split(InParts, Prefill):
             parts = results[0] if return_final_states else results
             self.expect_dense(parts)
             for part in parts:
-                part.register_hook(self.lay_out_gradient)
+                if part.requires_grad:
+                    part.register_hook(self.lay_out_gradient)
             y = torch.cat([p.detach() if i in self.unused else p for i, p in enumerate(parts)], 1)
             return (y, results[1]) if return_final_states else y
 

@@ -1,7 +1,7 @@
 """Hypothesis strategies for whole calls."""
 
 import torch
-from hypothesis import given, seed, settings
+from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 
 from causal_conv._runtime.checks import ACTIVATIONS
@@ -11,7 +11,7 @@ from support.conv_calls import LAYOUTS as CONV_LAYOUTS
 from support.conv_calls import Conv
 from support.engine_steps import EngineStep
 from support.head_calls import FILTER_ORDERS, HeadCall
-from support.split_calls import Split, SplitUpdate
+from support.split_calls import InParts, Split, SplitUpdate
 from support.tree_calls import Tree
 
 layouts = st.sampled_from(["channel_last", "channel_first", *LAYOUTS])
@@ -48,10 +48,24 @@ def shared_fields(draw, seqlens):
         "gated": draw(st.sampled_from([False, False, True])),
         "out_layout": draw(st.sampled_from([None, None, None, "channel_last", "time_slice"])),
     }
+    if fields["width"] <= 9 and draw(st.integers(0, 7)) == 7:  # More would slow the oracle.
+        fields["dilation"] = draw(st.sampled_from([33, 64, 130, 301]))
     if draw(st.sampled_from([False, False, True])):
         boundaries = draw(st.lists(st.integers(0, fields["seqlen"]), min_size=1, max_size=6))
         fields.update(batch=1, cu_seqlens=sorted(boundaries))
     return fields
+
+
+@st.composite
+def rows_of_ids(draw, seqlen):
+    """Documents and padding in any order, often with more padding at either end."""
+    lengths = st.integers(1, draw(st.sampled_from([9, 200])))
+    runs = draw(st.lists(st.tuples(st.integers(-1, 2), lengths), min_size=1, max_size=8))
+    pattern = [value for value, length in runs for _ in range(length)]
+    before, after = (draw(st.just(0) | st.integers(0, seqlen)) for _ in range(2))
+    return [
+        pattern[t % len(pattern)] if before <= t < seqlen - after else -1 for t in range(seqlen)
+    ]
 
 
 @st.composite
@@ -63,9 +77,7 @@ def prefills(draw):
         dy_layout=draw(maybe(layouts)),
     )
     if call.cu_seqlens is None and draw(st.booleans()):
-        runs = draw(st.lists(st.tuples(st.integers(-1, 2), st.integers(1, 9)), min_size=1))
-        pattern = [value for value, length in runs for _ in range(length)]
-        call.seq_idx = [pattern[i % len(pattern)] for i in range(call.batch * call.seqlen)]
+        call.seq_idx = [i for _ in range(call.batch) for i in draw(rows_of_ids(call.seqlen))]
     return call
 
 
@@ -105,6 +117,30 @@ def splits(draw, calls=None):
     return Split(**fields, unused=tuple(unused))
 
 
+@st.composite
+def with_shared_memory(draw, calls):
+    """One of `calls`, with some of the sharing that docs/reference.md permits."""
+    call = draw(calls)
+    if not isinstance(call, InParts) and draw(st.booleans()):
+        # Whole packs and single elements meet only in aligned tensors, which are otherwise rare.
+        call.dim, call.dilation, call.gated = 8, 1, False
+        call.layout = draw(st.sampled_from(["channel_last", "channel_first"]))
+        call.width = draw(st.sampled_from([12, 4]))
+    permitted = []
+    if isinstance(call, Prefill):
+        permitted.append(("final_states_out", "initial_states"))
+    if not call.gated and not isinstance(call, InParts):
+        permitted.append(("out", "residual"))
+        if isinstance(call, Update) and call.seqlen == 1 and call.cu_seqlens is None:
+            permitted += [("out", "x"), ("residual", "x")]
+    assume(permitted)
+    call.shared = tuple(dict(draw(st.lists(st.sampled_from(permitted), min_size=1))).items())
+    call.residual |= ("out", "residual") in call.shared
+    if ("final_states_out", "initial_states") in call.shared:
+        call.initial_spare = call.final_spare = call.initial_spare or 0
+    return call
+
+
 def trees():
     return st.builds(
         Tree,
@@ -130,7 +166,7 @@ def engine_steps(draw):
     if is_packed:
         lengths = draw(lists_of(count, st.integers(0, longest)))
     else:
-        lengths = [draw(st.integers(1, longest))] * count
+        lengths = [draw(st.just(1) | st.integers(1, longest))] * count
     # Slot 0 is vLLM's padding, and a slot like any other in SGLang.
     slots = draw(st.permutations(range(count + 2)))[:count]
     call = EngineStep(
@@ -158,6 +194,8 @@ def engine_steps(draw):
     if draw(st.booleans()):
         call.spare += max(*lengths, 1) - 1  # A slot must have room for the drafts.
         call.accepted = draw(lists_of(count, st.integers(0, call.spare + 1)))
+    if engine == "vllm" and not is_packed and lengths[0] == 1:
+        call.in_place = draw(st.booleans())
     if engine == "sglang":
         parents = st.tuples(st.just(-1), *(st.integers(0, t) for t in range(lengths[0] - 1)))
         call.trees = draw(maybe(lists_of(count, parents)))

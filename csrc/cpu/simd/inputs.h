@@ -59,7 +59,7 @@ inline void load_tokens(const DepthwiseParams& p, const Strip& strip, Real* tile
 // The `tokens` inputs from `age` before a sequence's first token on: its state, or zeros.
 inline void load_past(const States& states, const Sequence& s, const Strip& strip, Real* tile,
                       int64_t age, int tokens) {
-  const int held = s.read_slot < 0 ? 0 : states.ring_counts ? states.initial_len : s.next_column;
+  const int held = past_columns(states, s);
   fill_within(strip, tile, -age, tokens, -held, 0, [&](Real* to, int64_t from, int count) {
     const int column = past_column(states, s, -from);
     const int unwrapped = lesser(count, states.initial_len - column);

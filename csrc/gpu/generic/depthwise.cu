@@ -32,7 +32,7 @@ __global__ void forward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Box tokens, 
   });
   tokens.for_each([&](int row, int c, int64_t t) {
     const Sequence s = sequence_of(p, row, static_cast<int>(t));
-    if (t - s.begin >= lesser(prefix, s.length()))
+    if (t < s.begin || t - s.begin >= lesser(prefix, s.length()))
       formula.store(p.y, row, c, t, formula.output(s, c, t));
   });
 }

@@ -10,24 +10,18 @@
 namespace causal_conv::gpu::short_filter {
 namespace {
 
-CC_DEVICE uint32_t tap_mask(const DepthwiseParams& p, int row, int t) {
+CC_DEVICE uint32_t mask_of_token(const DepthwiseParams& p, int row, int t) {
   const Sequence s = sequence_of(p, row, t);
   const Sequence::Kind kind = token_kind(p, s, t);
   if (kind != Sequence::kLive) return kind == Sequence::kPadding ? kPaddingToken : kInvalidToken;
-  if (t - s.begin < prefix_length(p)) return kPrefixToken;
-  uint32_t mask = 1;
-  for (int lag = 1; lag < p.width; ++lag) {
-    const int from = t - lag * p.dilation;
-    if (from >= s.begin && same_document(p, s, from, t)) mask |= 1u << lag;
-  }
-  return mask;
+  return t - s.begin < prefix_length(p) ? kPrefixToken : tap_mask(p, s, t);
 }
 
 __global__ void tap_masks_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Box box, uint8_t* masks) {
   admit_next_kernel();
   box.for_each([&](int row, int phase, int64_t step) {
     const int64_t t = phase + step * box.channels;
-    const uint32_t mask = t < p.seqlen ? tap_mask(p, row, static_cast<int>(t)) : kPaddingToken;
+    const uint32_t mask = t < p.seqlen ? mask_of_token(p, row, static_cast<int>(t)) : kPaddingToken;
     masks[(row * box.channels + phase) * box.positions + step] = static_cast<uint8_t>(mask);
   });
 }

@@ -22,6 +22,11 @@ CC_DEVICE bool counts(const Pack<uint8_t, N>& masks, int i, int lag) {
   return counts(masks.words[i / 4], i % 4 * 8 + lag);
 }
 
+// The mask of a token next to a state, in a call without `cu_seqlens`.
+[[maybe_unused]] CC_RARE uint32_t mask_in_row(const DepthwiseParams& p, int row, int t) {
+  return tap_mask(p, without_padding(p, {.row = row, .end = p.seqlen}), t);
+}
+
 // Turns the masks of prefix tokens and invalid tokens into those of padding, so that no tap of
 // theirs counts.
 template <int N>

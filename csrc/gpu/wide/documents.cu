@@ -52,16 +52,17 @@ CC_DEVICE int count_bits(uint32_t bits) {
 template <class Id>
 CC_DEVICE uint32_t find_cuts(const DepthwiseParams& p, const SequenceToken& first,
                              bool& id_returns) {
-  // An initial state has the first token's id, and is never padding.
+  const Sequence& s = first.sequence;
+  // An initial state has the id of the first real token.
   const auto id = [&](int t) {
-    return *p.seq_idx.at<Id>(first.sequence.row, 0, clamp(t, 0, p.seqlen - 1));
+    return *p.seq_idx.at<Id>(s.row, 0, clamp(t, s.begin, p.seqlen - 1));
   };
   uint32_t changes = 0, cuts = 0;
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
     const int t = first.token + i * p.dilation;
     const Id own = id(t), previous = id(t - p.dilation);
-    changes |= uint32_t{t >= 0 && t < p.seqlen && own >= 0 && own != previous} << i;
+    changes |= uint32_t{t < p.seqlen && own >= 0 && own != previous} << i;
   }
 #pragma unroll 1
   for (int i = 0; changes >> i; ++i) {
@@ -73,7 +74,7 @@ CC_DEVICE uint32_t find_cuts(const DepthwiseParams& p, const SequenceToken& firs
     for (int lag = p.width - 1; lag > 0; --lag) {
       const int source = t - lag * p.dilation;
       const Id other = id(source);
-      const bool is_input = source < 0 ? static_cast<bool>(p.states.initial) : other >= 0;
+      const bool is_input = source < s.begin ? static_cast<bool>(p.states.initial) : other >= 0;
       nearest_own = is_input && other == own ? lag : nearest_own;
       nearest_other = is_input && other != own ? lag : nearest_other;
     }
@@ -113,28 +114,18 @@ __global__ void cuts_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Timeline timeli
 // meets them. Returns the positions that have any.
 CC_DEVICE uint32_t hide_taps(const DepthwiseParams& p, const SequenceToken& first, int first_lag,
                              uint32_t* words) {
-  const auto id = [&](int t) {
-    return p.seq_idx.integer(first.sequence.row, clamp(t, 0, p.seqlen - 1));
-  };
-  // What is absent is loaded as zero, and needs no hiding.
-  const auto is_input = [&](int t, int64_t its_id) {
-    return t < 0 ? static_cast<bool>(p.states.initial) : t < p.seqlen && its_id >= 0;
-  };
+  const Sequence& s = first.sequence;
   uint32_t masked = 0;
 #pragma unroll 1
   for (int i = 0; i < kOctet; ++i) {
     const int t = first.token + i * p.dilation;
-    const int64_t own = id(t);
-    const int taps = is_input(t, own) ? p.width : 0;
+    // Nothing need be hidden from a gap or from padding, which is of no document.
+    const bool is_input = document_mask(p, s, t, t, 0, 1);
 #pragma unroll 1
-    for (int first_tap = 0; first_tap < p.width; first_tap += 32) {
-      uint32_t word = 0;
-#pragma unroll 1
-      for (int tap = first_tap; tap < lesser(first_tap + 32, taps); ++tap) {
-        const int source = t + (tap - first_lag) * p.dilation;
-        const int64_t other = id(source);
-        if (other != own && is_input(source, other)) word |= 1u << tap % 32;
-      }
+    for (int tap = 0; tap < p.width; tap += 32) {
+      const int source = t + (tap - first_lag) * p.dilation, taps = lesser(p.width - tap, 32);
+      const uint32_t all = ~0u >> (32 - taps);
+      const uint32_t word = is_input ? all & ~document_mask(p, s, t, source, p.dilation, taps) : 0;
       *words++ = word;
       if (word) masked |= 1u << i;
     }

@@ -57,10 +57,12 @@ struct Tables {
   CC_DEVICE Entry describe(const DepthwiseParams& p, const SequenceToken& first) const {
     const Sequence& s = first.sequence;
     Octet octet{s.row, first.token, 0, 0, 0, s.kind == Sequence::kInvalid};
+    // The padding that a row's states skip lies outside its sequence, but has outputs too.
+    const int begin = p.cu_seqlens ? s.begin : 0, end = p.cu_seqlens ? s.end : p.seqlen;
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
       const int t = first.token + i * p.dilation;
-      if (t < s.begin || t >= s.end) continue;
+      if (t < begin || t >= end) continue;
       octet.tokens |= 1 << i;
       if (token_kind(p, s, t) == Sequence::kLive) octet.live |= 1 << i;
     }
@@ -97,7 +99,7 @@ struct Tables {
       const bool is_initial = p.states.initial && t < s.begin && column + step >= 0;
       const bool exists = is_initial || (t >= s.begin && t < s.end);
       if (is_initial) state.initial |= 1 << i;
-      if (exists && final_column + step >= 0 && survives(p, s, t)) state.final |= 1 << i;
+      if (exists && kept_column<int64_t>(p, s, t) >= 0) state.final |= 1 << i;
     }
     return state;
   }

@@ -22,21 +22,6 @@ constexpr int kResidentBlocks = kTaps > 4       ? 2
                                 : kChannels > 1 ? 3
                                                 : 4;
 
-// The tap mask of output `t` under seq_idx.
-CC_RARE uint32_t document_mask(const DepthwiseParams& p, int row, int t) {
-  const Sequence s{.row = row};
-  uint32_t mask = 0;
-  for (int lag = 0; lag < p.width; ++lag)
-    mask |= same_document(p, s, t - lag * p.dilation, t) << lag;
-  return mask;
-}
-
-// The column of the final state that keeps the input at `t`, or a negative number.
-CC_DEVICE int kept_column(const DepthwiseParams& p, const Sequence& s, int t) {
-  const int column = t - s.end + p.states.final_len;
-  return t < s.end && column >= 0 && survives(p, s, t) ? column : -1;
-}
-
 // Loads columns of a state, and zeros for the negative ones. A state usually has x's dtype, and its
 // loads are then in flight together. Only a single channel may have another.
 template <class T, int kChannels, int N, class Column>
@@ -116,7 +101,7 @@ CC_DEVICE void finish_run(const DepthwiseParams& p, const DepthwiseGrads& g, con
 #pragma unroll
   for (int i = kRun; i < 3 * kRun; ++i) {
     const uint32_t mask = token(i) >= s.end ? 0
-                          : p.seq_idx       ? document_mask(p, s.row, token(i))
+                          : p.seq_idx       ? mask_in_row(p, s.row, token(i))
                                             : all_taps(p.width);
     live |= uint32_t{is_live(mask)} << i;
     Values z = filter.bias;

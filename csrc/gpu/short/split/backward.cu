@@ -50,7 +50,8 @@ CC_DEVICE uint32_t group_masks(const DepthwiseParams& p, const Piece& piece, int
   if (p.seq_idx) {
 #pragma unroll
     for (int i = -kHalo; i < kGroup; ++i) {
-      ids[kHalo + i] = p.seq_idx.integer(piece.sequence.row, clamp(first + i, 0, p.seqlen - 1));
+      const Sequence& s = piece.sequence;
+      ids[kHalo + i] = p.seq_idx.integer(s.row, clamp(first + i, s.begin, p.seqlen - 1));
     }
   }
   uint32_t masks = 0;
@@ -71,8 +72,7 @@ CC_DEVICE uint32_t group_masks(const DepthwiseParams& p, const Piece& piece, int
 CC_RARE Values through_states(const DepthwiseParams& p, const DepthwiseGrads& g, int sequence,
                               int channel, int t, Values dx) {
   const Sequence s = sequence_at(p, sequence);
-  const int final_column = t - s.end + p.states.final_len;
-  if (g.dfinal && final_column >= 0 && survives(p, s, t)) {
+  if (const int final_column = g.dfinal ? kept_column(p, s, t) : -1; final_column >= 0) {
 #pragma unroll
     for (int c = 0; c < kSplitChannels; ++c) {
       dx[c] += load_any<Math, float>(g.dfinal, sequence, channel + c, final_column);
@@ -287,6 +287,7 @@ __global__ void CC_BOUNDS(kSplitThreads, kResidentBlocks)
        index < (p.cu_seqlens ? p.sequences : row + 1); ++index) {
     const Sequence s = sequence_at(p, index);
     if (s.begin >= end && end < p.seqlen) break;
+    if (s.begin < begin && s.end <= begin) continue;  // The tile lies in the padding after it.
     const int first = clamp(s.begin, done, end);
     walker.store_zeros(row, done, first);
     done = clamp(s.end, first, end);

@@ -18,16 +18,6 @@ constexpr int kTileTokens = 8, kHalo = kSplitTaps - 1;
 template <class T>
 [[maybe_unused]] constexpr int kResidentBlocks = sizeof(T) == 2 ? 7 : 4;
 
-// The mask of token `t` of a row with an initial state, whose columns count as the first token
-// does.
-CC_RARE uint32_t mask_after_state(const DepthwiseParams& p, int row, int t) {
-  const Sequence s = sequence_at(p, row);
-  uint32_t mask = 0;
-  for (int lag = 0; lag < p.width && t < p.seqlen; ++lag)
-    mask |= same_document(p, s, t - lag, t) << lag;
-  return mask;
-}
-
 template <class T>
 __global__ void CC_BOUNDS(kSplitThreads, kResidentBlocks<T>)
     split_forward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM ByteView x_bytes, bool dense_filter,
@@ -38,32 +28,38 @@ __global__ void CC_BOUNDS(kSplitThreads, kResidentBlocks<T>)
   const auto [tile, column] = columns.count.divide(blockIdx.x);
   const Divisor::Result position = tiles_per_row.divide(tile);
   const int row = position.quotient, place = position.remainder;
-  const int first_token = place * kTileTokens, tokens = p.seqlen - first_token;
   const HeadWarp warp = columns.warp(column);
   if (warp.may_leave()) return;
 
-  // ---- Load the tile, its halo, its masks and the filter ----
+  // ---- Find the tile. The first is cut short, so that one starts with the first real token ----
   await_prior_kernels();
+  const int begin = without_padding(p, {.row = row}).begin, cut = -begin & (kTileTokens - 1);
+  const int first_token = greater(place * kTileTokens - cut, 0);
+  const int tokens = place == 0 && cut ? kTileTokens - cut : p.seqlen - first_token;
+  if (tokens <= 0) return;
+
+  // ---- Load the tile, its halo, its masks and the filter ----
   PhaseView<T, kSplitChannels> x(x_bytes, row, warp.own(), first_token - kHalo, 1);
   Channels inputs[kHalo + kTileTokens];
 #pragma unroll
   for (int i = -kHalo; i < kTileTokens; ++i, x.move(1)) {
-    inputs[kHalo + i] = x.load(0, i < 0 ? place > 0 : i < tokens);
+    inputs[kHalo + i] = x.load(0, i < 0 ? first_token > begin : i < tokens);
   }
   // A lane loads one token's mask. For a word that all lanes share, nvcc would wait on the spot.
   uint32_t our_mask = all_taps(p.width);
-  if (masks.data) our_mask = masks.of(row)[first_token + threadIdx.x % kTileTokens];
+  const int our_token = first_token + lesser<int>(threadIdx.x % kTileTokens, tokens - 1);
+  if (masks.data) our_mask = masks.of(row)[our_token];
   const Filter<kSplitTaps, kSplitChannels> filter(p, warp.own(), dense_filter);
 
   // ---- Compute. A regular tile has all its tokens and taps, and SiLU, so it needs no tests ----
-  const bool reads_state = place == 0 && p.states.initial;
+  const bool reads_state = first_token == begin && p.states.initial;
   const auto compute = [&](bool regular) CC_INLINE_LAMBDA {
     Values u[kHalo + kTileTokens], y[kTileTokens];
 #pragma unroll
     for (int i = 0; i < kHalo; ++i) u[i] = inputs[i].widen();
     if (!regular && reads_state) {
-      our_mask = mask_after_state(p, row, threadIdx.x % kTileTokens);
-      const Halo past = load_past(p, row, warp.own(), 0);
+      our_mask = mask_in_row(p, row, our_token);
+      const Halo past = load_past(p, row, warp.own(), first_token);
 #pragma unroll
       for (int i = 0; i < kHalo; ++i) u[i] = past.inputs[i];
     }
@@ -93,11 +89,16 @@ __global__ void CC_BOUNDS(kSplitThreads, kResidentBlocks<T>)
   regular ? compute(true) : compute(false);
 }
 
+// Those of one row. It may need one more where its first is cut short.
+int64_t count_tiles(const DepthwiseParams& p) {
+  return ceil_div(int64_t{p.seqlen}, kTileTokens) + (p.states.padding ? 1 : 0);
+}
+
 }  // namespace
 
 Refusal Split::refuse(const SplitParams& p, const SplitGrads& g) {
   const DepthwiseParams& conv = p.conv;
-  const int64_t tiles = int64_t{conv.batch} * ceil_div(int64_t{conv.seqlen}, kTileTokens);
+  const int64_t tiles = int64_t{conv.batch} * count_tiles(conv);
   if (const Refusal refusal = refuse_split(p, tiles)) return refusal;
   const States& states = conv.states;
   if (!g.conv.dx) return states.initial && conv.cu_seqlens ? "states with cu_seqlens" : nullptr;
@@ -110,7 +111,7 @@ void Split::forward(const SplitParams& p, Context& context) {
   stateless.states.initial = {};
   const TapMasks masks = build_tap_masks(stateless, {}, 1, context);
   const HeadColumns columns(p);
-  const Divisor tiles_per_row(ceil_div(p.conv.seqlen, kTileTokens));
+  const Divisor tiles_per_row(count_tiles(p.conv));
   const Grid grid{int64_t{p.conv.batch} * tiles_per_row.value() * columns.count.value(),
                   kSplitThreads, HeadWarp::kExchangeBytes};
   dispatch_element(p.conv.x.dtype, [&]<class T>(Tag<T>) {
