@@ -6,36 +6,22 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.fx.node import has_side_effect
 
-from .._runtime.allocation import raise_if_allocation
-from .._runtime.autograd import (
-    expect_no_tangent,
-    forget_history,
-    needs_gradient,
-    needs_reference,
-    update_needs_reference,
-)
-from .._runtime.checks import activation_code, expect, refuse
-from .._runtime.tools import is_symbolic, record_call
-from .._runtime.torch_private import (
-    mark_written,
-    without_wrapper,
-)
+from .._runtime.autograd import forget_history, needs_reference
+from .._runtime.checks import activation_code
+from .._runtime.tools import is_sharded, is_symbolic, record_call
+from .._runtime.torch_private import mark_written
 from ..reference import _causal as reference
 from . import ops
 from .arguments import (
     ForwardArguments,
-    UpdateArguments,
     check_forward,
     check_sizes,
     is_tracked,
     split_legacy_activation,
 )
-from .routes import apart_from, is_ordinary, is_sharded
-
-# Decoding is bound by host time, so an update counts its Python frames and its arguments.
-_decode, _update_new, _update_into = map(
-    without_wrapper, ("causal_decode", "causal_update", "causal_update_into")
-)
+from .ops import decode as _decode
+from .ops import update as _update
+from .routes import apart_from
 
 
 def causal_conv1d_fn(
@@ -136,29 +122,22 @@ def causal_conv1d_update(
         write_indices: the slot to store each state in, if not the one read. Negative: nowhere.
         rollback: how many of the slot's newest columns to drop first.
 
-    The other arguments are those of `causal_conv1d_fn`. The result never requires a gradient.
+    The other arguments are those of `causal_conv1d_fn`.
     """
     code = activation_code(activation)
     if (
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is residual is out is None
         and dilation == 1
-        and is_ordinary(x, conv_state, weight, None)
     ):
-        try:
-            y: Tensor = _decode(x, conv_state, weight, bias, code, False)
-        except RuntimeError as error:
-            raise_if_allocation(error)
-            raise
-        mark_written((conv_state,))
+        y: Tensor = _decode((x, conv_state, weight, bias, code, False))
         return y
     fields = (
         x, conv_state, weight, bias, code, cache_seqlens, conv_state_indices, False,
         cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual,
     )  # fmt: skip
-    if is_ordinary(x, conv_state, weight, out):
-        return _update_directly(fields, conv_state, out)
-    return _update(UpdateArguments(*fields), out)
+    y = _update(fields, out)
+    return y
 
 
 def gated_conv1d_update(
@@ -181,22 +160,15 @@ def gated_conv1d_update(
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is out is None
         and dilation == 1
-        and is_ordinary(bcx, conv_state, weight, None)
     ):
-        try:
-            y: Tensor = _decode(bcx, conv_state, weight, bias, 0, True)
-        except RuntimeError as error:
-            raise_if_allocation(error)
-            raise
-        mark_written((conv_state,))
+        y: Tensor = _decode((bcx, conv_state, weight, bias, 0, True))
         return y
     fields = (
         bcx, conv_state, weight, bias, 0, cache_seqlens, conv_state_indices, True,
         cu_seqlens, has_initial_state, write_indices, rollback, dilation, None,
     )  # fmt: skip
-    if is_ordinary(bcx, conv_state, weight, out):
-        return _update_directly(fields, conv_state, out)
-    return _update(UpdateArguments(*fields), out)
+    y = _update(fields, out)
+    return y
 
 
 @has_side_effect
@@ -230,41 +202,3 @@ def _convolve(
     if final_states_out is not None and not is_compiling():
         a = apart_from(final_states_out, a)
     return reference.copy_results(ops.forward, a, sizes, wants_states, final_states_out, out)
-
-
-def _update_directly(fields: tuple[Any, ...], conv_state: Tensor, out: Tensor | None) -> Tensor:
-    """Takes the fields of `UpdateArguments`, since making the record would cost a tenth more."""
-    try:
-        if out is None:
-            y: Tensor = _update_new(*fields)
-            mark_written((conv_state,))
-            return y
-        _update_into(*fields, out)
-    except RuntimeError as error:
-        raise_if_allocation(error)
-        raise
-    mark_written((conv_state, out))
-    return out
-
-
-@has_side_effect
-def _update(a: UpdateArguments, out: Tensor | None) -> Tensor:
-    if is_symbolic(a.x, a.weight):
-        return record_call(_update, a, out)  # type: ignore[no-any-return]
-    if needs_gradient(out):
-        raise refuse("out", "not require a gradient", "a tensor that does")
-    if is_sharded(a.x):
-        from .sharded import update
-
-        return update(_update, a, out)  # type: ignore[no-any-return]
-    expect_no_tangent(a.x, a.conv_state, a.weight, a.bias, a.residual)
-    if update_needs_reference(a.x, a.weight, a.bias):
-        return reference.update(a, out)
-    if out is not None:
-        expect("out", out, a.x, tuple(ops.empty_output(a.x, a.gated).shape), (a.x.dtype,))
-    y = ops.update(a)
-    if not is_compiling():
-        mark_written((a.conv_state,))
-    y = y if out is None else out.copy_(y)
-    forget_history(a.conv_state, out)
-    return y

@@ -1,16 +1,18 @@
 """The Python half of csrc/ops/causal_ops.cpp: shapes for tracing, and gradients."""
 
 from collections.abc import Collection
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._runtime.autograd import Gradients, Incoming
 from .._runtime.register import register
-from ..reference._causal import causal_forward
+from ..reference import _causal as reference
 from ..reference._timeline import live_tokens
 from .arguments import ForwardArguments, UpdateArguments, check_forward, check_update
-from .pool_views import hide_views_of_the_pool
+from .steps import register_shortcut, register_step
 
 
 def empty_output(x: Tensor, gated: bool) -> Tensor:
@@ -20,7 +22,8 @@ def empty_output(x: Tensor, gated: bool) -> Tensor:
 def empty_states(
     x: Tensor, sequences: int, dim: int, columns: int, dtype: torch.dtype | None
 ) -> Tensor:
-    return x.new_empty((sequences, columns, dim), dtype=dtype).transpose(1, 2)
+    """Channel-last, and no view: autograd refuses to follow a write to a view from `no_grad`."""
+    return x.new_empty((sequences, columns, dim), dtype=dtype).transpose(1, 2).detach()
 
 
 def empty_gradients(a: ForwardArguments) -> tuple[Tensor, ...]:
@@ -55,8 +58,10 @@ def _fake_update(a: UpdateArguments) -> Tensor:
     return empty_output(a.x, a.gated)
 
 
-def _fake_update_into(a: UpdateArguments, out: Tensor) -> None:
-    check_update(a, out)
+def _sharded_update(a: UpdateArguments, out: Tensor | None) -> Any:
+    from . import sharded
+
+    return sharded.update(update, a, out)
 
 
 def _gradients(a: ForwardArguments, incoming: Incoming, wanted: Collection[str]) -> Gradients:
@@ -73,16 +78,22 @@ forward = register(
     ForwardArguments,
     fake=_fake_forward,
     gradient=_gradients,
-    reference=causal_forward,
+    reference=reference.causal_forward,
     unsaved=["residual"],
 )
 forward_into = register("causal_forward_into", ForwardArguments, fake=_fake_forward_into)
 backward = register("causal_backward", ForwardArguments, fake=_fake_backward)
 backward_into = register("causal_backward_into", ForwardArguments, fake=_fake_backward_into)
-update = register("causal_update", UpdateArguments, fake=_fake_update, constant=True)
-register("causal_update_into", UpdateArguments, fake=_fake_update_into, constant=True)
-register("causal_decode", UpdateArguments, fake=_fake_update, constant=True)
-hide_views_of_the_pool("causal_update")
+update = register_step(
+    "causal_update",
+    UpdateArguments,
+    fake=_fake_update,
+    reference=reference.update,
+    differentiable=partial(reference.update, forward=forward),
+    sharded=_sharded_update,
+    takes_out=True,
+)
+decode = register_shortcut("causal_decode", to="causal_update")
 
 expect_apart = torch.ops.causal_conv.expect_apart.default
 torch.library.register_fake(expect_apart, lambda *_: None)  # such tensors have no memory

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._runtime.autograd import Record, forget_history
+from .._runtime.autograd import Record, forget_history, needs_gradient
 from .._runtime.checks import refuse
+from .._runtime.history import deliver
+from .._runtime.no_gradient import without_gradient
 from .arguments import ForwardArguments, UpdateArguments, check_forward, check_update, is_tracked
 from .ops import empty_output, empty_states
 
@@ -24,6 +26,10 @@ AXES: dict[str, Axes] = {
     **{name: {"batch": 0} for name in ("conv_state_indices", "write_indices", "rollback")},
     "cu_seqlens": {},
 }
+_NO_GRADIENT = (
+    "an update of DTensors has no gradient. To train through a state, call causal_conv1d_fn with "
+    "initial_states and return_final_states."
+)
 
 
 class Split:
@@ -150,7 +156,10 @@ def update(
 
     with torch.no_grad():
         split.local("out", out)  # for its checks
-        y = _join_output(split, on_shards(split.shards(a), None), a, parts)
-        y = y if out is None else out.copy_(y)
-    forget_history(pool, out)
-    return y
+        shards = split.shards(a)
+    if tracked := [value.to_local() for value in a if needs_gradient(value)]:  # type: ignore[arg-type, union-attr]
+        local = without_gradient(lambda: on_shards(shards, None), tracked, _NO_GRADIENT)
+    else:
+        local = on_shards(shards, None)
+    forget_history(pool)
+    return deliver(_join_output(split, local, a, parts), out)

@@ -22,6 +22,8 @@ Record = TypeVar("Record", bound=NamedTuple)  # the arguments of an op, by name
 Incoming = Sequence[Tensor | None]  # the gradients of its results
 Gradients = Mapping[str, Tensor | None]  # those of its arguments
 
+_CONSTANTS = "causal_conv.constants"
+
 
 def needs_reference(x: Tensor, *parameters: Tensor | None) -> bool:
     return is_transformed() or not has_kernels(x) or needs_torch_ops(x, *parameters)
@@ -53,8 +55,8 @@ def has_tangent(*tensors: Tensor | None) -> bool:
 def expect_no_tangent(*arguments_of_an_update: Tensor | None) -> None:
     if has_tangent(*arguments_of_an_update):
         raise NotImplementedError(
-            "causal_conv: an update has no derivative, got a tensor with a tangent. "
-            "To differentiate through a state, pass it as initial_states."
+            "causal_conv: an update has no derivative in forward mode, got a tensor with a "
+            "tangent. Pass the state to causal_conv1d_fn as initial_states."
         )
 
 
@@ -69,11 +71,17 @@ def forget_history(*written: Tensor | None) -> None:
         if is_compiling():
             tensor.copy_(tensor.detach())
             continue
+        # The node remembers which views are constants, so that it does not grow with every step.
+        place = tensor.shape, tensor.stride(), tensor.storage_offset()
+        constants = base.grad_fn.metadata.get(_CONSTANTS, ())  # type: ignore[union-attr]
+        if place in constants:
+            continue
         with torch.inference_mode(False), torch.enable_grad():
             # Autograd refuses to follow a write to some views, such as those of `unbind`.
             if base is not tensor and base.dtype == tensor.dtype:
-                tensor = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+                tensor = base.as_strided(*place)
             tensor.copy_(tensor.detach())  # onto itself, so no memory moves
+        base.grad_fn.metadata[_CONSTANTS] = (*constants, place)  # type: ignore[union-attr, index]
 
 
 def find_gradients(

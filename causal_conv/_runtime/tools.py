@@ -14,7 +14,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx import Proxy
 from torch.nn import Parameter
 
-from .torch_private import function_modes, is_jit_tracing
+from .torch_private import function_modes, is_jit_tracing, is_transformed
 
 PLAIN_TYPES = (Tensor, Parameter, type(None))
 # The compiler's tensors, and the result of a collective, pass any op on to what they stand for.
@@ -55,6 +55,17 @@ def needs_torch_function(*tensors: Any) -> bool:
         if not type(mode).__module__.startswith("torch."):
             return True
     return needs_torch_ops(*tensors)
+
+
+def is_eager(tensor: Tensor) -> bool:
+    """Whether a call is simply being run, on ordinary memory."""
+    is_plain = type(tensor) in PLAIN_TYPES
+    return is_plain and not (is_compiling() or is_jit_tracing() or is_transformed())
+
+
+def is_sharded(x: Tensor) -> bool:
+    # DTensor is slow to import, so it is known by its looks.
+    return type(x) is not Tensor and hasattr(x, "device_mesh")
 
 
 def is_symbolic(x: Any, weight: Any) -> bool:

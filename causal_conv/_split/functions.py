@@ -8,25 +8,16 @@ from torch.compiler import is_compiling
 from torch.fx.node import has_side_effect
 
 from .._causal.arguments import check_forward, check_sizes, is_tracked
-from .._causal.routes import apart_from, is_ordinary, is_sharded
-from .._runtime.allocation import raise_if_allocation
-from .._runtime.autograd import (
-    expect_no_tangent,
-    forget_history,
-    needs_reference,
-    update_needs_reference,
-)
+from .._causal.routes import apart_from
+from .._runtime.autograd import forget_history, needs_reference
 from .._runtime.checks import activation_code
-from .._runtime.tools import is_symbolic, record_call
-from .._runtime.torch_private import mark_written, without_wrapper
+from .._runtime.tools import is_sharded, is_symbolic, record_call
+from .._runtime.torch_private import mark_written
 from ..reference import _split as reference
 from . import ops
-from .arguments import SplitArguments, SplitUpdateArguments, read_parts
-
-_Parts = tuple[Tensor, ...]
-
-# Decoding is bound by host time, so an update counts its Python frames and its arguments.
-_decode, _update_new = without_wrapper("split_decode"), without_wrapper("split_update")
+from .arguments import SplitArguments, read_parts
+from .ops import decode as _decode
+from .ops import update as _update
 
 
 def split_conv1d_fn(
@@ -88,26 +79,14 @@ def split_conv1d_update(
         cache_seqlens is conv_state_indices is cu_seqlens is has_initial_state is None
         and write_indices is rollback is None
         and dilation == 1
-        and is_ordinary(x, conv_state, weight, None)
     ):
-        try:
-            parts: _Parts = _decode(x, conv_state, weight, bias, code, sizes, heads, eps)
-        except RuntimeError as error:
-            raise_if_allocation(error)
-            raise
+        parts: tuple[Tensor, ...] = _decode((x, conv_state, weight, bias, code, sizes, heads, eps))
     else:
         fields = (
             x, conv_state, weight, bias, code, sizes, heads, eps, cache_seqlens,
             conv_state_indices, cu_seqlens, has_initial_state, write_indices, rollback, dilation,
         )  # fmt: skip
-        if not is_ordinary(x, conv_state, weight, None):
-            return _update(SplitUpdateArguments(*fields))
-        try:
-            parts = _update_new(*fields)
-        except RuntimeError as error:
-            raise_if_allocation(error)
-            raise
-    mark_written((conv_state,))
+        parts = _update(fields)
     return parts[: len(sizes)]
 
 
@@ -138,21 +117,3 @@ def _convolve(a: SplitArguments, wants_states: bool, final_states_out: Tensor | 
     if not is_compiling():
         a = apart_from(final_states_out, a)
     return reference.copy_states(ops.forward, a, shape, wants_states, final_states_out)
-
-
-@has_side_effect
-def _update(a: SplitUpdateArguments) -> tuple[Tensor, ...]:
-    if is_symbolic(a.x, a.weight):
-        return record_call(_update, a)  # type: ignore[no-any-return]
-    if is_sharded(a.x):
-        from .sharded import update
-
-        return tuple(update(_update, a))
-    expect_no_tangent(a.x, a.conv_state, a.weight, a.bias)
-    if update_needs_reference(a.x, a.weight, a.bias):
-        return reference.update(a)
-    parts = ops.update(a)[: len(a.sizes)]
-    if not is_compiling():
-        mark_written((a.conv_state,))
-    forget_history(a.conv_state)
-    return parts

@@ -1,16 +1,18 @@
 """The Python half of csrc/ops/split_ops.cpp: shapes for tracing, and gradients."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._causal.arguments import check_forward, check_update
 from .._causal.ops import empty_gradients, empty_states
-from .._causal.pool_views import hide_views_of_the_pool
+from .._causal.steps import register_shortcut, register_step
 from .._runtime.autograd import Gradients, Incoming
 from .._runtime.register import register
-from ..reference._split import split_forward
+from ..reference import _split as reference
 from .arguments import SplitArguments, SplitUpdateArguments, check_parts, with_placeholders
 
 
@@ -44,6 +46,12 @@ def _fake_update(a: SplitUpdateArguments) -> tuple[Tensor, ...]:
     return _fake_parts(a)
 
 
+def _sharded_update(a: SplitUpdateArguments, _: Tensor | None) -> Any:
+    from . import sharded
+
+    return sharded.update(update, a)
+
+
 def _gradients(a: SplitArguments, incoming: Incoming, _: Collection[str]) -> Gradients:
     found = backward(a, *incoming)
     return dict(zip(("x", "weight", "bias", "initial_states"), found, strict=True))
@@ -54,10 +62,16 @@ forward = register(
     SplitArguments,
     fake=_fake_forward,
     gradient=_gradients,
-    reference=split_forward,
+    reference=reference.split_forward,
 )
 forward_into = register("split_forward_into", SplitArguments, fake=_fake_forward_into)
 backward = register("split_backward", SplitArguments, fake=_fake_backward)
-update = register("split_update", SplitUpdateArguments, fake=_fake_update, constant=True)
-register("split_decode", SplitUpdateArguments, fake=_fake_update, constant=True)
-hide_views_of_the_pool("split_update")
+update = register_step(
+    "split_update",
+    SplitUpdateArguments,
+    fake=_fake_update,
+    reference=reference.update,
+    differentiable=partial(reference.update, forward=forward),
+    sharded=_sharded_update,
+)
+decode = register_shortcut("split_decode", to="split_update")

@@ -29,7 +29,11 @@ def update(on_shards: Callable[..., Any], a: SplitUpdateArguments) -> Any:
     check_update(a.unsplit())
     check_parts(a)
     parts = empty_parts(sharded.outline(a.x), a.sizes)
-    return sharded.update(lambda shards, _: on_shards(_with(a, shards)), a.unsplit(), None, parts)
+
+    def run(shards: Any, _: None) -> Any:
+        return on_shards(_with(a, shards))[: len(parts)]
+
+    return sharded.update(run, a.unsplit(), None, parts)
 
 
 def _with(a: Any, shards: Any) -> Any:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._causal.arguments import StateShape, UpdateArguments, check_update
-from .._runtime.autograd import needs_gradient
 from .._runtime.checks import INTEGERS, expect, refuse
 
 
@@ -38,8 +37,3 @@ def check_tree(a: TreeArguments) -> StateShape:
     expect("parents", a.parents, a.x, (batch, seqlen), INTEGERS)
     expect("states_out", a.states_out, a.x, (batch, seqlen, dim, history))
     return batch, dim, history
-
-
-def expect_untracked(states_out: Tensor | None) -> None:
-    if needs_gradient(states_out):
-        raise refuse("states_out", "not require a gradient", "a tensor that does")

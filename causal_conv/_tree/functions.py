@@ -1,12 +1,10 @@
 """The function that verifies a tree of draft tokens."""
 
 from torch import Tensor
-from torch.fx.node import has_side_effect
 
 from .._runtime.checks import activation_code
-from .._runtime.tools import is_symbolic, record_call
-from . import ops
-from .arguments import TreeArguments, expect_untracked
+from .._runtime.history import expect_destination
+from .ops import forward as _convolve
 
 
 def tree_conv1d(
@@ -30,17 +28,10 @@ def tree_conv1d(
         states_out: (batch, seqlen, dim, history), with any strides. It gets the state after each
             token, except in rows of padding.
 
-    The other arguments are those of `causal_conv1d_fn`. The result never requires a gradient.
+    The other arguments are those of `causal_conv1d_fn`.
     """
+    expect_destination("states_out", states_out)
     code = activation_code(activation)
-    return _convolve(
-        TreeArguments(x, conv_state, weight, bias, code, parents, conv_state_indices, states_out)
-    )
-
-
-@has_side_effect
-def _convolve(a: TreeArguments) -> Tensor:
-    if is_symbolic(a.x, a.weight):
-        return record_call(_convolve, a)  # type: ignore[no-any-return]
-    expect_untracked(a.states_out)
-    return ops.forward(a)
+    fields = x, conv_state, weight, bias, code, parents, conv_state_indices, states_out
+    y: Tensor = _convolve(fields)
+    return y

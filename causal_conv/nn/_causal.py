@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from .._causal.functions import causal_conv1d_fn, causal_conv1d_update
+from .._causal.ops import empty_states
 from .._runtime.checks import MAX_WIDTH, activation_code, refuse
 from .._runtime.tools import record_call
 
@@ -93,7 +94,7 @@ class CausalConv1d(torch.nn.Module):
             raise refuse("slots and extra", "not be negative", f"{slots} and {extra}")
         columns = (self.width - 1) * self.dilation + extra
         # Channel-last, so that a warp's accesses coalesce whatever the number of columns.
-        return self.weight.new_zeros(slots, columns, self.dim).transpose(1, 2)
+        return empty_states(self.weight, slots, self.dim, columns, None).zero_()
 
     def extra_repr(self) -> str:
         return (

@@ -1,6 +1,6 @@
 """The causal and gated functions in plain PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,9 +18,10 @@ from .._causal.arguments import (
 )
 from .._runtime.autograd import Record, forget_history
 from .._runtime.checks import ACTIVATIONS, activation_code, refuse
+from .._runtime.history import deliver, expect_destination, for_reading, overwrite
 from .._runtime.tools import needs_torch_ops
 from ._conv1d import convolve_rows, last_columns
-from ._slots import Slots, can_read_values
+from ._slots import can_read_values, find_states
 from ._timeline import Timeline, live_tokens
 
 # An activation that is missing here raises, and so cannot pass for another.
@@ -246,25 +247,64 @@ def copy_results(
     return (y, states) if wants_states else y
 
 
-def update(a: UpdateArguments, out: Tensor | None) -> Tensor:
-    x, pool, cu_seqlens = a.x, a.conv_state, a.cu_seqlens
-    sizes = check_update(a, out)
-    check_boundaries(x, cu_seqlens)
-    with torch.no_grad():
-        slots = Slots(a, sizes)
-        tokens = x[..., None] if x.dim() == 2 else x
-        added = a.residual[..., None] if a.residual is not None and x.dim() == 2 else a.residual
-        prefill = ForwardArguments(
-            tokens, a.weight, a.bias, slots.read(), added, None,
-            cu_seqlens, a.dilation, a.activation, a.gated,
+def update(
+    a: UpdateArguments,
+    out: Tensor | None = None,
+    forward: Callable[[ForwardArguments, int, None], tuple[Tensor, Tensor]] = causal_forward,
+) -> Tensor:
+    """An update as a prefill by `forward`, from the states that it then overwrites."""
+
+    def prefill(a: UpdateArguments, past: Tensor) -> tuple[Tensor]:
+        call = ForwardArguments(
+            a.x, a.weight, a.bias, past, a.residual, None,
+            a.cu_seqlens, a.dilation, a.activation, a.gated,
         )  # fmt: skip
-        y, final_states = causal_forward(prefill, pool.shape[2], pool.dtype)
-        y = slots.overwrite_unserved(y, cu_seqlens)
-        slots.write(final_states, tokens.shape[2] if cu_seqlens is None else cu_seqlens.diff())
-        y = laid_out_like(y[..., 0] if x.dim() == 2 else y, x).detach()
-        y = y if out is None else out.copy_(y)
-    forget_history(pool, out)
-    return y
+        return (forward(call, 0, None)[0],)
+
+    sizes = check_update(a, out)
+    expect_destination("out", out)
+    (y,) = advance(a, sizes, prefill)
+    return deliver(laid_out_like(y, a.x), out)
+
+
+def advance(
+    a: UpdateArguments,
+    sizes: StateShape,
+    prefill: Callable[[UpdateArguments, Tensor], Sequence[Tensor]],
+) -> list[Tensor]:
+    """Gives `prefill` a call of three dimensions and its states, and stores the next states."""
+    check_boundaries(a.x, a.cu_seqlens)
+    a = _with_copies(a)
+    slots, cu_seqlens, is_token = find_states(a, sizes), a.cu_seqlens, a.x.dim() == 2
+    if is_token:
+        a = a._replace(
+            x=a.x[..., None], residual=None if a.residual is None else a.residual[..., None]
+        )
+    # What padding holds must reach no gradient.
+    x = slots.overwrite_unserved(a.x, cu_seqlens)
+    results = prefill(a._replace(x=x), slots.read(for_reading(a.conv_state)))
+
+    def store(pool: Tensor, u: Tensor) -> None:
+        exact = torch.promote_types(u.dtype, pool.dtype)
+        u, past, columns = u.to(exact), slots.read(pool).to(exact), int(pool.shape[2])
+        if cu_seqlens is None:
+            slots.write(pool, last_columns(u, past, columns), u.shape[2])
+        else:
+            slots.write(pool, Timeline(u, past, None, cu_seqlens).last(columns), cu_seqlens.diff())
+
+    if a.gated:
+        x = x if cu_seqlens is None else _masked(x, live_tokens(x, None, cu_seqlens))
+        x = x[:, : sizes[1]] * x[:, 2 * sizes[1] :]
+    overwrite(a.conv_state, x, store, a.conv_state.shape[2])
+    results = [slots.overwrite_unserved(y, cu_seqlens) for y in results]
+    return [y.squeeze(2) if is_token else y for y in results]
+
+
+def _with_copies(a: UpdateArguments) -> UpdateArguments:
+    """Backward needs `x` and the indices, which a caller may refill for its next step."""
+    indices = [isinstance(value, Tensor) and not value.is_floating_point() for value in a]
+    copies: list[Any] = [v.clone() if copy else v for v, copy in zip(a, indices, strict=True)]  # type: ignore[union-attr]
+    return UpdateArguments(a.x.clone(), *copies[1:])
 
 
 def check_boundaries(x: Tensor, cu_seqlens: Tensor | None) -> None:

@@ -15,13 +15,35 @@ def can_read_values(indices: Tensor) -> bool:
     return indices.is_cpu and not is_traced and not needs_torch_ops(indices)
 
 
+class Rows:
+    """The first rows of the pool, which are the states of an update without index tensors."""
+
+    def __init__(self, sequences: int) -> None:
+        self.sequences = sequences
+
+    def read(self, pool: Tensor) -> Tensor:
+        return pool[: self.sequences].clone()
+
+    def write(self, pool: Tensor, states: Tensor, tokens: Tensor | int) -> None:
+        pool[: self.sequences] = states
+
+    def overwrite_unserved(self, y: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+        return y
+
+
+def find_states(a: UpdateArguments, sizes: StateShape) -> "Rows | Slots":
+    indices = a.cache_seqlens, a.conv_state_indices, a.has_initial_state, a.write_indices
+    is_plain = all(tensor is None for tensor in (*indices, a.rollback))
+    return Rows(sizes[0]) if is_plain else Slots(a, sizes)
+
+
 class Slots:
     def __init__(self, a: UpdateArguments, sizes: StateShape) -> None:
         pool, counts, has_initial = a.conv_state, a.cache_seqlens, a.has_initial_state
         sequences, _, history = sizes
         slots, _, self.length = pool.shape
         own = torch.arange(sequences, device=pool.device)
-        self.pool, self.counts = pool, counts
+        self.counts = counts
         self.columns = torch.arange(self.length, device=pool.device)
         self.read_slots = own if a.conv_state_indices is None else a.conv_state_indices.long()
         self.write_slots = self.read_slots if a.write_indices is None else a.write_indices.long()
@@ -57,20 +79,20 @@ class Slots:
                 f"sequences {clashes[0]}",
             )
 
-    def read(self) -> Tensor:
+    def read(self, pool: Tensor) -> Tensor:
         """(sequences, dim, state_len), newest last."""
-        if self.pool.numel() == 0:
-            return self.pool.new_zeros(self.reads.shape[0], *self.pool.shape[1:])
+        if pool.numel() == 0:
+            return pool.new_zeros(self.reads.shape[0], *pool.shape[1:])
         column = self.columns - self.dropped[:, None]
         if self.counts is not None:
             column = (column + self.counts[:, None] % self.length) % self.length
         wanted = self.reads[:, None] & (column >= 0)
         slot = torch.where(self.reads, self.read_slots, 0)
-        past = self.pool.transpose(1, 2)[slot[:, None], torch.where(wanted, column, 0)]
+        past = pool.transpose(1, 2)[slot[:, None], torch.where(wanted, column, 0)]
         return torch.where(wanted[..., None], past, 0).transpose(1, 2)
 
-    def write(self, states: Tensor, tokens: Tensor | int) -> None:
-        if self.pool.numel() == 0 or states.shape[0] == 0:
+    def write(self, pool: Tensor, states: Tensor, tokens: Tensor | int) -> None:
+        if pool.numel() == 0 or states.shape[0] == 0:
             return
         if self.counts is not None:
             oldest = self.counts % self.length + tokens
@@ -79,10 +101,13 @@ class Slots:
         # Those that store nothing repeat the first one that does, or else put slot 0 back as it
         # is: picking out the others would stall the device.
         first = self.writes.int().argmax(0, keepdim=True)
-        source = torch.where(self.writes, torch.arange(states.shape[0], device=first.device), first)
+        own = torch.arange(states.shape[0], device=first.device)
+        source = torch.where(self.writes, own, first)
         any_writes = self.writes.any()
         slots = torch.where(any_writes, self.write_slots[source], 0)
-        self.pool[slots] = torch.where(any_writes, states[source], self.pool[:1])
+        rows = torch.where(any_writes, states[source], pool[:1])
+        is_repeat = ~self.writes & (own != first)  # each would get the slot's gradient again
+        pool[slots] = torch.where(is_repeat[:, None, None], rows.detach(), rows).to(pool.dtype)
 
     def overwrite_unserved(self, y: Tensor, cu_seqlens: Tensor | None) -> Tensor:
         """`y` with 0 for padding sequences, and NaN for those with an index out of range."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._causal.arguments import StateShape, check_forward, check_update
+from .._causal.arguments import StateShape, UpdateArguments, check_forward, check_update
 from .._runtime.checks import activation_code
 from .._split.arguments import (
     SplitArguments,
@@ -66,7 +66,7 @@ def split_conv1d_update(
         cache_seqlens, conv_state_indices, cu_seqlens, has_initial_state, write_indices, rollback,
         dilation,
     )  # fmt: skip
-    return update(a)
+    return update(a)[: len(a.sizes)]
 
 
 def split_forward(
@@ -83,7 +83,7 @@ def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _parts_of(y: Tensor, a: SplitArguments | SplitUpdateArguments) -> tuple[Tensor, ...]:
+def _parts_of(y: Tensor, a: SplitArguments) -> tuple[Tensor, ...]:
     parts = []
     for part, head in zip(y.transpose(1, -1).split(list(a.sizes), -1), a.l2norm, strict=True):
         if head != 0:
@@ -117,7 +117,20 @@ def copy_states(
     return _causal.copy_results(run, a, shape, wants_states, final_states_out, None)
 
 
-def update(a: SplitUpdateArguments) -> tuple[Tensor, ...]:
-    check_update(a.unsplit())
+def update(
+    a: SplitUpdateArguments,
+    forward: Callable[[SplitArguments, int, None], tuple[Tensor, ...]] = split_forward,
+) -> tuple[Tensor, ...]:
+    """The op `split_update`, as a prefill by `forward` from the states that it then overwrites."""
+
+    def prefill(conv: UpdateArguments, past: Tensor) -> tuple[Tensor, ...]:
+        call = SplitArguments(
+            conv.x, a.weight, a.bias, past, None, conv.cu_seqlens,
+            a.dilation, a.activation, a.sizes, a.l2norm, a.eps,
+        )  # fmt: skip
+        return forward(call, 0, None)[: len(a.sizes)]
+
+    sizes = check_update(a.unsplit())
     check_parts(a)
-    return _parts_of(_causal.update(a.unsplit()._replace(x=_widened(a.x)), None), a)
+    parts = _causal.advance(a.unsplit(), sizes, prefill)
+    return with_placeholders([y.transpose(1, -1).contiguous().transpose(1, -1) for y in parts])

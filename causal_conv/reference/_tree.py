@@ -1,11 +1,14 @@
 """Trees of draft tokens in plain PyTorch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from .._causal.arguments import ForwardArguments
 from .._runtime.checks import activation_code, refuse
-from .._tree.arguments import TreeArguments, check_tree, expect_untracked
+from .._runtime.history import expect_destination, for_reading, overwrite
+from .._tree.arguments import TreeArguments, check_tree
 from ._causal import causal_forward, laid_out_like
 from ._slots import Slots, can_read_values
 
@@ -22,43 +25,47 @@ def tree_conv1d(
     states_out: Tensor | None = None,
 ) -> Tensor:
     """The twin of `causal_conv.tree_conv1d`."""
-    expect_untracked(states_out)
+    expect_destination("states_out", states_out)
     code = activation_code(activation)
     return tree_forward(
         TreeArguments(x, conv_state, weight, bias, code, parents, conv_state_indices, states_out)
     )
 
 
-def tree_forward(a: TreeArguments) -> Tensor:
+def tree_forward(
+    a: TreeArguments,
+    forward: Callable[[ForwardArguments, int, None], tuple[Tensor, Tensor]] = causal_forward,
+) -> Tensor:
+    """The op of that name, as a prefill by `forward` of each token from its ancestors."""
     x, sizes = a.x, check_tree(a)
     batch, dim, history = sizes
     seqlen = x.shape[2]
-    with torch.no_grad():
-        nowhere = torch.full((batch,), -1, device=x.device)
-        slots = Slots(a.as_chain()._replace(write_indices=nowhere), sizes)
-        bad = (a.parents < -1) | (a.parents >= torch.arange(seqlen, device=x.device))
-        bad = bad & ~slots.padding[:, None]
-        if can_read_values(bad) and (where := bad.nonzero().tolist()):
-            row, t = where[0]
-            raise refuse(
-                f"parents[{row}, {t}]", "be -1 or an earlier token", int(a.parents[row, t])
-            )
-        slots.invalid = slots.invalid | bad.any(1)
+    nowhere = torch.full((batch,), -1, device=x.device)
+    slots = Slots(a.as_chain()._replace(write_indices=nowhere), sizes)
+    bad = (a.parents < -1) | (a.parents >= torch.arange(seqlen, device=x.device))
+    bad = bad & ~slots.padding[:, None]
+    if can_read_values(bad) and (where := bad.nonzero().tolist()):
+        row, t = where[0]
+        raise refuse(f"parents[{row}, {t}]", "be -1 or an earlier token", int(a.parents[row, t]))
+    slots.invalid = slots.invalid | bad.any(1)
 
-        past = slots.read()[..., slots.length - history :]
-        windows = _windows(torch.cat([past, x], 2), torch.where(bad, -1, a.parents), history)
-        # Each token is now a sequence of its own, with its ancestors for a state.
-        rows = windows.flatten(0, 1)
-        step = ForwardArguments(
-            rows[..., history:].to(x.dtype), a.weight, a.bias, rows[..., :history],
-            activation=a.activation,
-        )  # fmt: skip
-        y = causal_forward(step, 0, None)[0].reshape(batch, seqlen, dim).transpose(1, 2)
-        if a.states_out is not None:
-            unserved = (slots.padding | slots.invalid)[:, None, None, None]
-            states = windows[..., 1:].to(a.states_out.dtype)
-            a.states_out.copy_(torch.where(unserved, a.states_out, states))
-        return laid_out_like(slots.overwrite_unserved(y, None), x).detach()
+    past = slots.read(for_reading(a.conv_state))[..., slots.length - history :]
+    inputs = torch.cat([past, slots.overwrite_unserved(x, None)], 2)
+    windows = _windows(inputs, torch.where(bad, -1, a.parents), history)
+    rows = windows.flatten(0, 1)
+    step = ForwardArguments(
+        rows[..., history:].to(x.dtype), a.weight, a.bias, rows[..., :history],
+        activation=a.activation,
+    )  # fmt: skip
+    y = forward(step, 0, None)[0].reshape(batch, seqlen, dim).transpose(1, 2)
+    if a.states_out is not None:
+        unserved = (slots.padding | slots.invalid)[:, None, None, None]
+
+        def store(states_out: Tensor, states: Tensor) -> None:
+            states_out.copy_(torch.where(unserved, states_out, states.to(states_out.dtype)))
+
+        overwrite(a.states_out, windows[..., 1:], store)
+    return laid_out_like(slots.overwrite_unserved(y, None), x)
 
 
 def _windows(inputs: Tensor, parents: Tensor, history: int) -> Tensor:

@@ -37,7 +37,9 @@ CALLS = {
     "backward": backward,
     "decode": lambda x, s, w: causal_conv.causal_conv1d_update(x, s, w),
     "update": lambda x, s, w: causal_conv.causal_conv1d_update(x, s, w, None, None, None, first(x)),
-    "tracked state": lambda x, s, w: causal_conv.causal_conv1d_update(x, s.requires_grad_() + 0, w),
+    "tracked state": lambda x, s, w: torch.no_grad()(causal_conv.causal_conv1d_update)(
+        x, s.requires_grad_() + 0, w
+    ),
     "gated decode": lambda x, s, w: causal_conv.gated_conv1d_update(x, s[:, ::3], w[::3]),
     "split": lambda x, s, w: causal_conv.split_conv1d_fn(x, w, sizes=[DIM]),
     "split decode": lambda x, s, w: causal_conv.split_conv1d_update(x, s, w, sizes=[DIM]),

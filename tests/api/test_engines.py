@@ -91,7 +91,8 @@ def test_a_result_is_laid_out_like_x_and_buffers_are_marked(name):
     arguments["weight"].requires_grad_()
     versions = {key: buffer._version for key, buffer in buffers_of(arguments).items()}
     y = function_of(name)(**arguments)
-    assert not y.requires_grad
+    with pytest.raises(RuntimeError, match="an engine's function has no gradient"):
+        y.sum().backward()
     assert all(arguments[key]._version > version for key, version in versions.items())
     if "planes" in name:
         assert y.is_contiguous()

@@ -96,7 +96,7 @@ def test_backward_keeps_only_the_inputs(device):
     assert (residual.grad == 1).all()
 
 
-def test_an_update_needs_no_gradient_and_marks_what_it_writes(device):
+def test_an_update_marks_what_it_writes(device):
     x, weight = (
         randn(2, 8, device=device).requires_grad_(),
         randn(8, 4, device=device).requires_grad_(),
@@ -104,7 +104,8 @@ def test_an_update_needs_no_gradient_and_marks_what_it_writes(device):
     for keywords in ({}, {"conv_state_indices": torch.tensor([1, 0], device=device)}):
         state = randn(2, 8, 3, device=device)
         loss = (state * weight[:, :3]).sum()
-        assert not causal_conv1d_update(x, state, weight, **keywords).requires_grad
+        with torch.no_grad():
+            causal_conv1d_update(x, state, weight, **keywords)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
 

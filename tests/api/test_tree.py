@@ -48,12 +48,13 @@ def test_a_nan_reaches_only_the_descendants_within_the_width(device, function):
 
 
 @BOTH
-def test_there_is_no_gradient_and_only_states_out_is_marked(device, function):
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_only_states_out_is_marked(device, function, is_tracked):
     call = tree_call(device)
-    call["x"].requires_grad_(), call["weight"].requires_grad_()
+    call["x"].requires_grad_(is_tracked), call["weight"].requires_grad_(is_tracked)
     pool, states = call["conv_state"]._version, call["states_out"]._version
     y = function(**call)
-    assert not y.requires_grad
+    assert y.requires_grad == is_tracked
     assert y.stride() == torch.empty_like(call["x"]).stride()
     assert call["conv_state"]._version == pool
     assert call["states_out"]._version > states

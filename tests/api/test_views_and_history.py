@@ -105,11 +105,7 @@ def test_no_gradient_reaches_what_was_overwritten(device, call, name, mode):
     source = torch.stack([plain[name]] * 2).requires_grad_()
     layers = source.clone()
     given[name] = layers.unbind()[1] if mode is torch.no_grad else layers[1]
-    is_refused = name in ("out", "final_states_out")
-    is_refused &= (call, name) not in [
-        ("reference_update", "out"),
-        ("reference_fn", "final_states_out"),
-    ]
+    is_refused = call.endswith("fn") and (call, name) != ("reference_fn", "final_states_out")
     if mode is torch.enable_grad and is_refused:
         with pytest.raises(RuntimeError, match="out must"):
             function(**given)
@@ -118,7 +114,20 @@ def test_no_gradient_reaches_what_was_overwritten(device, call, name, mode):
         function(**given), function(**plain)
     assert_close(layers[1], plain[name])
     expected = torch.stack([torch.ones_like(plain[name]), torch.zeros_like(plain[name])])
+    if mode is torch.enable_grad and name == "conv_state":
+        expected[1, ..., 1:] = 1  # that column has only moved
     assert torch.equal(gradient_of(layers, source), expected)
+
+
+def test_the_history_of_a_constant_does_not_grow(device):
+    pool = randn(2, 2, 4, 2, device=device).requires_grad_().clone()
+    x, weight, nodes = randn(2, 4, device=device), randn(4, 3, device=device), []
+    for _ in range(2):
+        with torch.no_grad():
+            for state in pool:
+                causal_conv.causal_conv1d_update(x, state, weight)
+        nodes.append(pool.grad_fn)
+    assert nodes[0] is nodes[1]
 
 
 @pytest.mark.parametrize("route", ["eager", "reference", "compiled", "step compiled", "module"])
@@ -139,10 +148,11 @@ def test_prefill_then_update_then_prefill(device, route):
     options = {"fullgraph": True, "backend": "aot_eager"}
     step = {"module": conv.step, "step compiled": torch.compile(step, **options)}.get(route, step)
     y = (torch.compile(run, **options) if route == "compiled" else run)(first, token, last)
-    expected = reference.causal_conv1d_fn(last, conv.weight, initial_states=token.detach())
+    expected = reference.causal_conv1d_fn(last, conv.weight, initial_states=token)
     assert_close(y, expected)
-    got = torch.autograd.grad(y.sum(), (first, last), materialize_grads=True)
-    assert_close(got, (torch.zeros_like(first), gradient_of(expected, last)))
+    got = torch.autograd.grad(y.sum(), (first, token, last), materialize_grads=True)
+    wanted = torch.autograd.grad(expected.sum(), (token, last))
+    assert_close(got, (torch.zeros_like(first), *wanted))
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -260,7 +260,7 @@ def test_an_update_is_seen_by_what_saved_the_state(device, keywords):
     x, weight, bias, state = make_inputs("causal", device)
     keywords = {name: torch.tensor(value, device=device) for name, value in keywords.items()}
     y = causal_conv1d_fn(x, weight.requires_grad_(), initial_states=state)
-    assert not causal_conv1d_update(x, state, weight, bias, **keywords).requires_grad
+    causal_conv1d_update(x, state, weight, bias, **keywords)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
 

@@ -38,6 +38,20 @@ def test_generate(device, family):
     assert_agree(got, expected)
 
 
+def test_a_loss_on_cached_tokens(device):
+    def run(model):
+        ids = tokens(model.eval())
+        cache = model(ids[:, :-2], use_cache=True).past_key_values
+        for token in ids[:, -2:].split(1, dim=1):
+            logits = model(token, past_key_values=cache).logits
+        logits.square().sum().backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    got, expected, ops = both("lfm2", device, run)
+    assert ops.count("causal_forward") == 3 * CONV_LAYERS["lfm2"]
+    assert_agree(got, expected)
+
+
 @pytest.mark.parametrize("family", ["mamba2", "lfm2"])
 def test_autocast(device, family):
     def run(model):
