@@ -5,13 +5,15 @@ Every contender's output is checked before it is timed. Writes a table, JSON and
 
 import argparse
 import sys
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
 from benchmarks import SUITES, baseline, report
+from benchmarks.families import FAMILIES
 from benchmarks.harness import measure_or_fail
-from benchmarks.results import OURS, BadResults, Result, Run
+from benchmarks.results import WITHOUT, BadResults, Result, Run
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -25,6 +27,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--list", action="store_true", help="name the rows, and run nothing")
     parser.add_argument(
         "--peers", default="*", help="comma-separated names with wildcards, or none (default: all)"
+    )
+    parser.add_argument(
+        "--without",
+        choices=[family.name for family in FAMILIES],
+        metavar="FAMILY",
+        help="time the rows that this family of GPU kernels serves again, with it switched off",
     )
     parser.add_argument(
         "--out", type=Path, default=Path("benchmark-results"), help="the folder to write"
@@ -59,6 +67,9 @@ def main() -> int:
     if not rows:
         return 1
 
+    if family := arguments.without:
+        rows = [(n, s, replace(r, baseline=WITHOUT, without=family)) for n, s, r in rows]
+
     earlier = {}
     if arguments.baseline:  # read first, since this run may write over it
         earlier = baseline.times(Run.read_all(arguments.baseline))
@@ -66,7 +77,7 @@ def main() -> int:
             sys.exit(f"{arguments.baseline} has none of the rows that are to be timed.")
 
     def wanted(contender: str) -> bool:
-        return contender == OURS or any(fnmatch(contender, p) for p in arguments.peers.split(","))
+        return any(fnmatch(contender, p) for p in arguments.peers.split(","))
 
     results: dict[str, list[Result]] = {}
     for number, (name, suite, row) in enumerate(rows, 1):
@@ -85,6 +96,8 @@ def main() -> int:
     print(f"Written to {arguments.out}", file=sys.stderr)
 
     problems = run.wrong_rows()
+    if family and not any(WITHOUT in r.kernels for timed in results.values() for r in timed):
+        problems.append(f"{family} serves none of these rows.")
     if arguments.baseline:
         now = baseline.times([run])
         print(baseline.table(earlier, now))

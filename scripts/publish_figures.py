@@ -15,7 +15,7 @@ def main() -> None:
         "results", nargs="?", type=Path, help="a benchmark's JSON (default: only rewrite)"
     )
     parser.add_argument(
-        "suites", nargs="*", help="those to store (default: all that have a table on the page)"
+        "suites", nargs="*", help="those to store (default: all that have a table in the docs)"
     )
     parser.add_argument(
         "--docs", type=Path, default=Path(__file__).parents[1] / "docs", help="the docs' folder"
@@ -27,10 +27,10 @@ def main() -> None:
     if not find_spec("matplotlib"):
         sys.exit("The charts need matplotlib (the `bench` extra).")
     if arguments.results:
-        run, on_page = Run.read(arguments.results), figures.suites_on(page.read_text())
+        run, on_page = Run.read(arguments.results), figures.suites_in(arguments.docs)
         suites = arguments.suites or [suite for suite in run.suites if suite in on_page]
         if not suites:
-            sys.exit(f"{page} has a table for none of {', '.join(run.suites)}.")
+            sys.exit(f"The docs have a table for none of {', '.join(run.suites)}.")
         figures.publish(run, suites, arguments.docs)
         for suite in run.suites:
             print(f"{suite}: {'published' if suite in suites else 'left out'}")

@@ -1,6 +1,19 @@
 """The benchmark's suites, a file each."""
 
-from . import cliffs, cpu, decode, delta, gated, general, neighbours, serving, short, updates, wide
+from . import (
+    cliffs,
+    cpu,
+    decode,
+    delta,
+    families,
+    gated,
+    general,
+    neighbours,
+    serving,
+    short,
+    updates,
+    wide,
+)
 from .harness import Suite
 
 SUITES: dict[str, Suite] = {
@@ -24,4 +37,5 @@ SUITES: dict[str, Suite] = {
     "wide_options": wide.OPTIONS,
     "light": wide.LIGHT,
     "cliffs": cliffs.SUITE,
+    "families": families.SUITE,
 }

@@ -1,6 +1,6 @@
 """The published figures: a JSON file for each suite or survey, and the tables and charts of those.
 
-In benchmarks.md, a suite's table lies between `<!-- figures: SUITE -->` and `<!-- end -->`.
+On each of the `PAGES`, a suite's table lies between `<!-- figures: SUITE -->` and `<!-- end -->`.
 """
 
 import re
@@ -8,15 +8,21 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from . import SUITES, report
-from .results import OURS, BadResults, Run, contenders
+from . import SUITES, families, report
+from .results import OURS, WITHOUT, BadResults, Result, Run, contenders
 from .survey import SURVEYS
 
 REGION = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+PAGES = ("benchmarks.md", "internals/families.md")
 
 
-def suites_on(page: str) -> list[str]:
-    return [match[2] for match in REGION.finditer(page)]
+def pages(docs: Path) -> dict[Path, str]:
+    return {path: path.read_text() for name in PAGES if (path := docs / name).is_file()}
+
+
+def suites_in(docs: Path) -> list[str]:
+    """Those that have a region."""
+    return [match[2] for page in pages(docs).values() for match in REGION.finditer(page)]
 
 
 def published(docs: Path) -> dict[str, Run]:
@@ -47,7 +53,11 @@ def keep_peers(run: Run, earlier: Run, suite: str) -> None:
     """
     if run.gpu is None or (run.gpu, run.torch) != (earlier.gpu, earlier.torch):
         return
-    left_out = set(contenders(earlier.suites[suite])) - {OURS, *contenders(run.suites[suite])}
+    left_out = set(contenders(earlier.suites[suite])) - {
+        OURS,
+        WITHOUT,
+        *contenders(run.suites[suite]),
+    }
     before = {row.name: row for row in earlier.suites[suite] if not row.host_time}
     baselines = {row.name: row.baseline for row in SUITES[suite].rows}
     for row in run.suites[suite]:
@@ -66,18 +76,21 @@ def caption(run: Run) -> str:
     return text
 
 
+def table(suite: str, rows: list[Result]) -> str:
+    if suite == "families":
+        return families.table(rows)
+    return SURVEYS[suite].table(rows) if suite in SURVEYS else report.table(suite, rows)
+
+
 def with_tables(page: str, runs: dict[str, Run]) -> str:
     """The page, with the table of each of these suites in its region."""
-    if homeless := runs.keys() - suites_on(page):
-        raise BadResults(f"benchmarks.md has no region for {', '.join(sorted(homeless))}.")
 
     def fill(match: re.Match[str]) -> str:
         opening, suite, closing = match.groups()
         if suite not in runs:
             return match[0]
-        rows = runs[suite].suites[suite]
-        table = SURVEYS[suite].table(rows) if suite in SURVEYS else report.table(suite, rows)
-        return f"{opening}\n{table}\n\n{caption(runs[suite])}\n\n{closing}"
+        run = runs[suite]
+        return f"{opening}\n{table(suite, run.suites[suite])}\n\n{caption(run)}\n\n{closing}"
 
     return REGION.sub(fill, page)
 
@@ -86,7 +99,8 @@ def publish(run: Run, suites: list[str], docs: Path) -> None:
     """Stores these suites of a run, if all of them can be published."""
     earlier = published(docs)
     parts = {suite: one_suite(run, suite) for suite in suites}
-    with_tables((docs / "benchmarks.md").read_text(), parts)  # raises if one has no region
+    if homeless := parts.keys() - suites_in(docs):
+        raise BadResults(f"No page has a region for {', '.join(sorted(homeless))}.")
     for suite, part in parts.items():
         if suite in earlier and suite in SUITES:
             keep_peers(part, earlier[suite], suite)
@@ -94,12 +108,12 @@ def publish(run: Run, suites: list[str], docs: Path) -> None:
 
 
 def rewrite(docs: Path) -> None:
-    """Makes the page's tables, and the charts that it shows, from the stored figures."""
-    runs, path = published(docs), docs / "benchmarks.md"
-    page = with_tables(path.read_text(), runs)
-    path.write_text(page)
+    """Makes the pages' tables, and the charts that they show, from the stored figures."""
+    runs, texts = published(docs), pages(docs)
+    for path, page in texts.items():
+        path.write_text(with_tables(page, runs))
     for suite, run in runs.items():
-        if (chart := f"charts/{suite}.png") in page:
+        if (chart := f"charts/{suite}.png") in "".join(texts.values()):
             (docs / chart).parent.mkdir(exist_ok=True)
             write = (
                 SURVEYS[suite].write_chart

@@ -5,7 +5,8 @@ import statistics
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
@@ -14,8 +15,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from causal_conv._runtime.extension import _C, Trace, trace_kernels
+
 from .results import OURS as OURS
-from .results import Baseline, Result
+from .results import WITHOUT, Baseline, Result
 
 ROTATION_BYTES = 256 << 20  # five times an H100's L2
 SETTLING_RATE = 50e9  # bytes given back for each second of waiting
@@ -72,6 +75,7 @@ class Row:
     name: str
     build: Callable[[], Workload]
     baseline: Baseline = None
+    without: str | None = None  # a family of kernels: if it serves the row, the next is timed too
 
 
 @dataclass(frozen=True)
@@ -187,6 +191,22 @@ def without_tf32(call: Callable[[], Value]) -> Value:
         switch.fp32_precision = before
 
 
+@contextmanager
+def switched_off(family: str | None) -> Iterator[None]:
+    _C.switch_off_family(family)
+    try:
+        yield
+    finally:
+        _C.switch_off_family(None)
+
+
+def traced(call: Callable[[], Value]) -> tuple[Value, Trace]:
+    """A trace belongs to a thread, so autograd must stay on this one."""
+    with torch.autograd.set_multithreading_enabled(False), trace_kernels() as kernels:
+        value = call()
+    return value, kernels
+
+
 def release_spare_memory() -> None:
     """Empties the allocator's cache, but only once it is large, because that takes a wait.
 
@@ -251,22 +271,33 @@ def _measure(row: Row, device: str, wanted: Callable[[str], bool]) -> Result:
 
     expected = without_tf32(lambda: workload.expected(*checked_inputs())())
     inputs = [workload.make_inputs() for _ in range(sets)]
-    for name, contender in workload.contenders.items():
-        if not wanted(name):
-            continue
+
+    def check_and_time(name: str, contender: Contender, bound: Bound) -> None:
+        got, kernels = traced(contender(*checked_inputs()))
+        is_ours = name in (OURS, WITHOUT)
+        if name == WITHOUT and kernels == result.kernels[OURS]:
+            return  # The family has no part in this row.
+        if is_ours:
+            result.kernels[name] = list(kernels)
+        if failure := mismatch(got, expected, bound):
+            result.failures[name] = failure
+            if not is_ours:  # ours fails the run, but its time helps whoever is tuning
+                return
+        del got
+        calls = [contender(*values) for values in inputs]
+        result.microseconds[name] = timer(calls)
+        if name == OURS and device != "cpu" and isinstance(floor, Floor):
+            result.workspace = workspace_bytes(calls[0]) / floor.elements / floor.dtype.itemsize
+
+    check_and_time(OURS, workload.contenders[OURS], workload.bound)
+    if row.without:
+        with switched_off(row.without):
+            check_and_time(WITHOUT, workload.contenders[OURS], workload.bound)
+    for name in filter(wanted, workload.contenders):
         try:
-            bound = workload.bound if name == OURS else PEER_BOUND
-            if failure := mismatch(contender(*checked_inputs())(), expected, bound):
-                result.failures[name] = failure
-                if name != OURS:  # ours fails the run, but its time helps whoever is tuning
-                    continue
-            calls = [contender(*values) for values in inputs]
-            result.microseconds[name] = timer(calls)
-            if name == OURS and device != "cpu" and isinstance(floor, Floor):
-                result.workspace = workspace_bytes(calls[0]) / floor.elements / floor.dtype.itemsize
+            if name != OURS:
+                check_and_time(name, workload.contenders[name], PEER_BOUND)
         except Exception as error:  # a peer may refuse a row in any way it likes
-            if name == OURS:
-                raise
             result.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][:100]
     # A disturbed floor would flatter everyone.
     result.floor = min(result.floor, time_floor())

@@ -41,7 +41,7 @@ def summary(result: Result) -> str:
     return ", ".join([f"floor {result.floor:.1f} us", *times, *failures])
 
 
-def table(suite: str, results: list[Result]) -> str:
+def table(suite: str, results: list[Result], *, with_kernels: bool = False) -> str:
     def time(microseconds: float) -> str:
         return f"{microseconds:.{0 if microseconds >= 100 else 1}f}"
 
@@ -62,11 +62,13 @@ def table(suite: str, results: list[Result]) -> str:
         columns["Workspace"] = [f"{r.workspace:.1%}" for r in results]
     if speedups := [r.speedup for r in results if r.speedup]:
         columns["Speed-up"] = [speedup(r.speedup) for r in results]
-    lines = [list(columns), ["---"] + ["---:"] * (len(columns) - 1)]
+    if with_kernels:
+        columns["Kernels"] = [" + ".join(r.kernels.get(OURS, [])) for r in results]
+    lines = [list(columns), ["---" if name in ("Row", "Kernels") else "---:" for name in columns]]
     lines += map(list, zip(*columns.values(), strict=True))
     if speedups:
-        mean = speedup(statistics.geometric_mean(speedups))
-        lines.append(["geometric mean", *[""] * (len(columns) - 2), mean])
+        cells = {"Row": "geometric mean", "Speed-up": speedup(statistics.geometric_mean(speedups))}
+        lines.append([cells.get(column, "") for column in columns])
     shares = [r.share() for r in results if OURS in r.microseconds]
     if shares and suite in SUITES and SUITES[suite].mean_share:
         cells = {"Row": "mean share", "Ours": f"{statistics.mean(shares):.0%}"}
@@ -76,7 +78,8 @@ def table(suite: str, results: list[Result]) -> str:
 
 def tables(run: Run) -> str:
     parts = [f"{run.machine}. Microseconds, and the floor's share of them."]
-    parts += [f"## {name}\n\n{table(name, rows)}" for name, rows in run.suites.items()]
+    for name, rows in run.suites.items():
+        parts += [f"## {name}", table(name, rows, with_kernels=True)]
     return "\n\n".join(parts) + "\n"
 
 

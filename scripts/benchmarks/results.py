@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 OURS = "causal_conv"
+WITHOUT = "without"  # our own call, with a family of kernels switched off
 
 # The peer that our speed-up is reported against. Of several, it is the fastest.
 Baseline = str | tuple[str, ...] | None
@@ -25,9 +26,15 @@ class Result:
     speedup: float | None = None
     workspace: float = 0  # ours, as a share of the tensor that the floor is counted in
     host_time: bool = False  # by the host's clock, and not the GPU's
+    kernels: dict[str, list[str]] = field(default_factory=dict)  # of OURS and WITHOUT
 
     def share(self, contender: str = OURS) -> float:
         return self.floor / self.microseconds[contender]
+
+    def fault(self) -> str | None:
+        """What is wrong with our own results, if anything."""
+        untimed = None if OURS in self.microseconds else "not timed"
+        return self.failures.get(OURS) or self.failures.get(WITHOUT) or untimed
 
     def compare_with(self, baseline: Baseline) -> None:
         peers = baseline if isinstance(baseline, tuple) else (baseline,)
@@ -51,10 +58,10 @@ class Run:
 
     def wrong_rows(self) -> list[str]:
         return [
-            f"{suite}/{row.name}: {row.failures.get(OURS, 'not timed')}"
+            f"{suite}/{row.name}: {fault}"
             for suite, rows in self.suites.items()
             for row in rows
-            if OURS in row.failures or OURS not in row.microseconds
+            if (fault := row.fault())
         ]
 
     def write(self, path: Path) -> None:

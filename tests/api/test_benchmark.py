@@ -1,6 +1,7 @@
 """The benchmark's checks, its comparison with a baseline, and the publishing of its figures."""
 
 import json
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -8,9 +9,9 @@ from pathlib import Path
 import benchmark
 import pytest
 import torch
-from benchmarks import SUITES, figures, harness
+from benchmarks import SUITES, families, figures, harness
 from benchmarks.harness import Floor, Row, Workload, forward
-from benchmarks.results import OURS, BadResults, Result, Run
+from benchmarks.results import OURS, WITHOUT, BadResults, Result, Run
 from benchmarks.survey import SURVEYS
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -50,10 +51,13 @@ def decode_run(times, gpu="H100"):
 
 def test_the_page_agrees_with_the_published_figures():
     """If it does not, run scripts/publish_figures.py."""
-    page, runs = (DOCS / "benchmarks.md").read_text(), figures.published(DOCS)
-    assert {"short", "decode", "wide", "general"} <= runs.keys()
-    assert figures.with_tables(page, runs) == page
-    for suite in runs.keys() - SURVEYS:
+    runs = figures.published(DOCS)
+    assert {"short", "decode", "wide", "general"} <= runs.keys() <= set(figures.suites_in(DOCS))
+    # A family's count of lines may go stale, or every edit of a kernel would fail this test.
+    lines = re.compile(r"^(\| `\w+` \|) \d+", re.MULTILINE)
+    for page in figures.pages(DOCS).values():
+        assert lines.sub(r"\1", figures.with_tables(page, runs)) == lines.sub(r"\1", page)
+    for suite in runs.keys() - SURVEYS - {"families"}:  # A new family shows as not timed.
         names = [row.name for row in runs[suite].suites[suite]]
         assert names == [row.name for row in SUITES[suite].rows]
 
@@ -81,6 +85,35 @@ def test_a_row_that_raises_fails_the_run_after_the_others(run_benchmark, monkeyp
     assert "ZeroDivisionError" in broken.failures[OURS]
     assert timed.microseconds[OURS] == 100
     assert "| mean share |  | 100% |" in (tmp_path / "results.md").read_text()
+
+
+def test_every_family_has_a_row_that_shows_its_gain():
+    declared = [
+        name
+        for path in families.GPU_SOURCES.glob("*/family.cuh")
+        for name in re.findall(r'kName = "(\w+)"', path.read_text())
+    ]
+    assert sorted(declared) == sorted(family.name for family in families.FAMILIES if family.rows)
+    for family in families.FAMILIES:
+        assert all(any(families.GPU_SOURCES.glob(pattern)) for pattern in family.files.split())
+
+
+def test_the_table_of_families_names_the_gain_and_the_next_in_line():
+    times = {OURS: 2.0, WITHOUT: 5.0, "PyTorch": 9.0}
+    kernels = {OURS: ["tap_masks", "decode"], WITHOUT: ["tap_masks", "update"]}
+    table = families.table([Result("decode: batch 1", 1.0, times, kernels=kernels)])
+    assert "| batch 1 | 2.0 | 5.0 | 9 | 2.50x | `update` |" in table
+    assert "| batch 64 | not timed |" in table
+
+
+def test_a_row_records_its_kernels(run_benchmark, tmp_path, capsys):
+    assert run_benchmark(ROW, "--without", "decode") == 1
+    assert "decode serves none of these rows" in capsys.readouterr().err
+    (result,) = Run.read(tmp_path / "results.json").suites["cpu_decode"]
+    (kernel,) = result.kernels[OURS]
+    assert kernel.endswith("_step")
+    assert f"| {kernel} |" in (tmp_path / "results.md").read_text()
+    assert WITHOUT not in result.microseconds
 
 
 def test_the_speedup_is_over_the_fastest_baseline():
