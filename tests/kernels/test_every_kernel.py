@@ -84,11 +84,10 @@ KERNELS = {
     "device": "reduce_partial_sums",
     "short": """
         tap_masks decode update update[edges] tree channel_last_forward channel_last_backward
-        channel_first_forward channel_first_forward[masked] channel_first_forward[skewed]
-        channel_first_backward channel_first_backward[masked] channel_first_backward[skewed]
+        channel_first_forward channel_first_forward[masked]
+        channel_first_backward channel_first_backward[masked]
         channel_first_flat channel_first_any_forward channel_first_any_backward
         channel_first_phases_backward edges_backward
-        short_rows_forward short_rows_backward transposed_forward transposed_backward
         split_decode split_update split_forward split_backward""",
     "wide": """
         wide_timeline wide_cuts wide_documents wide_states wide_step
@@ -125,8 +124,6 @@ def test_every_kernel(gpu_kernels):
     calls = [*calls_in(CF), *calls_in(CL), *convs_in("contiguous"), *convs_in("channels_last")]
     calls.append(Prefill(layout="time_slice", seqlen=530))
     calls.append(Prefill(layout="time_slice", gated=True, **DOCUMENTS, **STATES))
-    calls.append(Prefill(layout=CF, dim=40, seqlen=7))
-    calls.append(Prefill(layout=CF, dim=35, seqlen=150, initial_spare=0))
     calls.append(HeadCall(layout=CF, seqlen=133, filter_order="contiguous"))
     calls.append(Update(layout=CF, seqlen=1 << 15))
     ran = {

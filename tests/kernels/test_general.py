@@ -72,7 +72,7 @@ def test_depthwise_1d_runs_on_the_1d_kernels(gpu_kernels, layout, width, padding
 def test_depthwise_1d_that_is_not_causal(gpu_kernels, dtype, width, padding, layout):
     for length in (9, 250, 1100):
         call = Conv((3, 3, length), 3, (width,), 1, padding, groups=3, dtype=dtype, layout=layout)
-        assert {"channel_first_forward[skewed]", "channel_first_backward[skewed]"} <= set(
+        assert {"channel_first_any_forward", "channel_first_any_backward"} <= set(
             call.check(gpu_kernels)
         )
 

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import pytest
 import torch
+from benchmarks.harness import switched_off
 from support import (
     LAYOUTS,
     TUNED_DTYPES,
@@ -56,7 +57,7 @@ def check_layout(call, device):
 
 CF, SLICE = {"layout": "channel_first"}, {"layout": "time_slice"}
 ALIGNED, ANY = both_ways("channel_first"), both_ways("channel_first_any")
-SKEWED, FLAT = both_ways("channel_first[skewed]"), ("channel_first_flat", ALIGNED[1])
+FLAT = ("channel_first_flat", ALIGNED[1])
 
 
 @pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
@@ -72,18 +73,42 @@ SKEWED, FLAT = both_ways("channel_first[skewed]"), ("channel_first_flat", ALIGNE
         ({**CF, "width": 5}, ALIGNED),
         ({**CF, "gated": True}, ALIGNED),
         ({**CF, "residual": True}, ALIGNED),
+        ({**CF, "width": 5, "gated": True}, ANY),
+        ({**CF, "width": 5, "residual": True}, (ANY[0], ALIGNED[1])),
+        ({**CF, "dilation": 2}, ANY),
         ({**CF, "width": 2}, FLAT),
         ({**CF, "width": 3, "weight_dtype": torch.float32}, FLAT),
         ({**CF, "width": 4, "seqlen": 4095}, FLAT),
-        ({**SLICE}, SKEWED),
-        ({**SLICE, "width": 8}, SKEWED),
+        ({**SLICE}, ANY),
+        ({**SLICE, "width": 8}, ANY),
         ({**SLICE, "gated": True}, ANY),
-        ({**SLICE, "residual": True}, (ANY[0], SKEWED[1])),
+        ({**SLICE, "residual": True}, ANY),
     ],
     ids=str,
 )
 def test_the_choice(device, options, kernels, dtype):
     check(Prefill(dtype=dtype, **options), device, *kernels)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "next_in_line"),
+    [
+        ("channel_first_flat", {**CF, "width": 2}, ALIGNED),
+        ("channel_first", {**CF, "seqlen": 40}, ANY),
+        ("channel_first_any", SLICE, both_ways("channel_last")),
+        ("channel_last", {"layout": "channel_last"}, both_ways("generic")),
+        ("update", {**CF, "seqlen": 40, "initial_spare": 0, "final_spare": 0}, ["update[edges]"]),
+    ],
+)
+def test_the_next_in_line_serves_for_a_family_that_is_off(
+    gpu_kernels, family, options, next_in_line
+):
+    call = Prefill(**options)
+    usual = call.check(gpu_kernels)
+    assert not set(next_in_line) <= set(usual)
+    with switched_off(family):
+        check(call, gpu_kernels, *next_in_line)
+    assert call.check(gpu_kernels) == usual
 
 
 @each_fusion
@@ -111,7 +136,7 @@ def test_a_tensor_that_ends_within_a_pack(device, dtype, width):
         call = Prefill(
             batch=3, dim=7, seqlen=seqlen, width=width, layout="channel_first", dtype=dtype
         )
-        check(call, device, *both_ways("channel_first[skewed]"))
+        check(call, device, *ANY)
 
 
 @each_family
@@ -126,7 +151,6 @@ def test_several_blocks(device, layout, shape):
 @each_fusion
 @pytest.mark.parametrize("seqlen", [2, 7])
 def test_many_tiny_rows_along_time_get_a_thread_each(device, seqlen, fusion):
-    """These are not whole vectors, as `test_short_rows` has them."""
     call = Prefill(batch=5, dim=41, seqlen=seqlen, layout="channel_first", **fusion)
     check(call, device, "channel_last_forward")
 
@@ -134,16 +158,11 @@ def test_many_tiny_rows_along_time_get_a_thread_each(device, seqlen, fusion):
 @pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
 @pytest.mark.parametrize("width", [1, 3, 4, 5, 8])
 def test_short_rows(device, width, dtype):
-    for seqlen in [2, 3, 4, 7, 9, 15] + [8, 17, 31] * (dtype != torch.float32):
+    for seqlen in [2, 3, 7, 8, 9, 17]:
         activation = None if seqlen == 9 else "silu"
         sizes = {"batch": 5, "dim": 40, "seqlen": seqlen, "width": width}
         call = Prefill(**sizes, **CF, dtype=dtype, activation=activation)
-        check(call, device, *both_ways("short_rows")[seqlen > 15 :])
-
-
-def test_short_rows_go_round_their_ring(device):
-    """It takes this many samples and channels for a warp to have more than its ring holds."""
-    check(Prefill(batch=1027, dim=512, seqlen=2, **CF), device, *both_ways("short_rows"))
+        check(call, device, ALIGNED[1])
 
 
 each_pair_of_states = pytest.mark.parametrize(
@@ -156,29 +175,27 @@ each_pair_of_states = pytest.mark.parametrize(
 @each_pair_of_states
 @pytest.mark.parametrize("state_layout", ["channel_first", "channel_last"])
 @pytest.mark.parametrize("width", [2, 4, 7])
-@pytest.mark.parametrize("seqlen", [2, 7, 16, 32, 47])
+@pytest.mark.parametrize("seqlen", [2, 7, 47])
 def test_short_rows_with_states(device, seqlen, width, state_layout, states):
     sizes = {"batch": 5, "dim": 40, "seqlen": seqlen, "width": width}
     call = Prefill(**sizes, **CF, **states, state_layout=state_layout)
-    forward = "update" if "final_spare" in states else "short_rows_forward"
-    check(call, device, forward, "short_rows_backward")
+    check(call, device, "update", "edges_backward")
 
 
 @each_pair_of_states
 @pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
-@pytest.mark.parametrize("width", [2, 4, 5, 8])
+@pytest.mark.parametrize("width", [4, 5])
 @pytest.mark.parametrize("layout", ["channel_first", "time_slice"])
-def test_transposed_tiles(device, layout, width, dtype, states):
-    """Sequences start at every place in a group of taps, and next to the ends of stretches."""
-    options = {"dim": 35, "width": width, "layout": layout, "dtype": dtype, **states}
+def test_rows_with_states(device, layout, width, dtype, states):
+    """Sequences start at every place in a pack."""
+    options = {"dim": 8, "width": width, "layout": layout, "dtype": dtype, **states}
     boundaries = list(accumulate([2, 0, 1, 2, 3, 0, 0, 19, 1, 1, 2, 25, 55, 1, 2, 140, 7, 8, 0]))
     for sizes in [
         {"batch": 2, "seqlen": 3},
         {"batch": 2, "seqlen": 257, "state_layout": "channel_first"},
         {"batch": 1, "seqlen": 301, "cu_seqlens": boundaries},
     ]:
-        forward = "update" if "final_spare" in states else "transposed_forward"
-        check(Prefill(**options, **sizes), device, forward, "transposed_backward")
+        check(Prefill(**options, **sizes), device, "update", "edges_backward")
 
 
 def packed_step(x, weight, states, dy, boundaries):
@@ -192,12 +209,12 @@ def packed_step(x, weight, states, dy, boundaries):
 
     with guarded_allocations(), kernels_run() as kernels:
         results = with_gradients(convolve, (x, states), dy)
-    assert set(both_ways("transposed")) <= set(kernels)
+    assert {"update", "edges_backward"} <= set(kernels)
     return results
 
 
 @pytest.mark.parametrize("width", [3, 6])
-def test_a_transposed_walk_reads_past_its_sequence_unharmed(gpu_kernels, width):
+def test_a_row_with_states_keeps_its_sequences_apart(gpu_kernels, width):
     like = {"dtype": torch.bfloat16, "device": gpu_kernels}
     x, dy = (randn(1, 16, 90, layout="channel_first", **like) for _ in range(2))
     weight, states = randn(16, width, **like), randn(3, 16, width - 1, **like)
@@ -214,18 +231,20 @@ def test_a_transposed_walk_reads_past_its_sequence_unharmed(gpu_kernels, width):
     [[0, 200, 100, 300], [-5, 2**31 - 1, 7, 9], [2**32 + 1, 40, -(2**40), 2**40], [300, 9, 1, 0]],
     ids=str,
 )
-def test_transposed_tiles_with_wild_boundaries(gpu_kernels, boundaries):
+def test_rows_with_states_and_wild_boundaries(gpu_kernels, boundaries):
     """The results mean nothing. A stray access shows in the guards, or in a memory checker."""
     like = {"dtype": torch.bfloat16, "device": gpu_kernels}
     x, dy = (randn(1, 17, 301, layout="channel_first", **like) for _ in range(2))
     packed_step(x, randn(17, 4, **like), randn(3, 17, 3, **like), dy, boundaries)
 
 
-@pytest.mark.parametrize(("seqlen", "family"), [(32, "short_rows"), (130, "transposed")])
-def test_large_calls_store_their_final_states_afterwards(device, seqlen, family):
+@pytest.mark.parametrize(("seqlen", "forward"), [(32, ALIGNED[0]), (130, FLAT[0])])
+def test_large_rows_leave_their_edges_to_another_launch(device, seqlen, forward):
     sizes = {"batch": 4096 // seqlen + 1, "dim": 128, "seqlen": seqlen}
     call = Prefill(**sizes, **CF, initial_spare=0, final_spare=0)
-    check(call, device, *both_ways(family), "generic_edges")
+    check(
+        call, device, forward, "update[edges]", "channel_first_backward[masked]", "edges_backward"
+    )
 
 
 @pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
@@ -239,8 +258,7 @@ def test_dilated_rows_of_several_tiles(device, width, dilation, gated, dtype):
         {"batch": 1, "seqlen": 3203},
         {"batch": 1, "seqlen": 1700, "cu_seqlens": [3, 514, 515, 1290, 1690]},
     ]:
-        both = ANY if gated or dilation > 4 or width > 4 else ANY[1:]
-        check(Prefill(**options, **sizes), device, *both)
+        check(Prefill(**options, **sizes), device, *ANY)
 
 
 @pytest.mark.not_emulated
@@ -260,7 +278,7 @@ def test_long_tiles_of_large_inputs(gpu, layout, shape):
         ("channel_last", "channel_last"),
         ("channel_first", "channel_first"),
         ("channel_first", "channel_first[masked]"),
-        ("time_slice", "channel_first[skewed]"),
+        ("time_slice", "channel_first_any"),
     ],
 )
 def test_the_longest_tiles(gpu, layout, family, seqlen, width):
@@ -272,6 +290,7 @@ def test_the_longest_tiles(gpu, layout, family, seqlen, width):
     keywords = {"activation": "silu"}
     if family == "channel_first[masked]":
         keywords["seq_idx"] = (torch.rand(4, seqlen, device=gpu) < 0.1).cumsum(1)
+        family = family if width <= 4 else "channel_first_any"
     with kernels_run() as kernels:
         results = with_gradients(causal_conv1d_fn, (x, weight, bias), dy, **keywords)
     assert set(both_ways(family)) <= set(kernels)
@@ -324,7 +343,7 @@ def test_masks_at_every_offset_in_a_pack(device, width, dtype, fusion):
     seq_idx = [-1 if n % 5 == 4 else n % 3 for n in range(168) for _ in range(n % 12 + 1)][:1045]
     sizes = {"batch": 1, "dim": 8, "seqlen": 1045, "width": width}
     call = Prefill(**sizes, seq_idx=seq_idx, layout="channel_first", dtype=dtype, **fusion)
-    check(call, device, *both_ways("channel_first[masked]"))
+    check(call, device, *both_ways("channel_first[masked]") if width <= 4 else ANY)
 
 
 @pytest.mark.parametrize(
@@ -383,9 +402,8 @@ def test_dilation(device, dtype, dilation, seqlen):
         )
         check(call, device, *both_ways("channel_last"))
         call.layout = "channel_first"
-        forward = "channel_first" if width <= 4 and dilation <= 4 else "channel_first_any"
-        backward = "phases" if dilation == 36 and seqlen == 528 else "any"
-        check(call, device, f"{forward}_forward", f"channel_first_{backward}_backward")
+        backward = "phases" if dilation == 36 and seqlen == 528 and width <= 4 else "any"
+        check(call, device, ANY[0], f"channel_first_{backward}_backward")
 
 
 @pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)

@@ -30,7 +30,7 @@ def rows_with_states(draw):
     call = draw(
         rows(
             dim=st.integers(16, 70),
-            seqlen=st.integers(48, 300),
+            seqlen=st.integers(2, 300),
             layout=rows_along_time,
             initial_spare=st.just(0),
             final_spare=maybe(st.just(0)),
@@ -74,13 +74,7 @@ def depthwise_images(draw, filters):
 
 # Each key is the end of a kernel's name.
 AIMED = {
-    "short_rows_backward": rows(
-        dim=eights,
-        seqlen=st.sampled_from([2, 3, 5, 7, 9, 12, 15]),
-        initial_spare=maybe(st.just(0)),
-        final_spare=maybe(st.just(0)),
-    ),
-    "transposed_backward": rows_with_states(),
+    "edges_backward": rows_with_states(),
     "channel_first_flat": rows(
         batch=st.just(8),  # The whole tensor must be of whole packs.
         dim=st.integers(2, 15),
@@ -88,7 +82,10 @@ AIMED = {
         width=st.integers(2, 4),
     ),
     "channel_first_phases_backward": rows(
-        dim=st.integers(2, 9), seqlen=eights.map(lambda n: 8 * n), dilation=eights
+        dim=st.integers(2, 9),
+        seqlen=eights.map(lambda n: 8 * n),
+        width=st.integers(2, 4),
+        dilation=eights,
     ),
     "rows_dynamic_dweight": dynamic_rows(),
     "strips": depthwise_images([((3, 3), 1), ((3, 3), 2), ((5, 5), 1), ((5, 5), 2), ((7, 7), 1)]),

@@ -3,9 +3,18 @@
 #pragma once
 
 #include "gpu/device/async_copy.cuh"
-#include "gpu/device/unaligned_pack.cuh"
+#include "gpu/device/pack.cuh"
 
 namespace causal_conv::gpu {
+
+template <class T>
+inline constexpr int kVectorElements = 16 / sizeof(T);
+
+// The elements before `address` in its vector.
+template <class T>
+CC_DEVICE int skew_of(const T* address) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(address) % 16 / sizeof(T));
+}
 
 // The bytes of shared memory that an excerpt of `count` elements needs.
 CC_INLINE int excerpt_bytes(int count, int element_bytes) {

@@ -81,7 +81,8 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
     // first lets all lanes reach the image together.
     for (; V::kTaps == kPiece && h < 0 && rows_left > 1; --rows_left) {
       weights += piece_floats * ceil_div(width.taps, kPiece);
-      h += height.dilation, x.data += steps.to_next_row;
+      h += height.dilation;
+      x.data += steps.to_next_row;
     }
 #pragma unroll 1
     do {
@@ -103,9 +104,11 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
           }
         }
       }
-      h += height.dilation, x.data += steps.to_next_row;
+      h += height.dilation;
+      x.data += steps.to_next_row;
     } while (--rows_left > 0);
-    d += depth.dilation, x.data += steps.to_next_plane;
+    d += depth.dilation;
+    x.data += steps.to_next_plane;
   } while (--planes_left > 0);
 
   // ---- Store ----
@@ -128,18 +131,18 @@ Refusal Direct::refuse(const GeneralParams& p, const GeneralGrads& g) {
   if (const Refusal refusal = refuse_extents(p, g)) return refusal;
   if (p.in_channels != 1) return "several input channels a group";
   if ((p.taps() + 1) * p.filters() > kMaxGridThreads / kWarp) return "a weight this large";
-  const bool fits = Tiling::most(p, &Axis::out) <= kMaxGridThreads / p.filters();
+  const bool fits = Tiling::most(p) <= kMaxGridThreads / p.filters();
   return fits ? nullptr : "an output this large";
 }
 
 void Direct::forward(const GeneralParams& given, Context& context) {
   GeneralParams p = given;
-  if (GeneralGrads none; runs_down_columns(p, p.x)) transpose(p, none);
+  if (GeneralGrads none; runs_down_columns(p, p.x)) exchange_axes(p, none);
   dispatch_element(p.dtype, [&]<class T>(Tag<T>) {
     // Under a channel multiplier, a thread's channels fill a 16-byte store.
     constexpr int kMultiplied = 16 / sizeof(T);
     dispatch_variant<kMultiplied>(p, p.y, [&]<class V>(V) {
-      const TileGrid grid({p, &Axis::out, p.y}, p.filters() / V::kOut);
+      const TileGrid grid({p, p.y}, p.filters() / V::kOut);
       const FilterRows filter = FilterRows::build(p, V::kTaps, V::kOut, context);
       launch(context, "direct", direct_forward_kernel<T, V>, grid.grid(), p, grid, filter,
              Divisor(p.out_channels), FilterSteps(p),

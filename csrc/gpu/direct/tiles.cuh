@@ -41,7 +41,8 @@ inline Access access_of(const Volume& v, int length, int channels, DType dtype) 
 //
 // A width of 1 stands for a filter of any width, each of whose taps then counts as a filter row.
 // With nothing to slide over, the tiles of a row are interleaved, so that accesses coalesce. A
-// width of kPiece stands for any longer filter, each of whose pieces counts as a filter row.
+// width of kPiece stands for any filter of over 4 taps, each of whose pieces counts as a filter
+// row.
 template <int kWidth, int kStep, Access kAccess, int kOutputs>
 struct Variant {
   static constexpr bool kAnyWidth = kWidth == 1, kAlongRows = kAccess == Access::kAlongRows;
@@ -52,7 +53,7 @@ struct Variant {
   static constexpr int kUsualPad = kTaps / 2;
 
   static bool has_filter(const Axis& a) {
-    const bool has_width = kInPieces ? a.taps >= kTaps : a.taps == kTaps;
+    const bool has_width = kInPieces ? a.taps > kTaps / 2 : a.taps == kTaps;
     return kAnyWidth || (has_width && a.stride == kStride && a.dilation == 1);
   }
 
@@ -71,47 +72,44 @@ struct Variant {
   }
 };
 
-template <class... Variants, class F>
-bool try_variants(const GeneralParams& p, const Volume& y, const F& f) {
-  return ((Variants::serves(p, y) && (f(Variants{}), true)) || ...);
-}
-
 // Calls `f` with the first variant that serves. All of them add a filter's taps in the same order,
 // so the choice changes no output. Under a channel multiplier, a thread takes `kMultiplied`
 // channels.
 template <int kMultiplied, class F>
 void dispatch_variant(const GeneralParams& p, const Volume& y, const F& f) {
   using enum Access;
-  const auto tuned = [&]<Access kAccess, int kOut>(Variant<1, 1, kAccess, kOut>) {
-    return try_variants<Variant<3, 1, kAccess, kOut>, Variant<3, 2, kAccess, kOut>,
-                        Variant<5, 1, kAccess, kOut>, Variant<7, 1, kAccess, kOut>>(p, y, f);
+  const auto try_each = [&](auto... variants) {
+    return ((variants.serves(p, y) && (f(variants), true)) || ...);
   };
-  try_variants<Variant<3, 2, kAlongRows, kMultiplied>, Variant<1, 1, kScalar, kMultiplied>>(p, y,
-                                                                                            f) ||
-      tuned(Variant<1, 1, kAcrossChannels, kQuad>{}) || tuned(Variant<1, 1, kAlongRows, 1>{}) ||
-      try_variants<Variant<1, 1, kAcrossChannels, kQuad>>(p, y, f) ||
-      tuned(Variant<1, 1, kScalar, 1>{}) ||
-      try_variants<Variant<kPiece, 1, kScalar, 1>, Variant<1, 1, kScalar, 1>>(p, y, f);
+  try_each(Variant<3, 2, kAlongRows, kMultiplied>{},  //
+           Variant<1, 1, kScalar, kMultiplied>{},     //
+           Variant<3, 1, kAcrossChannels, kQuad>{},   //
+           Variant<7, 1, kAcrossChannels, kQuad>{},   //
+           Variant<3, 1, kAlongRows, 1>{},            //
+           Variant<7, 1, kAlongRows, 1>{},            //
+           Variant<1, 1, kAcrossChannels, kQuad>{},   //
+           Variant<3, 1, kScalar, 1>{},               //
+           Variant<kPiece, 1, kScalar, 1>{},          //
+           Variant<1, 1, kScalar, 1>{});
 }
 
-// A contiguous row that does not split into quads is loaded element by element, and lanes that are
-// a tile apart would each touch another sector. Such an image is transposed, by exchanging its
-// axes' strides: a tile then runs down a column, and lanes along the row. That changes the order of
-// the taps, so it follows from sizes and not from alignment.
+// A contiguous row that is not made of quads is loaded element by element, and lanes that are
+// a tile apart would each touch another sector. Such an image exchanges its two
+// axes: a tile then runs down a column, and lanes along the row. That changes the order of
+// the taps, so it follows from sizes, and not from alignment or from the variants that are built.
 inline bool runs_down_columns(const GeneralParams& p, const Volume& image) {
   const Axis& a = p.axes[kLastAxis];
-  const bool is_unrolled =
+  const bool is_usual =
       a.dilation == 1 &&
       (a.taps == 3 ? a.stride <= 2 : a.stride == 1 && (a.taps == 5 || a.taps == 7));
-  const bool has_quads = is_unrolled && (a.in | a.out | (a.pad - a.taps / 2)) % kQuad == 0;
+  const bool has_quads = is_usual && (a.in | a.out | (a.pad - a.taps / 2)) % kQuad == 0;
   return !has_quads && p.out_channels == 1 && image.strides[kLastAxis] == 1 &&
          p.axes[1].out > kTile / 2 && p.axes[1].taps > 1;
 }
 
-inline void transpose(GeneralParams& p, GeneralGrads& g) {
+inline void exchange_axes(GeneralParams& p, GeneralGrads& g) {
   std::swap(p.axes[1], p.axes[2]);
-  for (int64_t* strides :
-       {p.x.strides, p.y.strides, p.weight.strides, g.dy.strides, g.dx.strides}) {
+  for (int64_t* strides : {p.x.strides, p.y.strides, p.weight.strides, g.dy.strides}) {
     std::swap(strides[1], strides[2]);
   }
 }
@@ -122,26 +120,25 @@ struct Tiling {
   int count;  // of one channel
   bool channels_last, goes_down;
 
-  // A bound on the count, for tiles along either axis and from any first position. `size` is
-  // &Axis::in or &Axis::out.
-  static int64_t most(const GeneralParams& p, int Axis::* size) {
-    const int64_t height = p.axes[1].*size, width = p.axes[2].*size;
+  // A bound on the count, for tiles along either axis.
+  static int64_t most(const GeneralParams& p) {
+    const int64_t height = p.axes[1].out, width = p.axes[2].out;
     const int64_t down = height > kTile / 2 ? width * (height / kTile + 1) : 0;
-    return int64_t{p.batch} * (p.axes[0].*size) * greater(height * (width / kTile + 1), down);
+    return int64_t{p.batch} * p.axes[0].out * greater(height * (width / kTile + 1), down);
   }
 
-  // The first tile starts `lead` positions before its row.
-  Tiling(const GeneralParams& p, int Axis::* size, const Volume& volume, int lead = 0)
-      : per_row(ceil_div(p.axes[2].*size + lead, kTile)),
-        height(p.axes[1].*size),
-        depth(p.axes[0].*size),
+  // `volume` is the output or its gradient.
+  Tiling(const GeneralParams& p, const Volume& volume)
+      : per_row(ceil_div(p.axes[2].out, kTile)),
+        height(p.axes[1].out),
+        depth(p.axes[0].out),
         count(p.batch * depth.value() * height.value() * per_row.value()),
         channels_last(volume.channel_stride == 1),
         goes_down(channels_last ||
                   (0 < volume.strides[1] && volume.strides[1] < volume.strides[2])) {}
 
   // In the result, `w` counts tiles. In channels-last a warp spans channels, and consecutive tiles
-  // go down the image so that they share inputs. In a transposed image they do so to be adjacent.
+  // go down the image so that they share inputs. With exchanged axes they do so to be adjacent.
   CC_DEVICE Pixel locate(int index) const {
     const auto [rest, inner] = (goes_down ? height : per_row).divide(index);
     const auto [plane, outer] = (goes_down ? per_row : height).divide(rest);

@@ -2,7 +2,7 @@
 //
 //   dweight[f, k] = sum_{n, p} dy[n, f, p] * x[n, f / multiplier, p * stride + k * dilation - pad]
 //
-// Grid:    the tiles of dy are split into parts. For each part, pack of channels and filter row
+// Grid:    the tiles of dy are cut into parts. For each part, pack of channels and filter row
 //          there is one thread in channels-last, and otherwise one warp.
 // Thread:  runs through its part's tiles, and keeps the sums of one filter row in registers.
 // Memory:  no shared memory. Each part leaves partial sums, which a second kernel adds in order.
@@ -18,16 +18,16 @@ namespace {
 // with the `general_backward` benchmark. They change the last bits of the result.
 constexpr int kThreadsPerMultiprocessor = 2048, kMinTiles = 4;
 
-// How the work is split. A part is a range of tiles, which `lanes` threads take in turn.
-struct Split {
+// How the work is shared out. A part is a range of tiles, which `lanes` threads take in turn.
+struct Parts {
   Tiling tiling;
   Divisor packs, rows, row_width, height, multiplier;
   int lanes;
   int share;  // the tiles of a part
-  int parts;
+  int count;
 
-  Split(const GeneralParams& p, const Volume& dy, int row_taps, int channels, int threads_wanted)
-      : tiling(p, &Axis::out, dy),
+  Parts(const GeneralParams& p, const Volume& dy, int row_taps, int channels, int threads_wanted)
+      : tiling(p, dy),
         packs(p.filters() / channels),
         rows(row_count(p, row_taps)),
         row_width(ceil_div(p.axes[2].taps, row_taps)),
@@ -36,7 +36,7 @@ struct Split {
         lanes(tiling.channels_last ? 1 : kWarp) {
     const int parts_wanted = greater(threads_wanted / threads_per_part(), 1);
     share = greater(ceil_div(ceil_div(tiling.count, lanes), parts_wanted), kMinTiles) * lanes;
-    parts = static_cast<int>(ceil_div(int64_t{tiling.count}, share));
+    count = static_cast<int>(ceil_div(int64_t{tiling.count}, share));
   }
 
   int threads_per_part() const { return packs.value() * rows.value() * lanes; }
@@ -45,34 +45,34 @@ struct Split {
 template <class T, class V>
 __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
     direct_weight_gradient_kernel(CC_PARAM GeneralParams p, CC_PARAM Volume dy,
-                                  CC_PARAM Split split, CC_PARAM PartialSums<float> partial,
-                                  Access dy_access, bool transposed) {
+                                  CC_PARAM Parts parts, CC_PARAM PartialSums<float> partial,
+                                  Access dy_access, bool exchanged) {
   constexpr int kIn = V::kIn, kOut = V::kOut;
   const Axis &depth = p.axes[0], &height = p.axes[1], &width = p.axes[2];
-  const bool by_warp = kIn == 1 && split.lanes > 1;
+  const bool by_warp = kIn == 1 && parts.lanes > 1;
   const int thread = blockIdx.x * kThreads + threadIdx.x;
   const int lane = by_warp ? thread % kWarp : 0;
   // The rows of a filter read the same tiles, so they stay close.
-  const auto inner = (by_warp ? split.rows : split.packs).divide(by_warp ? thread / kWarp : thread);
-  const auto [part, outer] = (by_warp ? split.packs : split.rows).divide(inner.quotient);
-  if (part >= split.parts) return;
+  const auto inner = (by_warp ? parts.rows : parts.packs).divide(by_warp ? thread / kWarp : thread);
+  const auto [part, outer] = (by_warp ? parts.packs : parts.rows).divide(inner.quotient);
+  if (part >= parts.count) return;
   const int row = by_warp ? inner.remainder : outer;
   const int channel = (by_warp ? outer : inner.remainder) * kOut;
-  const int in_channel = split.multiplier.divide(channel).quotient;
-  const auto [rest, piece] = split.row_width.divide(row);
+  const int in_channel = parts.multiplier.divide(channel).quotient;
+  const auto [rest, piece] = parts.row_width.divide(row);
   const int kw = V::kInPieces ? piece * V::kTaps : 0;
-  const auto [kd, kh] = split.height.divide(rest);
-  const int spacing = split.tiling.spacing<V>();
+  const auto [kd, kh] = parts.height.divide(rest);
+  const int spacing = parts.tiling.spacing<V>();
 
   // ---- Sum over the part's tiles ----
   await_prior_kernels();
   Floats<kOut> sums[V::kTaps]{}, bias_sum{};
-  const int begin = part * split.share;
-  const int end = begin + lesser(split.share, split.tiling.count - begin);
+  const int begin = part * parts.share;
+  const int end = begin + lesser(parts.share, parts.tiling.count - begin);
 #pragma unroll 1
-  for (int index = begin + lane; index < end; index += split.lanes) {
-    const auto at = split.tiling.locate(index);
-    const int first = split.tiling.first<V>(at);
+  for (int index = begin + lane; index < end; index += parts.lanes) {
+    const auto at = parts.tiling.locate(index);
+    const int first = parts.tiling.first<V>(at);
     const int d = depth.source(at.d, kd), h = height.source(at.h, kh);
     const bool inside = depth.holds(d) && height.holds(h);
     const Row<T> x(p.x, at.sample, in_channel, d, h, inside ? width.in : 0);
@@ -111,7 +111,7 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
 #pragma unroll
   for (int k = 0; k < V::kTaps; ++k) {
     if (V::kInPieces && kw + k >= width.taps) break;
-    store(plane + (transposed ? (kw + k) * height.taps + kh : kh * width.taps + kw + k), sums[k]);
+    store(plane + (exchanged ? (kw + k) * height.taps + kh : kh * width.taps + kw + k), sums[k]);
   }
   if (row == 0) store(partial.taps - 1, bias_sum);
 }
@@ -119,18 +119,18 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<V::kOut>)
 }  // namespace
 
 void Direct::weight_gradient(GeneralParams p, GeneralGrads g, Context& context) {
-  const bool transposed = runs_down_columns(p, p.x);
-  if (transposed) transpose(p, g);
+  const bool exchanged = runs_down_columns(p, p.x);
+  if (exchanged) exchange_axes(p, g);
   dispatch_element(p.dtype, [&]<class T>(Tag<T>) {
     dispatch_variant<kQuad>(p, g.dy, [&]<class V>(V) {
-      const Split split(p, g.dy, V::kTaps, V::kOut,
+      const Parts parts(p, g.dy, V::kTaps, V::kOut,
                         multiprocessors(context) * kThreadsPerMultiprocessor);
-      const auto partial = PartialSums<float>::allocate(split.parts, static_cast<int>(p.taps()),
+      const auto partial = PartialSums<float>::allocate(parts.count, static_cast<int>(p.taps()),
                                                         p.filters(), context);
-      const int64_t threads = int64_t{split.threads_per_part()} * split.parts;
+      const int64_t threads = int64_t{parts.threads_per_part()} * parts.count;
       launch(context, "direct_weight_gradient", direct_weight_gradient_kernel<T, V>,
-             {ceil_div(threads, kThreads), kThreads}, p, g.dy, split, partial,
-             access_of(g.dy, p.axes[kLastAxis].out, V::kOut, p.dtype), transposed);
+             {ceil_div(threads, kThreads), kThreads}, p, g.dy, parts, partial,
+             access_of(g.dy, p.axes[kLastAxis].out, V::kOut, p.dtype), exchanged);
       partial.reduce(g.dweight, g.dbias, 1, context);
     });
   });

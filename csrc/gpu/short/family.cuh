@@ -1,4 +1,4 @@
-// The short family: filters of up to 8 taps, which live in registers.
+// The short families: filters of up to 8 taps, which live in registers.
 #pragma once
 
 #include "core/features.h"
@@ -21,6 +21,7 @@ struct Update {
   static constexpr Features kSupports =
       kFusions | kDilation | kCuSeqlens | kStates | kSlotIndices | kEngineSlots | kAccepted;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static bool would_lose(const DepthwiseParams& p, const DepthwiseGrads& g);
   static void forward(const DepthwiseParams& p, Context& context);
   // Only each sequence's prefix and final state, after one of the kernels for rows along time.
   static void edges(const DepthwiseParams& p, Context& context);
@@ -35,27 +36,6 @@ struct Tree {
   static void forward(const TreeParams& p, Context& context);
 };
 
-// The next two have a lane for each channel of rows along time, and take the states in passing.
-// Only storing the final ones is left to another kernel.
-
-// Contiguous rows of a few tokens.
-struct ShortRows {
-  static constexpr const char* kName = "short_rows";
-  static constexpr Features kSupports = kActivation | kSharedFilters | kStates;
-  static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
-  static void forward(const DepthwiseParams& p, Context& context);
-  static void backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
-};
-
-// Sequences of any length.
-struct Transposed {
-  static constexpr const char* kName = "transposed";
-  static constexpr Features kSupports = kActivation | kCuSeqlens | kStates;
-  static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
-  static void forward(const DepthwiseParams& p, Context& context);
-  static void backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
-};
-
 // The kernels below compute every token but each sequence's prefix (see `prefix_length`), and never
 // touch a state. Backward leaves the last `spare_parts` parts of its sums for the prefixes' share.
 
@@ -64,15 +44,17 @@ struct ChannelFirstFlat {
   static constexpr const char* kName = "channel_first_flat";
   static constexpr Features kSupports = kActivation | kStates;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static bool would_lose(const DepthwiseParams& p, const DepthwiseGrads& g);
   static void forward(const DepthwiseParams& p, Context& context);
 };
 
-// Rows along time whose tensors are aligned alike, with little or no dilation.
+// Rows along time whose tensors are aligned alike.
 struct ChannelFirst {
   static constexpr const char* kName = "channel_first";
   static constexpr Features kSupports =
-      kFusions | kFilterShapes | kPacking | kStates | kSlotIndices | kEngineSlots | kAccepted;
+      kFusions | kSharedFilters | kPacking | kStates | kSlotIndices | kEngineSlots | kAccepted;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static bool would_lose(const DepthwiseParams& p, const DepthwiseGrads& g);
   static void forward(const DepthwiseParams& p, Context& context);
   static PartialSums<float> backward(const DepthwiseParams& p, const DepthwiseGrads& g,
                                      int spare_parts, Context& context);
@@ -83,6 +65,7 @@ struct ChannelFirstPhases {
   static constexpr const char* kName = "channel_first_phases";
   static constexpr Features kSupports = kFusions | kFilterShapes | kPacking | kStates;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static bool would_lose(const DepthwiseParams& p, const DepthwiseGrads& g);
   static PartialSums<float> backward(const DepthwiseParams& p, const DepthwiseGrads& g,
                                      int spare_parts, Context& context);
 };
@@ -93,6 +76,7 @@ struct ChannelFirstAny {
   static constexpr Features kSupports =
       kFusions | kFilterShapes | kPacking | kStates | kSlotIndices | kEngineSlots | kAccepted;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static bool would_lose(const DepthwiseParams& p, const DepthwiseGrads& g);
   static void forward(const DepthwiseParams& p, Context& context);
   static PartialSums<float> backward(const DepthwiseParams& p, const DepthwiseGrads& g,
                                      int spare_parts, Context& context);
@@ -108,6 +92,24 @@ struct ChannelLast {
   static PartialSums<float> backward(const DepthwiseParams& p, const DepthwiseGrads& g,
                                      int spare_parts, Context& context);
 };
+
+// The update kernel's lanes lie along the channels. On large rows along time, the channel-first
+// kernels are worth their extra launches.
+inline bool Update::would_lose(const DepthwiseParams& p, const DepthwiseGrads& g) {
+  constexpr int64_t kLargeElements = 1 << 18;
+  if (!p.states.initial && !p.states.final) return true;
+  return p.x.time_stride == 1 && p.seqlen > greater(p.history(), kMaxShortWidth) &&
+         int64_t{p.batch} * p.dim >= kLargeElements / p.seqlen && !ChannelFirstAny::refuse(p, g);
+}
+
+// On rows shorter than a pack, a thread for each row beats lanes along time, but only forward.
+inline bool ChannelFirst::would_lose(const DepthwiseParams& p, const DepthwiseGrads& g) {
+  return !g.dy && p.seqlen < 8 && p.dim >= kWarp && !ChannelLast::refuse(p, g);
+}
+
+inline bool ChannelFirstAny::would_lose(const DepthwiseParams& p, const DepthwiseGrads& g) {
+  return ChannelFirst::would_lose(p, g);
+}
 
 // Runs after any of those backward kernels. It writes the gradients of the initial states,
 // overwrites those of the tokens next to a state, and fills the last `edge_parts` parts of the

@@ -1,4 +1,4 @@
-// Convolution of channel-last input, backward, for widths up to 8. backward_tile.cuh has the
+// Convolution of channel-last input, backward, for widths up to 8. backward_walk.cuh has the
 // formulas.
 //
 // Grid:    a block for up to 32 packs of channels on each of a few tiles of 16 to 128 tokens.
@@ -80,7 +80,7 @@ PartialSums<float> ChannelLast::backward(const DepthwiseParams& p, const Depthwi
       dispatch_value<false, true>(p.gated(), [&](auto gated) {
         constexpr int kMost = kMostChannels<T, taps.value, gated.value>;
         const int limit = channel_limit<T, taps.value, kMost, gated.value>(context);
-        dispatch_channels<T, kMost>(p, g, limit, [&](auto channels) {
+        dispatch_channels<kMost, 4 / sizeof(T)>(p, g, limit, [&](auto channels) {
           const PhaseTiling tiling = backward_tiling(p, taps.value, channels.value);
           const TapMasks masks = build_tap_masks(p, g, tiling.phases.value(), context);
           const int lane_bits = choose_lane_bits(p.dim / channels.value);

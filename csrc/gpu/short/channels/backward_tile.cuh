@@ -1,13 +1,13 @@
-// One thread's share of a short filter's backward, along a phase. With dz the gradient before the
-// epilogue, which needs the forward sum again:
-//
-//   du[t, c] = sum_lag tap[c, lag] * dz[t + lag * dilation, c]
-//   dtap[c, lag] = sum_t dz[t, c] * u[t - lag * dilation, c]
+// One thread's share of a short filter's backward: the walk of backward_walk.cuh, along a tile of
+// one phase.
 #pragma once
 
+#include "gpu/short/channels/backward_walk.cuh"
 #include "gpu/short/channels/walk.cuh"
 
 namespace causal_conv::gpu::short_filter {
+
+// ---- Tuning ----
 
 // Tokens wait in a ring in shared memory, not in registers: two groups are in flight behind the one
 // in use. One more stage holds the *tail*: the first steps of the next tile, which are walked only
@@ -25,15 +25,27 @@ inline constexpr int kResidentTileBlocks = kTaps * kChannels > 16 ? 2
                                            : kGated               ? 3
                                                                   : 4;
 
+// Long tiles spend least on their halo and their sums; short ones fill the GPU on a small input.
+inline int choose_tile_groups(int64_t all_steps) {
+  constexpr int64_t kLargeSteps = 1 << 23, kMediumSteps = 1 << 20;
+  return all_steps >= kLargeSteps ? 16 : all_steps >= kMediumSteps ? 8 : 4;
+}
+
+// ---- The walk ----
+
 // The walk is over the newest input of each window, and must pass every input and every output.
 CC_INLINE int walk_begin(const DepthwiseParams& p) { return lesser(p.lead(), 0); }
 CC_INLINE int walk_length(const DepthwiseParams& p) {
   return greater(p.seqlen, p.out_len + p.lead()) - walk_begin(p);
 }
 
-// One thread's walk along its tile. Each step recomputes one pre-activation, and scatters its
-// gradient to the taps and to the inputs of the window. That completes the window's oldest input.
-// With `kAlongTime`, its "channels" are neighbouring phases of one channel.
+inline PhaseTiling backward_tiling(const DepthwiseParams& p, int taps, int channels) {
+  const int64_t all_steps = int64_t{p.batch} * walk_length(p) * p.dim / channels;
+  return {p, walk_length(p), choose_tile_groups(all_steps) * taps};
+}
+
+// Feeds one thread's walk from its ring, and stores what the walk completes. With `kAlongTime`, its
+// "channels" are neighbouring phases of one channel.
 template <class T, int kTaps, int kChannels, bool kGated, bool kAlongTime = false>
 class BackwardTile {
  public:
@@ -44,7 +56,7 @@ class BackwardTile {
   static constexpr int kStageElements = kTaps * kTensors * kTileThreads * kChannels;
   static constexpr int kRingBytes = (kTileStages + 1) * kStageElements * sizeof(T);
 
-  Values dfilter[kTaps + 1]{};  // by lag, then the bias
+  BackwardWalk<kTaps, kChannels, false> walk;
 
   CC_DEVICE BackwardTile(const DepthwiseParams& p, const DepthwiseGrads& g,
                          const PhaseTiling::Tile& tile, int steps, int channel)
@@ -66,7 +78,7 @@ class BackwardTile {
   // This is not part of the constructor, so that the halo's loads are in flight with the filter's.
   CC_DEVICE void unpack_halo() {
 #pragma unroll
-    for (int lag = 0; lag < kHalo; ++lag) u_[lag] = raw_[lag].widen();
+    for (int lag = kHalo - 1; lag >= 0; --lag) walk.push(raw_[lag].widen());
   }
 
   // The tail is copied first, while the next tile's thread reads the same rows: by the end of the
@@ -95,7 +107,7 @@ class BackwardTile {
     stage_ = stage_ + 1 == kTileStages ? 0 : stage_ + 1;
   }
 
-  // Walks the tail, which spoils `dfilter`.
+  // Walks the tail, which spoils `walk.dfilter`.
   CC_DEVICE void finish(const Filter<kTaps, kChannels>& filter, Pack<uint8_t, kTaps> masks) {
     await_copies();
     run<kHalo>(filter, masks, tail());
@@ -158,14 +170,16 @@ class BackwardTile {
   // Neighbouring lanes share a sector, so each of them takes another step.
   CC_DEVICE void prefetch(int groups) const {
     const int step = groups * kTaps + lane_index() % kTaps;
-    x_.prefetch_if(inputs_.holds(step), step), dy_.prefetch_if(outputs_.holds(step), step);
+    x_.prefetch_if(inputs_.holds(step), step);
+    dy_.prefetch_if(outputs_.holds(step), step);
   }
 
   template <int kCount>
   static CC_DEVICE void deposit(const Token (&tokens)[kCount], T* stage) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      tokens[i].input.x.store(slot(stage, i, kX)), tokens[i].dy.store(slot(stage, i, kDy));
+      tokens[i].input.x.store(slot(stage, i, kX));
+      tokens[i].dy.store(slot(stage, i, kDy));
       if constexpr (kGated) {
         tokens[i].input.gate.store(slot(stage, i, kInGate));
         tokens[i].out_gate.store(slot(stage, i, kOutGate));
@@ -200,15 +214,18 @@ class BackwardTile {
     commit_copies();
   }
 
+  // Walks `kCount` steps: unrolled if all their taps count, as they nearly always do.
   template <int kCount>
   CC_DEVICE void run(const Filter<kTaps, kChannels>& filter, Pack<uint8_t, kTaps> masks, T* stage) {
     if (all_regular(masks, p_.width) && outputs_.holds(0) && outputs_.holds(kCount - 1)) {
-      with_activation(kGated ? Activation::kNone : p_.activation,
-                      [&](auto activation) CC_INLINE_LAMBDA {
+      // The sums of taps that the filter lacks are never stored, so they need no mask.
+      const uint32_t taps = existing_taps<kTaps>(p_.width), summed_taps = all_taps(kTaps);
+      const auto run_regular = [&](auto activation) CC_INLINE_LAMBDA {
 #pragma unroll
-                        for (int i = 0; i < kCount; ++i)
-                          step<true>(filter, activation.value, load_token(stage, i), 0, i);
-                      });
+        for (int i = 0; i < kCount; ++i)
+          step(filter, activation.value, load_token(stage, i), taps, summed_taps, i);
+      };
+      with_activation(kGated ? Activation::kNone : p_.activation, run_regular);
       return move(kCount);
     }
     uint64_t rest = masks.words[0] | uint64_t{masks.words[kTaps / 8]} << 32;
@@ -216,58 +233,43 @@ class BackwardTile {
     for (int i = 0; i < kCount; ++i, rest >>= 8) {
       const uint32_t mask =
           outputs_.holds(0) && is_live(static_cast<uint32_t>(rest)) ? rest & 0xff : 0;
-      step<false>(filter, p_.activation, load_token(stage, i), mask, 0);
+      step(filter, p_.activation, load_token(stage, i), mask, mask, 0);
       move(1);
     }
   }
 
   CC_DEVICE void move(int steps) {
-    x_.move(steps), in_gate_.move(steps), dx_.move(steps), din_gate_.move(steps);
-    dy_.move(steps), out_gate_.move(steps), dout_gate_.move(steps);
-    inputs_.move(steps), outputs_.move(steps), owned_.move(steps);
+    const auto move_each = [&](auto&... cursors) CC_INLINE_LAMBDA { (cursors.move(steps), ...); };
+    move_each(x_, in_gate_, dx_, din_gate_, dy_, out_gate_, dout_gate_, inputs_, outputs_, owned_);
   }
 
-  // With `kRegular` every tap counts, and `mask` is not read.
-  template <bool kRegular>
+  // Takes step `i` from where the cursors stand.
   CC_DEVICE void step(const Filter<kTaps, kChannels>& filter, Activation activation,
-                      const Token& token, uint32_t mask, int i) {
-    const bool live = kRegular || is_live(mask);
-    const auto counted = [&](int lag) {
-      return kRegular ? has_tap<kTaps>(p_.width, lag) : counts(mask, lag);
+                      const Token& token, uint32_t taps, uint32_t summed_taps, int i) {
+    const bool live = is_live(taps);
+#pragma unroll
+    for (int lag = kHalo; lag > 0; --lag) raw_[lag] = raw_[lag - 1];
+    raw_[0] =
+        live ? token.input : Raw{};  // Padding may hold NaN, which its du of 0 would not hide.
+
+    const auto to_dz = [&](Values(&z)[1]) CC_INLINE_LAMBDA {
+      const Values dy = token.dy.widen();
+      if constexpr (kGated) {
+        const Values gradient = keep_if(live, out_gate_gradient(z[0], dy));
+        dout_gate_.store(i, owned_.holds(i), Channels::narrow(gradient));
+      }
+      z[0] = epilogue_gradient<Math>(kBackwardFusion<kGated>, activation, z[0],
+                                     token.out_gate.widen(), dy);
     };
-#pragma unroll
-    for (int lag = kHalo; lag > 0; --lag)
-      raw_[lag] = raw_[lag - 1], u_[lag] = u_[lag - 1], du_[lag] = du_[lag - 1];
-    raw_[0] = live ? token.input : Raw{};  // padding may hold NaN, which its du of 0 would not hide
-    u_[0] = token.input.widen();
-    du_[0] = {};
-
-    Values dz = token.dy.widen();
-    if (kGated || activation != Activation::kNone) {
-      Values z = filter.bias;
-#pragma unroll
-      for (int lag = 0; lag < kTaps; ++lag) z = fma_if(counted(lag), filter.taps[lag], u_[lag], z);
-      if constexpr (kGated)
-        dout_gate_.store(i, owned_.holds(i),
-                         Channels::narrow(keep_if(live, out_gate_gradient(z, dz))));
-      dz = epilogue_gradient<Math>(kBackwardFusion<kGated>, activation, z, token.out_gate.widen(),
-                                   dz);
-    }
-
-    dfilter[kTaps] = dfilter[kTaps] + keep_if(live, dz);
-#pragma unroll
-    for (int lag = 0; lag < kTaps; ++lag) {
-      // The sums of taps that the filter lacks are never stored, so they need no mask.
-      dfilter[lag] = fma_if(kRegular || counted(lag), dz, u_[lag], dfilter[lag]);
-      du_[lag] = fma_if(counted(lag), dz, filter.taps[lag], du_[lag]);
-    }
-
-    const bool owned = owned_.holds(i - kHalo);
-    const auto through_gate = [&](const Channels& other) {
-      return Channels::narrow(kGated ? prologue_gradient(du_[kHalo], other.widen()) : du_[kHalo]);
+    const auto store = [&](int, const Values& du) CC_INLINE_LAMBDA {
+      const bool owned = owned_.holds(i - kHalo);
+      const auto through_gate = [&](const Channels& other) {
+        return Channels::narrow(kGated ? prologue_gradient(du, other.widen()) : du);
+      };
+      dx_.store(i - kHalo, owned, through_gate(raw_[kHalo].gate));
+      if constexpr (kGated) din_gate_.store(i - kHalo, owned, through_gate(raw_[kHalo].x));
     };
-    dx_.store(i - kHalo, owned, through_gate(raw_[kHalo].gate));
-    if constexpr (kGated) din_gate_.store(i - kHalo, owned, through_gate(raw_[kHalo].x));
+    walk.take(filter, {{token.input.widen(), taps, summed_taps}}, to_dz, store);
   }
 
   const DepthwiseParams& p_;
@@ -275,8 +277,7 @@ class BackwardTile {
   StepRange inputs_, outputs_, owned_;  // the first two are read, the last is written
   T* ring_ = shared_memory<T>() + threadIdx.x * kChannels;
   int stage_ = 0;
-  Raw raw_[kTaps]{};  // the window, by lag
-  Values u_[kTaps]{}, du_[kTaps]{};
+  Raw raw_[kTaps]{};  // the window before the prologue, by lag
 };
 
 // Writes the tile's input gradients, and leaves its share of the filter's in `dfilter`.
@@ -290,29 +291,21 @@ CC_DEVICE void walk_tile(const DepthwiseParams& p, const DepthwiseGrads& g,
   const auto masks_at = [&](int group) {
     return load_masks<kTaps>(masks, tile.row_phase, tile.first_step + group * kTaps, p.width);
   };
-  BackwardTile<T, kTaps, kChannels, kGated, kAlongTime> walk(p, g, tile, groups * kTaps, channel);
-  walk.start(groups);
+  BackwardTile<T, kTaps, kChannels, kGated, kAlongTime> ours(p, g, tile, groups * kTaps, channel);
+  ours.start(groups);
   auto next_masks = masks_at(0);
   const Filter<kTaps, kChannels> filter{Filter<kTaps, (kAlongTime ? 1 : kChannels)>(p, channel)};
-  walk.unpack_halo();
+  ours.unpack_halo();
 
 #pragma unroll 1
   for (int group = 0; group < groups; ++group) {
     const auto group_masks = next_masks;
     next_masks = masks_at(group + 1);
-    walk.advance(filter, group_masks, groups - group);
+    ours.advance(filter, group_masks, groups - group);
   }
 #pragma unroll
-  for (int lag = 0; lag <= kTaps; ++lag) dfilter[lag] = walk.dfilter[lag];
-  walk.finish(filter, next_masks);
-}
-
-// Long tiles spend least on their halo and their sums; short ones fill the GPU on a small input.
-inline PhaseTiling backward_tiling(const DepthwiseParams& p, int taps, int channels) {
-  const int64_t steps = int64_t{p.batch} * walk_length(p) * p.dim / channels;
-  constexpr int64_t kLargeSteps = 1 << 23, kMediumSteps = 1 << 20;
-  const int groups = steps >= kLargeSteps ? 16 : steps >= kMediumSteps ? 8 : 4;
-  return {p, walk_length(p), groups * taps};
+  for (int lag = 0; lag <= kTaps; ++lag) dfilter[lag] = ours.walk.dfilter[lag];
+  ours.finish(filter, next_masks);
 }
 
 }  // namespace causal_conv::gpu::short_filter

@@ -154,7 +154,9 @@ void ChannelLast::forward(const DepthwiseParams& p, Context& context) {
     dispatch_taps(p.width, [&](auto taps) {
       dispatch_fusion(p, [&](auto fusion) {
         constexpr int kMost = kPackBytes / sizeof(T);
-        dispatch_channels<T, kMost>(p, {}, kMost, [&](auto channels) {
+        // Packs of 4 bytes serve odd pitches, which models have only under the plainest filter.
+        constexpr int kFewer = kHasInteriorPath<taps.value, fusion.value> ? 4 / sizeof(T) : 1;
+        dispatch_channels<kMost, kFewer>(p, {}, kMost, [&](auto channels) {
           const PhaseTiling tiling(p, p.out_len, kTileSteps<taps.value, fusion.value>);
           const TapMasks masks = build_tap_masks(p, {}, tiling.phases.value(), context);
           const Divisor packs(p.dim / channels.value);

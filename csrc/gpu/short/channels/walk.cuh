@@ -115,17 +115,16 @@ CC_DEVICE Pack<uint8_t, kSteps> load_masks(const TapMasks& masks, int row_phase,
   return pack;
 }
 
-// Calls `f` with the most channels, up to `kMost` and `limit`, that a thread can move as one pack
-// in every tensor of the call. Below `kMost` only 4-byte packs and single elements are built.
-template <class T, int kMost, class F>
+// Calls `f` with the most channels, up to `limit`, that a thread can move as one pack in every
+// tensor of the call: `kMost`, `kFewer` or 1.
+template <int kMost, int kFewer, class F>
 void dispatch_channels(const DepthwiseParams& p, const DepthwiseGrads& g, int limit, F&& f) {
   const auto fits = [&](int count) {
     return count <= limit && p.dim % count == 0 &&
            (p.channels_per_filter == 1 || p.channels_per_filter % count == 0) &&
            all_token_views(p, g, [&](const View& view) { return packs_channels(view, count); });
   };
-  constexpr int kInWord = 4 / sizeof(T);
-  dispatch_value<kMost, kInWord, 1>(fits(kMost) ? kMost : fits(kInWord) ? kInWord : 1, f);
+  dispatch_value<kMost, kFewer, 1>(fits(kMost) ? kMost : fits(kFewer) ? kFewer : 1, f);
 }
 
 }  // namespace causal_conv::gpu::short_filter

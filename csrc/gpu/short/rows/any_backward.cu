@@ -1,24 +1,34 @@
-// The backward of channel_first_any_forward.cu. The formulas are those of
-// channel_first_backward.cu, with the taps `dilation` apart.
+// The backward of any_forward.cu. The formulas are those of
+// backward.cu, with the taps `dilation` apart.
 //
 // Grid:    a warp for every few tiles of one channel. It leaves one part of the partial sums.
 // Warp:    computes a tile's dz, and then its du while the next tile is on its way. Lanes take
 //          every 32nd token, so a tap is one address and the steps are constant offsets from it.
 // Memory:  the tile's inputs with their halos, as they lie in memory, and its dz.
 // Why:     in shared memory a tap can lie at any distance, and a row can start anywhere.
-#include "gpu/device/excerpt.cuh"
 #include "gpu/short/rows/row.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {
 
+// ---- Tuning ----
+
 constexpr int kWarps = 4, kThreads = kWarps * kWarp;
 constexpr int kMaxHistory = 256;
 // Longer tiles spend less on their set-up and their halo, and leave fewer warps resident.
 constexpr int kTileBytes = 2048;
-// A lane takes this many steps together. They make a *batch* of the warp's tokens.
-constexpr int kBatchSteps = 4, kBatch = kBatchSteps * kWarp;
+// A lane takes this many steps together. They make a *group* of the warp's tokens.
+constexpr int kGroupSteps = 4, kGroupTokens = kGroupSteps * kWarp;
 constexpr int kTestedSteps = 2;  // the same, where not all of them are plain
+
+// More tiles a warp spend less on its sums, and fewer fill the GPU on a small input.
+constexpr int64_t kWarpsWanted = 1 << 13, kMostTiles = 4;
+
+// Shared memory has room for no more blocks than these.
+template <bool kGated>
+constexpr int kResidentBlocks = kGated ? 4 : 6;
+
+// ---- The kernel ----
 
 enum Tensor { kX, kDy, kInGate, kOutGate };
 
@@ -60,19 +70,17 @@ struct BackwardPlan {
     tensors[kOutGate] = stage(p.out_gate, p.seqlen, 0, history);
     // The masks are read while the next tile's arrive, so they have two places.
     masks = warp_bytes;
-    mask_bytes = needs_tap_masks(p, g) ? round_up(tile_tokens + reach, kBatch) : 0;
+    mask_bytes = needs_tap_masks(p, g) ? round_up(tile_tokens + reach, kGroupTokens) : 0;
     dz = masks + 2 * mask_bytes;
     products = dz + (tile_tokens + reach) * 4;
     warp_bytes = products + (p.gated() ? round_up((history + tile_tokens + reach) * size, 16) : 0);
-    // More tiles a warp spend less on its sums, and fewer fill the GPU on a small input.
-    constexpr int64_t kWarpsWanted = 1 << 13, kMostTiles = 4;
     tiles_per_part = static_cast<int>(clamp<int64_t>(tiles * p.dim / kWarpsWanted, 1, kMostTiles));
     parts = Divisor(ceil_div(tiles, tiles_per_part));
   }
 };
 
 // A lane's way through a staged tile. Pointers are to its token of the next step, and move on with
-// it. A whole batch is *plain*: its tokens are inputs and outputs, and all its taps count. Fewer
+// it. A whole group is *plain*: its tokens are inputs and outputs, and all its taps count. Fewer
 // steps are tested one by one.
 template <class T, int kTaps, bool kGated>
 struct Cursor {
@@ -93,8 +101,9 @@ struct Cursor {
   CC_DEVICE void move(int tokens) {
 #pragma unroll
     for (int i = 0; i < (kGated ? 4 : 2); ++i) inputs[i] += tokens;
-    u += tokens, masks += tokens, dz += tokens, dx += tokens, token += tokens;
-    if constexpr (kGated) din_gate += tokens, dout_gate += tokens;
+    const auto move_each = [&](auto&... places) CC_INLINE_LAMBDA { ((places += tokens), ...); };
+    move_each(u, masks, dz, dx, token);
+    if constexpr (kGated) move_each(din_gate, dout_gate);
   }
 
   CC_DEVICE bool is_output(int i) const {
@@ -109,7 +118,7 @@ struct Cursor {
   // A token that is not `ours` adds nothing to the sums.
   template <int kSteps>
   CC_DEVICE void compute_dz(bool ours, Floats<kTaps + 1>& dfilter) {
-    constexpr bool kPlain = kSteps == kBatchSteps;
+    constexpr bool kPlain = kSteps == kGroupSteps;
     uint32_t own_masks[kSteps];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
@@ -168,7 +177,7 @@ struct Cursor {
 
   template <int kSteps>
   CC_DEVICE void store_gradients() {
-    constexpr bool kPlain = kSteps == kBatchSteps;
+    constexpr bool kPlain = kSteps == kGroupSteps;
     Floats<kSteps> du{};
 #pragma unroll
     for (int lag = 0; lag < kTaps; ++lag) {
@@ -198,139 +207,172 @@ struct Cursor {
   }
 };
 
-// Covers `tokens` tokens: with `batch()` where `plain` has the batch's bit, and otherwise with
+// Covers `tokens` tokens: with `group()` where `plain` has the group's bit, and otherwise with
 // `step(first token)`.
-template <class Batch, class Step>
-CC_DEVICE void cover(int tokens, uint32_t plain, Batch batch, Step step) {
+template <class Group, class Step>
+CC_DEVICE void cover(int tokens, uint32_t plain, Group group, Step step) {
 #pragma unroll 1
   for (int done = 0; done < tokens; plain >>= 1) {
 #pragma unroll 1
-    for (; plain & 1; plain >>= 1, done += kBatch) batch();
+    for (; plain & 1; plain >>= 1, done += kGroupTokens) group();
 #pragma unroll 1
-    for (const int end = lesser(done + kBatch, tokens); done < end; done += kTestedSteps * kWarp)
+    for (const int end = lesser(done + kGroupTokens, tokens); done < end;
+         done += kTestedSteps * kWarp)
       step(done);
   }
 }
 
-// Shared memory has room for no more blocks than these.
-template <bool kGated>
-constexpr int kResidentBlocks = kGated ? 4 : 6;
+// A warp's tile of one row, in shared memory.
+template <class T, bool kGated>
+class RowTile {
+ public:
+  int row, first, tokens;
+
+  // `index` counts the channel's tiles.
+  CC_DEVICE RowTile(const BackwardPlan& plan, char* shared, int channel, int index)
+      : plan_(&plan),
+        shared_(shared),
+        masks_(reinterpret_cast<uint8_t*>(shared + plan.masks + (index & 1) * plan.mask_bytes)),
+        channel_(channel) {
+    const auto [quotient, place] = plan.tiles_per_row.divide(index);
+    row = quotient;
+    first = plan.begin + place * plan.tile_tokens;
+    tokens = lesser(plan.end - first, plan.tile_tokens);
+  }
+
+  CC_DEVICE void request(const TapMasks& masks) const {
+#pragma unroll
+    for (int i = 0; i < kTensors; ++i) excerpt(i).request(staged(i), plan_->tensors[i].view_end);
+#pragma unroll 1
+    for (int i = lane_index() * 16; i < plan_->mask_bytes; i += kWarp * 16)
+      copy_async(masks_ + i, masks.of(row) + first + i, first + i < masks.pitch);
+    commit_copies();
+  }
+
+  // Waits for the copies, makes u, and puts `cursor` on the lane's first token.
+  template <class Cursor>
+  CC_DEVICE void open(const DepthwiseGrads& g, Cursor& cursor) const {
+    const int lane = lane_index(), history = plan_->history;
+    cursor.token = first + lane;
+    cursor.masks = masks_ + lane;
+    cursor.masked = plan_->mask_bytes > 0;
+    cursor.dz = reinterpret_cast<float*>(shared_ + plan_->dz) + lane;
+    cursor.dx = element<T>(g.dx, row, channel_) + cursor.token;
+    cursor.din_gate = element<T>(g.din_gate, row, channel_) + cursor.token;
+    cursor.dout_gate = element<T>(g.dout_gate, row, channel_) + cursor.token;
+    await_copies();
+    sync_warp();
+#pragma unroll
+    for (int i = 0; i < kTensors; ++i) {
+      const bool is_input = i == kX || i == kInGate;
+      if (is_input) excerpt(i).clip(staged(i));
+      cursor.inputs[i] = staged(i) + excerpt(i).skew() + (is_input ? history : 0) + lane;
+    }
+    sync_warp();
+    cursor.u = cursor.inputs[kX];
+    if constexpr (kGated) {
+      T* products = reinterpret_cast<T*>(shared_ + plan_->products) + history + lane;
+#pragma unroll 2
+      for (int i = -history; i + lane < tokens + history; i += kWarp) {
+        const Input<T, 1, true> input{Pack<T, 1>::load(cursor.inputs[kX] + i),
+                                      Pack<T, 1>::load(cursor.inputs[kInGate] + i)};
+        Pack<T, 1>::narrow(input.widen()).store(products + i);
+      }
+      cursor.u = products;
+      sync_warp();
+    }
+  }
+
+  // A bit for each group whose tokens are all both inputs and outputs.
+  CC_DEVICE uint32_t groups_inside(const DepthwiseParams& p) const {
+    const auto groups_before = [&](int token) {
+      return (1u << static_cast<unsigned>(clamp(token - first, 0, tokens)) / kGroupTokens) - 1;
+    };
+    return groups_before(lesser(p.seqlen, p.out_len + p.lead())) &
+           ~groups_before(greater(p.lead(), 0) + kGroupTokens - 1);
+  }
+
+  // A bit for each group in which some tap does not count.
+  CC_DEVICE uint32_t irregular_groups(int width) const {
+    uint32_t groups = 0;
+#pragma unroll 1
+    for (int i = 0; i < plan_->mask_bytes; i += kGroupTokens) {
+      const auto four = Pack<uint8_t, 4>::load(masks_ + i + 4 * lane_index());
+      groups |= uint32_t{in_any_lane(!all_regular(four, width))} << i / kGroupTokens;
+    }
+    return groups;
+  }
+
+ private:
+  static constexpr int kTensors = kGated ? 4 : 2;
+
+  CC_DEVICE Excerpt<T, kWarp> excerpt(int tensor) const {
+    const BackwardPlan::Staged& of = plan_->tensors[tensor];
+    return {element<T>(of.view, row, channel_), of.length, first + of.from, tokens + of.halo};
+  }
+
+  CC_DEVICE T* staged(int tensor) const {
+    return reinterpret_cast<T*>(shared_ + plan_->tensors[tensor].offset);
+  }
+
+  const BackwardPlan* plan_;
+  char* shared_;
+  uint8_t* masks_;
+  int channel_;
+};
 
 template <class T, int kTaps, bool kGated>
 __global__ void CC_BOUNDS(kThreads, kResidentBlocks<kGated>)
     channel_first_any_backward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g,
                                       CC_PARAM BackwardPlan plan, CC_PARAM TapMasks masks,
                                       CC_PARAM PartialSums<float> sums) {
-  constexpr int kTensors = kGated ? 4 : 2;
   // The shuffle shows the compiler that the warp agrees on its tiles.
-  const int lane = lane_index(), warp = shuffle<int>(threadIdx.x / kWarp, 0);
-  const auto split = plan.parts.divide(blockIdx.x * kWarps + warp);
-  const int channel = split.quotient, part = split.remainder;
+  const int warp = shuffle<int>(threadIdx.x / kWarp, 0);
+  const auto [channel, part] = plan.parts.divide(blockIdx.x * kWarps + warp);
   if (channel >= p.dim) return;
   char* shared = shared_memory<char>() + warp * plan.warp_bytes;
   const int first_tile = part * plan.tiles_per_part;
   const int last_tile = lesser(first_tile + plan.tiles_per_part, static_cast<int>(plan.tiles)) - 1;
 
-  struct Tile {
-    int row, first, tokens;
-    uint8_t* masks;
-  };
-  const auto tile_at = [&](int index) {
-    const auto [row, place] = plan.tiles_per_row.divide(index);
-    const int first = plan.begin + place * plan.tile_tokens;
-    return Tile{row, first, lesser(plan.end - first, plan.tile_tokens),
-                reinterpret_cast<uint8_t*>(shared + plan.masks + (index & 1) * plan.mask_bytes)};
-  };
-  const auto excerpt = [&](const Tile& tile, int tensor) {
-    const BackwardPlan::Staged& of = plan.tensors[tensor];
-    return Excerpt<T, kWarp>(element<T>(of.view, tile.row, channel), of.length,
-                             tile.first + of.from, tile.tokens + of.halo);
-  };
-  const auto staged = [&](int tensor) {
-    return reinterpret_cast<T*>(shared + plan.tensors[tensor].offset);
-  };
-  const auto request = [&](const Tile& tile) {
-#pragma unroll
-    for (int i = 0; i < kTensors; ++i)
-      excerpt(tile, i).request(staged(i), plan.tensors[i].view_end);
-#pragma unroll 1
-    for (int i = lane * 16; i < plan.mask_bytes; i += kWarp * 16)
-      copy_async(tile.masks + i, masks.of(tile.row) + tile.first + i, tile.first + i < masks.pitch);
-    commit_copies();
-  };
-
   await_prior_kernels();
   admit_next_kernel();
-  Tile next = tile_at(first_tile);
-  request(next);
+  RowTile<T, kGated> next(plan, shared, channel, first_tile);
+  next.request(masks);
   const Filter<kTaps, 1> filter(p, channel);
   Floats<kTaps + 1> dfilter{};
 #pragma unroll 1
   for (int index = first_tile; index <= last_tile; ++index) {
-    // ---- Wait for the tile, and make it the filter's input ----
-    const Tile tile = next;
-    Cursor<T, kTaps, kGated> start(p, filter);
-    start.token = tile.first + lane;
-    start.masks = tile.masks + lane, start.masked = plan.mask_bytes > 0;
-    start.dz = reinterpret_cast<float*>(shared + plan.dz) + lane;
-    start.dx = element<T>(g.dx, tile.row, channel) + start.token;
-    start.din_gate = element<T>(g.din_gate, tile.row, channel) + start.token;
-    start.dout_gate = element<T>(g.dout_gate, tile.row, channel) + start.token;
-    await_copies();
-    sync_warp();
-#pragma unroll
-    for (int i = 0; i < kTensors; ++i) {
-      const bool is_input = i == kX || i == kInGate;
-      if (is_input) excerpt(tile, i).clip(staged(i));
-      start.inputs[i] = staged(i) + excerpt(tile, i).skew() + (is_input ? plan.history : 0) + lane;
-    }
-    sync_warp();
-    start.u = start.inputs[kX];
-    if constexpr (kGated) {
-      T* products = reinterpret_cast<T*>(shared + plan.products) + plan.history + lane;
-#pragma unroll 2
-      for (int i = -plan.history; i + lane < tile.tokens + plan.history; i += kWarp) {
-        const Input<T, 1, true> input{Pack<T, 1>::load(start.inputs[kX] + i),
-                                      Pack<T, 1>::load(start.inputs[kInGate] + i)};
-        Pack<T, 1>::narrow(input.widen()).store(products + i);
-      }
-      start.u = products;
-      sync_warp();
-    }
-
-    // ---- Find the plain batches ----
-    const auto batches_before = [&](int token) {
-      return (1u << static_cast<unsigned>(clamp(token - tile.first, 0, tile.tokens)) / kBatch) - 1;
+    const RowTile<T, kGated> tile = next;
+    const auto request_next = [&, c = channel]() CC_INLINE_LAMBDA {
+      if (index == last_tile) return;
+      next = {plan, shared, c, index + 1};
+      next.request(masks);
     };
-    const uint32_t inside = batches_before(lesser(p.seqlen, p.out_len + p.lead())) &
-                            ~batches_before(greater(p.lead(), 0) + kBatch - 1);
-    uint32_t irregular = 0;
-#pragma unroll 1
-    for (int i = 0; i < plan.mask_bytes; i += kBatch) {
-      const uint32_t four = load_vector<uint32_t>(tile.masks + i + 4 * lane);
-      irregular |= uint32_t{in_any_lane(four != all_taps(p.width) * 0x01010101u)} << i / kBatch;
-    }
+    Cursor<T, kTaps, kGated> start(p, filter);
+    tile.open(g, start);
+    const uint32_t inside = tile.groups_inside(p);
+    uint32_t irregular = tile.irregular_groups(p.width);
 
     // ---- The gradient before the epilogue, up to a history beyond the tile ----
     auto cursor = start;
     cover(
         tile.tokens + plan.history, inside & ~irregular,
-        [&]() CC_INLINE_LAMBDA { cursor.template compute_dz<kBatchSteps>(true, dfilter); },
+        [&]() CC_INLINE_LAMBDA { cursor.template compute_dz<kGroupSteps>(true, dfilter); },
         [&](int done) CC_INLINE_LAMBDA {
           cursor.template compute_dz<kTestedSteps>(done < tile.tokens, dfilter);
         });
     sync_warp();
 
     // ---- The gradients of the inputs. Only a gate's read the staged tensors again ----
-    if (!kGated && index < last_tile) request(next = tile_at(index + 1));
-    static_assert(kMaxHistory <= 2 * kBatch);
-    irregular |= irregular >> 1 | (plan.history > kBatch ? irregular >> 2 : 0);
+    if (!kGated) request_next();
+    static_assert(kMaxHistory <= 2 * kGroupTokens);
+    irregular |= irregular >> 1 | (plan.history > kGroupTokens ? irregular >> 2 : 0);
     cover(
         tile.tokens, inside & ~irregular,
-        [&]() CC_INLINE_LAMBDA { start.template store_gradients<kBatchSteps>(); },
+        [&]() CC_INLINE_LAMBDA { start.template store_gradients<kGroupSteps>(); },
         [&](int) CC_INLINE_LAMBDA { start.template store_gradients<kTestedSteps>(); });
     sync_warp();
-    if (kGated && index < last_tile) request(next = tile_at(index + 1));
+    if (kGated) request_next();
   }
 
   sums.store_warp_sums(part, channel, dfilter);
@@ -340,14 +382,13 @@ __global__ void CC_BOUNDS(kThreads, kResidentBlocks<kGated>)
 
 Refusal ChannelFirstAny::refuse(const DepthwiseParams& p, const DepthwiseGrads& g) {
   if (const Refusal refusal = refuse_filter(p)) return refusal;
-  if (!all_token_views(p, g, [](const View& view) { return view.time_stride == 1; }))
-    return "this layout";
+  if (!lies_along_time(p, g)) return "this layout";
   if (is_backward(g) &&
       (p.history() > kMaxHistory || kWarps * BackwardPlan(p, g).warp_bytes > kMaxSharedBytes))
     return "this dilation";
-  // Neither direction has more than a warp for every batch.
+  // Neither direction has more than a warp for every group.
   const int length = greater(p.seqlen, p.out_len + p.lead()) - lesser(p.lead(), 0);
-  const int64_t warps = int64_t{p.batch} * (length / kBatch + 1);
+  const int64_t warps = int64_t{p.batch} * (length / kGroupTokens + 1);
   return warps <= kMaxGridThreads / kWarp / p.dim ? nullptr : "a tensor this large";
 }
 

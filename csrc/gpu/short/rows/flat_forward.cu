@@ -1,5 +1,5 @@
 // Convolution of a contiguous channel-first tensor as one flat array, forward, for widths 2 to 4.
-// The formula is that of channel_first_forward.cu.
+// The formula is that of forward.cu.
 //
 // Grid:    a thread for every two packs of 16 bytes. Packs run on from one row into the next.
 // Thread:  loads a pack and the filters of the two rows that it may touch. A pack belongs to the
@@ -14,8 +14,10 @@ namespace causal_conv::gpu::short_filter {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kSteps = 2;   // packs a thread
-constexpr int kBefore = 4;  // inputs loaded before a pack, and so the widest filter
+constexpr int kSteps = 2;         // packs a thread
+constexpr int kBefore = 4;        // inputs loaded before a pack, and so the widest filter
+constexpr int kShortestRow = 16;  // A pack and its window may span two rows at most.
+constexpr int kLongRow = 4096;    // From here on, forward.cu loses little at the ends of rows.
 
 template <class W, int kWidth>
 struct DenseFilter {
@@ -79,8 +81,8 @@ __global__ void CC_BOUNDS(kThreads, 1)
     Floats<kTokens> z;
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      const float ours = pack.filter.convolve(in_row, kBefore + i),
-                  earlier = pack.earlier.convolve(u, kBefore + i);
+      const float ours = pack.filter.convolve(in_row, kBefore + i);
+      const float earlier = pack.earlier.convolve(u, kBefore + i);
       z[i] = i + 1 < kTokens && i < pack.row_start ? earlier : ours;
     }
     const int first = start + step * kThreads * kTokens;
@@ -104,17 +106,17 @@ bool is_contiguous(const DepthwiseParams& p, const View& view) {
 Refusal ChannelFirstFlat::refuse(const DepthwiseParams& p, const DepthwiseGrads& g) {
   if (const Refusal refusal = refuse_filter(p)) return refusal;
   if (!is_contiguous(p, p.x) || !is_contiguous(p, p.y)) return "this layout";
-  // A pack and its window may span two rows at most. Long rows lose little at their ends.
-  constexpr int kShortestRow = 16, kLongRow = 4096;
-  const bool odd_rows =
-      p.seqlen % pack_tokens(p) != 0 && p.seqlen >= kShortestRow && p.seqlen < kLongRow;
-  if (!odd_rows || span_of(p, p.x, p.seqlen) > kMaxLength) return "this length";
-  if (is_skewed(p, g) || !is_aligned(p.y.data, 16)) return "this alignment";
+  if (p.seqlen < kShortestRow || span_of(p, p.x, p.seqlen) > kMaxLength) return "this length";
+  if (!packs_line_up(p, g)) return "this alignment";
   const bool dense_filters =
       p.width > 1 && p.width <= kBefore && is_dense(p, p.weight, p.width) &&
       (p.weight.dtype == p.x.dtype || p.weight.dtype == DType::kFloat) &&
       (!p.bias || (p.bias.dtype == p.weight.dtype && is_dense(p, p.bias, 1)));
   return dense_filters ? nullptr : "this layout of filters";
+}
+
+bool ChannelFirstFlat::would_lose(const DepthwiseParams& p, const DepthwiseGrads&) {
+  return p.seqlen % pack_tokens(p) == 0 || p.seqlen >= kLongRow;
 }
 
 void ChannelFirstFlat::forward(const DepthwiseParams& p, Context& context) {

@@ -1,6 +1,6 @@
-// Convolution of channel-first input, forward, for widths up to 8:
+// Convolution of channel-first input, forward, for widths up to 8 without dilation:
 //
-//   y[c, t] = epilogue(bias[c] + sum_lag tap[c, lag] * u[c, t - lag * dilation])
+//   y[c, t] = epilogue(bias[c] + sum_lag tap[c, lag] * u[c, t - lag])
 //
 // Grid:    a warp for each segment of 64 packs of one channel. A pack is 16 aligned bytes of y.
 // Thread:  loads its two packs and the inputs just before each, then computes them in registers.
@@ -13,22 +13,19 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kSteps = 2;  // packs a thread
-// A tap's register is picked at compile time, so each dilation is a kernel of its own.
-constexpr int kMaxDilation = 4;
 
-template <class T, int kTaps, Fusion kFusion, int kDilation, RowAccess kRows>
+template <class T, int kTaps, Fusion kFusion, bool kMasked>
 __global__ void CC_BOUNDS(kThreads, 1)
     channel_first_forward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM PackGrid packs,
                                  CC_PARAM TapMasks masks) {
-  using Window = PackWindow<T, kTaps, kFusion == Fusion::kGate, kDilation>;
+  using Window = PackWindow<T, kTaps, kFusion == Fusion::kGate>;
   constexpr int kTokens = Window::kTokens;
-  constexpr bool kMasked = kRows == RowAccess::kMasked, kSkewed = kRows == RowAccess::kSkewed;
   const auto [channel, segment, exists] = packs.job((blockIdx.x * kThreads + threadIdx.x) / kWarp);
   if (!exists) return;
 
   await_prior_kernels();
   PackGrid::Position positions[kSteps];
-  std::conditional_t<kSkewed, SkewedWindow<T, kTaps>, Window> windows[kSteps];
+  Window windows[kSteps];
   Pack<T, kTokens> sides[kSteps]{};
   [[maybe_unused]] PackMasks<kTokens> pack_masks[kSteps];
 #pragma unroll
@@ -46,8 +43,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
 
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    const int newest = positions[step].token + (kSkewed ? p.lead() : 0);
-    const auto u = windows[step].widen(newest, p.seqlen);
+    const auto u = windows[step].widen(positions[step].token, p.seqlen);
     const auto side = sides[step].widen();
     Floats<kTokens> y;
     if constexpr (kMasked) {
@@ -57,7 +53,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
     } else {
       y = epilogue<Math>(kFusion, p.activation, Window::convolve(filter, p.width, u), side);
     }
-    store_in_row(token_address<T>(p.y, channel, positions[step]), positions[step], p.out_len, y);
+    store_in_row(token_address<T>(p.y, channel, positions[step]), positions[step], p.seqlen, y);
   }
 }
 
@@ -65,17 +61,11 @@ __global__ void CC_BOUNDS(kThreads, 1)
 
 Refusal ChannelFirst::refuse(const DepthwiseParams& p, const DepthwiseGrads& g) {
   if (const Refusal refusal = refuse_filter(p)) return refusal;
-  if (p.x.time_stride != 1 || (is_backward(g) && g.dy.time_stride != 1)) return "this layout";
-  if (is_backward(g) && p.lead() < 0) return "this padding";
-  const bool masked = needs_tap_masks(p, g);
-  const bool may_dilate = p.width <= 4 && !p.gated() && !masked && !is_backward(g);
-  if (p.dilation > (may_dilate ? kMaxDilation : 1)) return "this dilation";
-  const auto may_run = [&](const View& view) {
-    return &view == &p.x || &view == &g.dy || is_aligned_alike(p, g, view);
-  };
-  if (!all_token_views(p, g, may_run)) return "this alignment";
-  if (is_skewed(p, g) && (p.gated() || p.residual || masked || p.dilation != 1))
-    return "this alignment";
+  if (!lies_along_time(p, g)) return "this layout";
+  if (!packs_line_up(p, g)) return "this alignment";
+  // No model has such calls, and their kernels would take long to build.
+  if (p.width > 4 && (p.gated() || p.residual || needs_tap_masks(p, g)))
+    return "over 4 taps with a gate, a residual, packing or states";
   const auto rows_are_near = [](const View& view) { return view.batch_stride <= kMaxStride; };
   if (is_backward(g) && !all_token_views(p, g, rows_are_near)) return "a stride this large";
   const int64_t packs = int64_t{p.batch} * PackGrid::count_packs(p, g);
@@ -86,34 +76,17 @@ Refusal ChannelFirst::refuse(const DepthwiseParams& p, const DepthwiseGrads& g) 
 }
 
 void ChannelFirst::forward(const DepthwiseParams& p, Context& context) {
-  const RowAccess rows = access_of(p, {});
   const TapMasks masks = build_tap_masks(p, {}, 1, context);
   const PackGrid packs(p, {}, kSteps * kWarp);
-  const auto run = [&](const char* name, auto kernel) {
-    launch(context, name, kernel, packs.grid(kThreads), p, packs, masks);
+  const auto run = [&](auto kernel) {
+    launch(context, masks.data ? "channel_first_forward[masked]" : "channel_first_forward", kernel,
+           packs.grid(kThreads), p, packs, masks);
   };
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
-    dispatch_taps(p.width, [&](auto taps) {
-      if (rows == RowAccess::kSkewed)
-        return run(
-            "channel_first_forward[skewed]",
-            channel_first_forward_kernel<T, taps.value, Fusion::kNone, 1, RowAccess::kSkewed>);
-      dispatch_fusion(p, [&](auto fusion) {
-        if (rows == RowAccess::kMasked)
-          return run(
-              "channel_first_forward[masked]",
-              channel_first_forward_kernel<T, taps.value, fusion.value, 1, RowAccess::kMasked>);
-        const auto run_aligned = [&](auto dilation) {
-          run("channel_first_forward",
-              channel_first_forward_kernel<T, taps.value, fusion.value, dilation.value,
-                                           RowAccess::kAligned>);
-        };
-        if constexpr (taps.value == 4 && fusion.value != Fusion::kGate) {
-          dispatch_value<1, 2, 3, kMaxDilation>(p.dilation, run_aligned);
-        } else {
-          dispatch_value<1>(p.dilation, run_aligned);
-        }
-      });
+    if (p.width > 4) return run(channel_first_forward_kernel<T, 8, Fusion::kNone, false>);
+    dispatch_fusion(p, [&](auto fusion) {
+      run(masks.data ? channel_first_forward_kernel<T, 4, fusion.value, true>
+                     : channel_first_forward_kernel<T, 4, fusion.value, false>);
     });
   });
 }

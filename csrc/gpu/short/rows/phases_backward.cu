@@ -1,13 +1,14 @@
 // Dilated convolution of channel-first rows, backward. Neighbouring phases of a row lie side by
-// side in memory, as channels do channel-last. So this is the walk of backward_tile.cuh, with a
-// pack of phases in the place of a pack of channels.
+// side in memory, as channels do channel-last. So this is the walk of channels/backward_tile.cuh,
+// with a pack of phases in the place of a pack of channels.
 //
 // Grid:    a warp for 32 tiles of one channel: packs of phases first, then stretches of the row,
 //          then rows. It leaves one part of the partial sums.
 // Memory:  the walk's ring.
-// Why:     its halo is `width - 1` steps at any dilation, where channel_first_any_backward.cu
+// Why:     its halo is `width - 1` steps at any dilation, where any_backward.cu
 //          stages the whole history.
 #include "gpu/short/channels/backward_tile.cuh"
+#include "gpu/short/rows/row.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {
@@ -17,14 +18,14 @@ constexpr int kLeastPhaseBytes = 32;
 constexpr int kWarps = kTileThreads / kWarp;
 
 // Whether a thread can take `count` phases as one pack, all of which then meet the same edges.
-// Gated kernels are built only for single phases.
+// Packs are built only for 4 taps without gates.
 bool packs_phases(const DepthwiseParams& p, const DepthwiseGrads& g, int count) {
   const auto is_packed = [&](const View& view) {
     return (view.batch_stride | view.channel_stride) % count == 0 &&
            is_aligned(view.data, count * size_of(view.dtype));
   };
   return (p.dilation | p.seqlen | p.out_len | p.pad_left) % count == 0 && !needs_tap_masks(p, g) &&
-         !p.gated() && all_token_views(p, g, is_packed);
+         p.width <= 4 && !p.gated() && all_token_views(p, g, is_packed);
 }
 
 template <class T, int kTaps, int kPhases, bool kGated>
@@ -56,15 +57,17 @@ __global__ void CC_BOUNDS(kTileThreads, (kResidentTileBlocks<kTaps, kPhases, kGa
 
 Refusal ChannelFirstPhases::refuse(const DepthwiseParams& p, const DepthwiseGrads& g) {
   if (const Refusal refusal = refuse_filter(p)) return refusal;
-  if (!all_token_views(p, g, [](const View& view) { return view.time_stride == 1; }))
-    return "this layout";
-  // Single elements are faster through shared memory, as long as the history fits there.
-  const bool wins =
-      packs_phases(p, g, kTilePackBytes / size_of(p.x.dtype)) || ChannelFirstAny::refuse(p, g);
-  if (p.dilation < kLeastPhaseBytes / size_of(p.x.dtype) || !wins) return "this dilation";
+  if (!lies_along_time(p, g)) return "this layout";
   const PhaseTiling shortest(p, walk_length(p), 16);
   return round_up(shortest.tiles, kWarp) <= kMaxGridThreads / p.dim ? nullptr
                                                                     : "a tensor this large";
+}
+
+bool ChannelFirstPhases::would_lose(const DepthwiseParams& p, const DepthwiseGrads& g) {
+  const int size = size_of(p.x.dtype);
+  if (p.dilation < kLeastPhaseBytes / size) return true;
+  // Single elements are faster through shared memory, as long as the history fits there.
+  return !packs_phases(p, g, kTilePackBytes / size) && !ChannelFirstAny::refuse(p, g);
 }
 
 PartialSums<float> ChannelFirstPhases::backward(const DepthwiseParams& p, const DepthwiseGrads& g,
@@ -73,7 +76,7 @@ PartialSums<float> ChannelFirstPhases::backward(const DepthwiseParams& p, const 
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
       dispatch_value<false, true>(p.gated(), [&](auto gated) {
-        constexpr int kMost = gated.value ? 1 : kTilePackBytes / sizeof(T);
+        constexpr int kMost = gated.value || taps.value > 4 ? 1 : kTilePackBytes / sizeof(T);
         dispatch_value<kMost, 1>(packs_phases(p, g, kMost) ? kMost : 1, [&](auto phases) {
           const PhaseTiling tiling = backward_tiling(p, taps.value, phases.value);
           const TapMasks masks = build_tap_masks(p, g, tiling.phases.value(), context);

@@ -1,14 +1,12 @@
-// What the channel-first kernels share. A row is covered by packs that are aligned in memory, not
-// to its first token, so that a row of any length moves in 16-byte accesses. The pack at either
+// What the kernels for rows along time share. A row is covered by packs that are aligned in memory,
+// not to its first token, so that a row of any length moves in 16-byte accesses. The pack at either
 // end may hold tokens of the neighbouring row: those are loaded, then zeroed, and never stored.
 //
 // A warp stays on one channel, whose packs are numbered through all the rows of the batch. That
 // keeps its lanes busy on short rows, and its filter and sums in registers.
-//
-// Packs follow the result, y or dx. Where they fall elsewhere in x or dy, the call is *skewed*.
 #pragma once
 
-#include "gpu/device/unaligned_pack.cuh"
+#include "gpu/device/excerpt.cuh"
 #include "gpu/short/tap_masks.cuh"
 
 namespace causal_conv::gpu::short_filter {
@@ -25,40 +23,26 @@ inline const View& result_of(const DepthwiseParams& p, const DepthwiseGrads& g) 
   return is_backward(g) ? g.dx : p.y;
 }
 
-// Whether packs fall on the same tokens in `view` as in the result. True of an absent view.
-inline bool is_aligned_alike(const DepthwiseParams& p, const DepthwiseGrads& g, const View& view) {
-  const View& result = result_of(p, g);
-  return !view || (view.time_stride == 1 && is_aligned(view.data, 16) &&
-                   (view.batch_stride - result.batch_stride) % pack_tokens(p) == 0 &&
-                   (view.channel_stride - result.channel_stride) % pack_tokens(p) == 0);
-}
-
 // The elements from a tensor's first to just beyond its last. Its rows have `length` tokens.
 CC_INLINE int64_t span_of(const DepthwiseParams& p, const View& view, int length) {
   return (p.batch - 1) * view.batch_stride + (p.dim - 1) * view.channel_stride + length;
 }
 
-template <class T>
-CC_DEVICE const T* end_of(const DepthwiseParams& p, const View& view, int length) {
-  return static_cast<const T*>(view.data) + span_of(p, view, length);
+inline bool lies_along_time(const DepthwiseParams& p, const DepthwiseGrads& g) {
+  return all_token_views(p, g, [](const View& view) { return view.time_stride == 1; });
 }
 
-// Whether whole packs would miss some input's tokens, or run past its end.
-inline bool is_skewed(const DepthwiseParams& p, const DepthwiseGrads& g) {
-  for (const View* view : {&p.x, &p.in_gate, &p.out_gate, &p.residual, &g.dy}) {
-    if (*view && span_of(p, *view, p.seqlen) % pack_tokens(p) != 0) return true;
+// Whether packs fall on the same tokens in every tensor, and no input ends within one.
+inline bool packs_line_up(const DepthwiseParams& p, const DepthwiseGrads& g) {
+  const int tokens = pack_tokens(p);
+  for (const View* input : {&p.x, &p.in_gate, &p.out_gate, &p.residual, &g.dy}) {
+    if (*input && span_of(p, *input, p.seqlen) % tokens != 0) return false;
   }
-  return !is_aligned_alike(p, g, p.x) || !is_aligned_alike(p, g, g.dy) || p.lead() != 0 ||
-         p.out_len != p.seqlen;
-}
-
-// The three variants of each kernel. No call that they serve is both masked and skewed.
-enum class RowAccess { kAligned, kMasked, kSkewed };
-
-inline RowAccess access_of(const DepthwiseParams& p, const DepthwiseGrads& g) {
-  return needs_tap_masks(p, g) ? RowAccess::kMasked
-         : is_skewed(p, g)     ? RowAccess::kSkewed
-                               : RowAccess::kAligned;
+  const View& result = result_of(p, g);
+  return all_token_views(p, g, [&](const View& view) {
+    return is_aligned(view.data, 16) && (view.batch_stride - result.batch_stride) % tokens == 0 &&
+           (view.channel_stride - result.channel_stride) % tokens == 0;
+  });
 }
 
 // Shares the packs out among warps. A warp's *job* is one segment of one channel's packs.
@@ -78,7 +62,7 @@ struct PackGrid {
   PackGrid(const DepthwiseParams& p, const DepthwiseGrads& g, int warp_packs)
       : batch_stride(static_cast<uint32_t>(result_of(p, g).batch_stride)),
         channel_stride(static_cast<uint32_t>(result_of(p, g).channel_stride)),
-        length(row_length(p, g)),
+        length(p.seqlen),
         packs_per_row(count_packs(p, g)),
         packs_per_channel(p.batch * packs_per_row.value()),
         packs_per_warp(warp_packs),
@@ -89,16 +73,11 @@ struct PackGrid {
         channels(p.dim),
         jobs(p.dim * round_up(warps_per_channel, neighbours.value())) {}
 
-  // Backward counts an output at its newest input, which may lie beyond the last.
-  static int row_length(const DepthwiseParams& p, const DepthwiseGrads& g) {
-    return is_backward(g) ? greater(p.seqlen, p.out_len + p.lead()) : p.out_len;
-  }
-
   static int count_packs(const DepthwiseParams& p, const DepthwiseGrads& g) {
     const View& result = result_of(p, g);
     const int tokens = pack_tokens(p);
     const bool rows_aligned = (result.batch_stride | result.channel_stride) % tokens == 0;
-    return ceil_div(row_length(p, g) + (rows_aligned ? 0 : tokens - 1), tokens);
+    return ceil_div(p.seqlen + (rows_aligned ? 0 : tokens - 1), tokens);
   }
 
   Grid grid(int threads, int shared_bytes = 0) const {
@@ -186,8 +165,10 @@ CC_DEVICE void store_in_row(T* address, const PackGrid::Position& position, int 
     word >>= shift;
     store_global_if<2>(wanted, address + i, &word);
   };
-  if constexpr (kInWord == 2)
-    store_half_word(begin & 1, begin, 16), store_half_word(end & 1, end - 1, 0);
+  if constexpr (kInWord == 2) {
+    store_half_word(begin & 1, begin, 16);
+    store_half_word(end & 1, end - 1, 0);
+  }
 }
 
 // The masks of the `N` tokens from a position on, cut out of the words that hold them. Beyond the
@@ -222,15 +203,12 @@ class PackMasks {
 };
 
 // A pack of inputs and those before it, which the neighbouring lanes' loads bring into L1.
-template <class T, int kTaps, bool kGated, int kDilation = 1>
+template <class T, int kTaps, bool kGated>
 struct PackWindow {
-  static constexpr int kTokens = kPackTokens<T, kTaps>;
-  static constexpr int kPieceTokens = kDilation == 1 ? kTaps : kTokens;
-  static constexpr int kPieces = ceil_div((kTaps - 1) * kDilation, kPieceTokens);
-  static constexpr int kBefore = kPieces * kPieceTokens;
+  static constexpr int kTokens = kPackTokens<T, kTaps>, kBefore = kTaps;
   using Values = Floats<kBefore + kTokens>;
 
-  Input<T, kPieceTokens, kGated> before[kPieces];  // oldest first
+  Input<T, kBefore, kGated> before;
   Input<T, kTokens, kGated> own;
 
   CC_DEVICE void load(const DepthwiseParams& p, int channel, const PackGrid::Position& position) {
@@ -238,18 +216,13 @@ struct PackWindow {
     const T* gate = token_address<T>(p.in_gate, channel, position);
     const bool inside = position.token < p.seqlen;
     own = own.load_if(inside, x, gate);
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const int back = kBefore - piece * kPieceTokens;
-      before[piece] = before[piece].load_if(inside && position.token > back - kPieceTokens,
-                                            x - back, gate - back);
-    }
+    before = before.load_if(inside && position.token > 0, x - kBefore, gate - kBefore);
   }
 
   CC_DEVICE Values widen(int token, int seqlen) const {
     Values u;
 #pragma unroll
-    for (int i = 0; i < kBefore; ++i) u[i] = before[i / kPieceTokens].widen()[i % kPieceTokens];
+    for (int i = 0; i < kBefore; ++i) u[i] = before.widen()[i];
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) u[kBefore + i] = own.widen()[i];
     const bool whole = (token % kTokens == 0 || token >= kBefore) && token + kTokens <= seqlen;
@@ -267,8 +240,7 @@ struct PackWindow {
       const int lag = kOldestFirst ? kTaps - 1 - turn : turn;
 #pragma unroll
       for (int i = 0; i < kTokens; ++i) {
-        z[i] = fma_if(has_tap<kTaps>(width, lag), filter.taps[lag][0],
-                      u[kBefore + i - lag * kDilation], z[i]);
+        z[i] = fma_if(has_tap<kTaps>(width, lag), filter.taps[lag][0], u[kBefore + i - lag], z[i]);
       }
     }
     return z;
@@ -283,54 +255,10 @@ struct PackWindow {
 #pragma unroll
       for (int lag = kTaps - 1; lag >= 0; --lag) {
         const bool counted = lag == 0 || counts(masks, i, lag);
-        z[i] = Math::fma(filter.taps[lag][0], counted ? u[kBefore + i - lag * kDilation] : 0, z[i]);
+        z[i] = Math::fma(filter.taps[lag][0], counted ? u[kBefore + i - lag] : 0, z[i]);
       }
     }
     return z;
-  }
-};
-
-// The same values in a skewed call. It holds a pack's worth on either side of the newest input of
-// the pack's first output.
-template <class T, int kTaps>
-struct SkewedWindow {
-  using Aligned = PackWindow<T, kTaps, false>;
-  static constexpr int kTokens = Aligned::kTokens, kVector = kVectorElements<T>;
-  using Inputs = UnalignedPack<T, 2 * kTokens>;
-
-  Inputs inputs;
-
-  CC_DEVICE void load(const DepthwiseParams& p, int channel, const PackGrid::Position& position) {
-    const T* row = element<T>(p.x, position.row, channel);
-    const int newest = position.token + p.lead(), begin = greater(newest - kTaps + 1, 0);
-    const int end = lesser(newest + kTokens, p.seqlen);
-    const bool inside = position.token < p.out_len && begin < end;
-    inputs.skew = skew_of(row + newest);
-    const int first = newest - kTokens - inputs.skew;
-    const bool near_last = inside && row + end + kVector > end_of<T>(p, p.x, p.seqlen);
-#pragma unroll
-    for (int i = 0; i < Inputs::kVectors; ++i) {
-      const int t = first + i * kVector;
-      inputs.vectors[i] =
-          Inputs::Vector::load_if(inside && !near_last && t + kVector > begin && t < end, row + t);
-    }
-    if (!near_last) return;
-    // The tensor may end within its last vector, so that one is read element by element.
-#pragma unroll
-    for (int i = 0; i < Inputs::kVectors; ++i) {
-      inputs.vectors[i] = Inputs::Vector::gather([&](int j) {
-        const int t = first + i * kVector + j;
-        return begin <= t && t < end ? row[t] : T{};
-      });
-    }
-  }
-
-  CC_DEVICE typename Aligned::Values widen(int token, int seqlen) const {
-    const auto all = inputs.get().widen();
-    typename Aligned::Values u;
-#pragma unroll
-    for (int i = 0; i < kTaps + kTokens; ++i) u[i] = all[kTokens - kTaps + i];
-    return token >= kTaps && token + kTokens <= seqlen ? u : clip_to_row(u, token - kTaps, seqlen);
   }
 };
 
