@@ -21,7 +21,8 @@ def choose_layout(x: Tensor, weight: Tensor) -> tuple[Tensor, bool]:
     """The input for the kernels, and whether the result and its gradient are channels-last."""
     if is_channels_last(x):
         return x, True
-    if not is_channels_last(weight):
+    # A weight that is stored taps first, as Keras's are, does not count.
+    if not is_channels_last(weight) or weight.stride(0) < weight.stride(2):
         return x, False
     # Dense kernels arrange their input themselves. The others are slow between two layouts.
     is_depthwise = weight.shape[1] == 1 and x.shape[1] > 1

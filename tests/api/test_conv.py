@@ -98,6 +98,11 @@ def test_either_operand_makes_a_call_channels_last(gpu_kernels, rank, moved, siz
     assert got[2].stride() == weight.stride()
 
 
+def test_a_weight_that_is_stored_taps_first_leaves_a_call_contiguous(device):
+    weight = randn(3, 3, 4, 1, device=device).permute(2, 3, 0, 1)
+    assert conv2d(randn(2, 4, 5, 6, device=device), weight, groups=4).is_contiguous()
+
+
 def test_a_model_in_channels_last_converts_its_input(device):
     model = torch.nn.Sequential(
         causal_conv.nn.Conv2d(4, 4, 3, groups=4), causal_conv.nn.Conv2d(4, 6, 1)
