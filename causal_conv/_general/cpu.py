@@ -1,4 +1,4 @@
-"""Torch's convolution on the CPU, clear of the faults of its kernels without oneDNN."""
+"""Torch's convolution on the CPU, clear of its faults with layouts and with 16-bit sums."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -26,21 +26,31 @@ def has_onednn(dtype: torch.dtype) -> bool:
     return dtype in _ONEDNN_DTYPES and bool(torch.backends.mkldnn.enabled)
 
 
-def convolve_without_onednn(
-    convolve: Convolve, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int
+def may_be_misread(weight: Tensor) -> bool:
+    """Whether the weight is channels-last, with an axis of size 1 whose stride may hide that."""
+    return (
+        not weight.is_contiguous() and 1 in weight.shape and weight.movedim(1, -1).is_contiguous()
+    )
+
+
+def convolve(
+    by_torch: Convolve, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, on_onednn: bool
 ) -> Tensor:
     """For a call that has passed its checks."""
+    # Some of torch's code reads a layout from all strides, and some skips the axes of size 1.
+    # Where the two disagree, it mixes layouts: in a result, or in a grouped weight's gradient.
+    if may_be_misread(weight):
+        weight = to_channels_last(weight)
+    if on_onednn:
+        return by_torch(x, weight, bias)
     if x.dim() < weight.dim():
-        return convolve_without_onednn(convolve, x.unsqueeze(0), weight, bias, groups).squeeze(0)
-    # Torch reads a tensor's layout from all its strides, even those of axes of size 1. Where it
-    # then takes a channels-last input for another kind, a grouped weight gets a wrong gradient.
+        return convolve(by_torch, x.unsqueeze(0), weight, bias, groups, on_onednn).squeeze(0)
     if groups > 1 and x.dim() == 4 and weight.stride(1) < weight.stride(3):
         x = to_channels_last(x)
     if x.dtype not in _HALVES:
-        return convolve(x, weight, bias)
-    # These kernels would round a gradient to 16 bits after each tap and each sample.
-    with (
-        torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
-    ):
-        y = convolve(x.float(), weight.float(), None if bias is None else bias.float())
+        return by_torch(x, weight, bias)
+    # Without oneDNN, torch would round a gradient to 16 bits after each tap and each sample.
+    is_cast = torch.is_autocast_enabled("cpu")
+    with torch.autocast("cpu", enabled=False) if is_cast else nullcontext():
+        y = by_torch(x.float(), weight.float(), None if bias is None else bias.float())
     return y.to(x.dtype)

@@ -330,9 +330,10 @@ def _route(
     # Without channels there is nothing to compute, and torch has its own rule for the shape.
     # It convolves integers only on the CPU, and even there not with every option.
     if weight.shape[1] == 0 or not (runs_our_kernels(x) or x.dtype in INTEGERS):
-        if not x.is_cpu or (suits_onednn and cpu.has_onednn(x.dtype)):
+        if not x.is_cpu:
             return by_torch(x, weight, bias)
-        return cpu.convolve_without_onednn(by_torch, x, weight, bias, groups)
+        on_onednn = suits_onednn and cpu.has_onednn(x.dtype)
+        return cpu.convolve(by_torch, x, weight, bias, groups, on_onednn)
     if not x.is_floating_point():
 
         def in_fp64(x: Tensor, weight: Tensor) -> Tensor:

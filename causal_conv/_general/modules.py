@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from .._runtime.checks import refuse
-from .cpu import has_onednn
+from .cpu import has_onednn, may_be_misread
 from .functions import (
     EMULATED,
     autocast,
@@ -85,8 +86,11 @@ def _by_torch(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor | 
     return y
 
 
-def _runs_on_onednn(x: Tensor) -> bool:
+def _is_right_in_torch(x: Tensor, weight: Tensor) -> bool:
+    """Whether this is an eager call on the CPU that meets none of the faults in cpu.py."""
     if is_dynamo_compiling() or type(x) is not Tensor or not x.is_cpu or EMULATED:
+        return False
+    if type(weight) not in (Parameter, Tensor) or may_be_misread(weight):
         return False
     is_cast = x.dtype is not torch.float64 and torch.is_autocast_enabled("cpu")
     return has_onednn(torch.get_autocast_dtype("cpu") if is_cast else x.dtype)  # type: ignore[no-any-return]
@@ -104,7 +108,7 @@ def _convolve(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor | 
         y = convolve_directly(rank, x, weight, bias, stride, padding, dilation, groups)
         if y is not None:
             return y
-        if _runs_on_onednn(x):
+        if _is_right_in_torch(x, weight):
             try:
                 return _by_torch(rank, module, x, weight, bias)
             except RuntimeError as error:

@@ -101,6 +101,19 @@ def test_a_grouped_channels_last_gradient_on_the_cpu(convolve, name, dtype, step
 
 @pytest.mark.not_emulated
 @pytest.mark.usefixtures("_with_and_without_onednn")
+@pytest.mark.parametrize("convolve", [causal_conv.conv2d, as_module], ids=["function", "module"])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_channels_last_weight_of_one_column_on_the_cpu(convolve, groups):
+    x = randn(2, 5, 4, 3 * groups).movedim(-1, 1)
+    inputs = x, randn(4, 2, 3).mT[..., None], randn(4)
+    plain = [t.double().clone(memory_format=torch.contiguous_format) for t in inputs]
+    got = with_gradients(convolve, inputs, groups=groups)
+    for ours, exact in zip(got, with_gradients(F.conv2d, plain, groups=groups), strict=True):
+        torch.testing.assert_close(ours, exact.float())
+
+
+@pytest.mark.not_emulated
+@pytest.mark.usefixtures("_with_and_without_onednn")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
     "call",
