@@ -28,6 +28,8 @@ Map describe(const Tensor& tensor, const Context& context) {
   static const auto encode_im2col = reinterpret_cast<decltype(&cuTensorMapEncodeIm2col)>(
       dlsym(driver, "cuTensorMapEncodeIm2col"));
 
+  // Strides need not nest: Hopper's drivers take any. Blackwell's has a fault with such maps
+  // (triton-lang/triton#10442), so check that before TMA is used there.
   cuuint64_t sizes[kMaxRank], strides[kMaxRank];
   cuuint32_t steps[kMaxRank], box[kMaxRank] = {1, 1, 1};
   int beyond_end[kMaxRank];

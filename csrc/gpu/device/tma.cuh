@@ -44,7 +44,7 @@ struct Corner {
 };
 
 #ifdef CC_CUDA
-struct alignas(64) Map {
+struct alignas(128) Map {
   uint64_t opaque[16];
 };
 #else
