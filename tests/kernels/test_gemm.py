@@ -95,6 +95,40 @@ def test_tma(with_tma, dtype, layout, call):
     assert (of_weight == "tma") == (dtype != torch.float32)
 
 
+# The counts of samples are for a GPU, where each block then takes several tiles.
+IN_LINES = {
+    "1-D": Conv((90, 48, 900), 24, (7,), 1, 20, 9),
+    "1-D without padding": Conv((90, 16, 900), 96, (3,)),
+    "two slabs": Conv((90, 80, 900), 3, (3,), padding=1),
+    "2-D": Conv((90, 32, 9, 100), 88, (2, 3), (2, 1), (2, 1), (3, 1)),
+    "3-D": Conv((90, 16, 3, 3, 100), 152, (2, 1, 4), padding=(0, 1, 2)),
+    "grouped": Conv((90, 96, 5, 180), 96, (2, 3), padding="same", groups=2),
+}
+
+
+@every_dtype
+@pytest.mark.parametrize("call", IN_LINES.values(), ids=IN_LINES)
+def test_the_taps_of_a_row_share_a_line(with_tma, dtype, call):
+    channels = call.input[1] // (2 if dtype == torch.float32 and call.input[1] % 32 == 16 else 1)
+    shape = (1 if EMULATED else call.input[0], channels, *call.input[2:])
+    call = replace(call, input=shape, dtype=dtype, layout="channels_last", tf32=True)
+    if EMULATED and dtype == torch.float32 and call.groups > 1:
+        call = replace(call, input=(1, 48, *shape[2:]))  # the emulator has less shared memory
+    assert loaders(call.check(with_tma))[0] == "tma_lines"
+
+
+@every_dtype
+def test_lines_give_the_bits_of_boxes(with_tma, dtype):
+    call = Conv(
+        (1 if EMULATED else 300, 32, 3, 250), 96, (2, 3), dtype=dtype, layout="channels_last"
+    )
+    (x, weight, bias), _ = call.tensors(with_tma)
+    with tf32(True), kernels_run() as kernels:
+        whole, corner = (call.function()(part, weight, bias) for part in (x, x[:1, :, :, :5]))
+    assert loaders(kernels) == ["tma_lines", "tma"]
+    assert_same_bits(whole[:1, :, :, :3].contiguous(), corner.contiguous())
+
+
 @narrow_dtypes
 @pytest.mark.parametrize(
     "call",
@@ -128,7 +162,7 @@ def test_pointwise_reads_planes_as_they_are(gpu_kernels, dtype, filters, height)
 @every_dtype
 @both_layouts
 @pytest.mark.parametrize("taps", [(1, 1), (2, 2)])
-@pytest.mark.parametrize("width", [32, 64, 128, 192, 256])
+@pytest.mark.parametrize("width", [32, 64, 96, 128, 160, 192, 256])
 def test_every_width_of_tma(with_tma, dtype, layout, taps, width):
     """Each block takes several tiles, and so goes round its ring."""
     call = Conv((210, 144, 16, 15), width - 8, taps, padding="same", dtype=dtype, tf32=True)

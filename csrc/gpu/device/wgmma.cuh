@@ -24,7 +24,8 @@ CC_DEVICE uint64_t complete(uint32_t low) {
   return descriptor;
 }
 
-// Lets the tensor cores see this thread's writes to shared memory, after the next barrier.
+// Orders this thread's accesses to shared memory before those of the tensor cores and of TMA that
+// follow the next barrier.
 CC_DEVICE void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Products are issued between these two, and make a group.
@@ -89,9 +90,15 @@ CC_DEVICE void multiply(FragmentC (&c)[kCount], uint32_t a, uint32_t b) {
                 CC_SUMS_2(0), CC_SUMS_2(2));
   } else if constexpr (kCount == 8) {
     CC_MULTIPLY("64", CC_30(, 1, 2) "%30, %31}, %32, %33", "%34, %35", CC_SUMS_8(0));
+  } else if constexpr (kCount == 12) {
+    CC_MULTIPLY("96", CC_30(, 1, 2) CC_TEN(3) "%40, %41, %42, %43, %44, %45, %46, %47}, %48, %49",
+                "%50, %51", CC_SUMS_8(0), CC_SUMS_2(8), CC_SUMS_2(10));
   } else if constexpr (kCount == 16) {
     CC_MULTIPLY("128", CC_30(, 1, 2) CC_30(3, 4, 5) "%60, %61, %62, %63}, %64, %65", "%66, %67",
                 CC_SUMS_16(0));
+  } else if constexpr (kCount == 20) {
+    CC_MULTIPLY("160", CC_30(, 1, 2) CC_30(3, 4, 5) CC_TEN(6) "%70, %71, %72, %73, %74, %75, %76, "
+                "%77, %78, %79}, %80, %81", "%82, %83", CC_SUMS_16(0), CC_SUMS_2(16), CC_SUMS_2(18));
   } else if constexpr (kCount == 24) {
     CC_MULTIPLY("192", CC_90 "%90, %91, %92, %93, %94, %95}, %96, %97", "%98, %99",
                 CC_SUMS_16(0), CC_SUMS_8(16));

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "core/prologue_params.h"
 #include "gpu/gemm/im2col.cuh"
 #include "gpu/gemm/operands.cuh"
 #include "gpu/gemm/ring.cuh"
@@ -63,7 +64,7 @@ std::optional<Boxed> as_planes(GeneralParams p) {
 
 // Gives TMA the im2col matrix of `x`, by way of a copy where it must. Returns nothing where a
 // block's own threads should load it. For floats the two differ in their rounding, so there the
-// answer follows from one sample's sizes alone.
+// answer follows from the filter alone, and a chunk of a sample keeps its bits.
 template <class T>
 std::optional<Boxed> box_input(const Im2col<T>& x, bool may_be_planes, Context& context) {
   const GeneralParams& p = x.p;
@@ -75,9 +76,13 @@ std::optional<Boxed> box_input(const Im2col<T>& x, bool may_be_planes, Context& 
                           whole_instructions(p.taps(), p.in_channels) &&
                           p.in_pixels() <= kMaxLength;
   // Where filters barely overlap, the matrix is no larger than a channels-last copy of the input.
-  const bool is_small =
-      whole_instructions(1, x.chunks * kChunk<T>) &&
-      x.chunks * p.out_pixels() / ceil_div(p.in_channels, kChunk<T>) <= p.in_pixels();
+  const Axis* a = p.axes;
+  const int64_t inputs = sizeof(T) == 2
+                             ? p.in_pixels()
+                             : p.out_pixels() * lesser(a[0].stride, a[0].taps) *
+                                   lesser(a[1].stride, a[1].taps) * lesser(a[2].stride, a[2].taps);
+  const bool is_small = whole_instructions(1, x.chunks * kChunk<T>) &&
+                        x.chunks * p.out_pixels() / ceil_div(p.in_channels, kChunk<T>) <= inputs;
   if (!keeps_taps && !is_small) return {};
 
   bool has_stride_0 = p.batch > 1 && p.x.batch_stride == 0;
@@ -187,6 +192,7 @@ class Boxes {
 };
 
 // The products that load by TMA. The forward one returns false if it does not take the call.
-bool forward_by_tma(const GeneralParams& p, const PhaseGroup& phases, Context& context);
+bool forward_by_tma(const GeneralParams& p, const PhaseGroup& phases, const Epilogue& epilogue,
+                    Context& context);
 
 }  // namespace causal_conv::gpu::gemm

@@ -92,7 +92,9 @@ __global__ void CC_BOUNDS(kThreads, (blocks_per_multiprocessor<T, InputLoader>(k
   static_assert(kOutputBytes <= 2 * Product::kStageBytes);
   __syncthreads();
   output.template write_tables<kWidth>(place, aligned_shared_memory());
-  output.add_bias(tile, bias, aligned_shared_memory(), [] { __syncthreads(); });
+  output.share_bias(bias, aligned_shared_memory());
+  __syncthreads();
+  output.add_bias(tile, aligned_shared_memory());
   output.store(tile, place, aligned_shared_memory(), [] { __syncthreads(); });
 
   // ---- Repair the NaNs that merged groups gave each other ----
@@ -163,11 +165,15 @@ Refusal Gemm::refuse(const GeneralParams& p, const GeneralGrads& g) {
   return fits ? nullptr : "an output this large";
 }
 
+bool Gemm::try_by_tma(const GeneralParams& p, const PhaseGroup& phases, const Epilogue& epilogue,
+                      Context& context) {
+  return merge_groups(p, context).groups == p.groups && uses_tensor_cores(p, context) &&
+         tma::is_available(context) && forward_by_tma(p, phases, epilogue, context);
+}
+
 void Gemm::forward(const GeneralParams& given, const PhaseGroup& phases, Context& context) {
+  if (try_by_tma(given, phases, {}, context)) return;
   const GeneralParams p = merge_groups(given, context);
-  const bool by_tma =
-      p.groups == given.groups && uses_tensor_cores(p, context) && tma::is_available(context);
-  if (by_tma && forward_by_tma(p, phases, context)) return;
   dispatch_element(p.dtype, [&]<class T>(Tag<T>) { launch_forward<T>(given, p, phases, context); });
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "core/polyphase.h"
+#include "gpu/device/nonlinearity.cuh"
 #include "gpu/device/wgmma.cuh"
 #include "gpu/gemm/im2col.cuh"
 
@@ -64,7 +65,7 @@ CC_DEVICE void stage(const Sums& tile, int first, const Panel<T, kLines>& panel)
       const unsigned row = thread / kWarp * 16 + lane / 8 % 2 * 8 + (kTransposed ? 0 : lane % 8);
       const unsigned column = lane / 16 * 8 + (kTransposed ? lane % 8 : 0);
 #pragma unroll
-      for (int n = n0; n < n0 + kAtOnce; n += 2) {
+      for (int n = n0; n < lesser(n0 + kAtOnce, Sums::kAcross); n += 2) {
         warpgroup::store_matrices<kTransposed>(
             at(row, (n - n0) * 8 + column),
             {{pair(0, n, 0).words[0], pair(0, n, 2).words[0], pair(0, n + 1, 0).words[0],
@@ -74,6 +75,7 @@ CC_DEVICE void stage(const Sums& tile, int first, const Panel<T, kLines>& panel)
 #pragma unroll
       for (int j = 0; j < kAtOnce * Sums::kDown * 2; ++j) {
         const int n = n0 + j / 2 / Sums::kDown, m = j / 2 % Sums::kDown, i = j % 2 * 2;
+        if (n >= Sums::kAcross) break;
         const int row = Sums::row(m, i), column = Sums::column(n, 0);
         if constexpr (kTransposed) {
           *at(row, column) = pair(m, n, i)[0], *at(row, column + 1) = pair(m, n, i)[1];
@@ -108,11 +110,15 @@ class Output {
     }
   }
 
+  // Whether a row's columns make whole, aligned chunks, which is what output_rows.cuh needs.
+  CC_INLINE bool has_chunks() const { return along_columns_ && pack_ == kChunk<T>; }
+
   // A thread fetches one column's bias before the products, which hide the wait for it.
   CC_DEVICE Pack<T, 1> fetch_bias(const Place& place) const {
-    const int64_t column = place.first_column + threadIdx.x;
+    const int column = place.first_column + threadIdx.x;
+    const int64_t channel = columns_.phases.count() == 1 ? column : columns_.locate(column).channel;
     return Pack<T, 1>::load_if(bias_ && static_cast<int>(threadIdx.x) < place.columns,
-                               static_cast<const T*>(bias_.data) + column * bias_.channel_stride);
+                               static_cast<const T*>(bias_.data) + channel * bias_.channel_stride);
   }
 
   // `shared` must be free from here until `store` returns.
@@ -128,14 +134,15 @@ class Output {
     }
   }
 
-  // `sync` is the threads' barrier.
-  template <class Sums, class Sync>
-  CC_DEVICE void add_bias(Sums& tile, Pack<T, 1> bias, char* shared, Sync sync) const {
+  // A barrier must come between this and `add_bias`.
+  static CC_DEVICE void share_bias(Pack<T, 1> bias, char* shared) {
+    reinterpret_cast<float*>(shared)[threadIdx.x] = bias.widen()[0];
+  }
+
+  template <class Sums>
+  CC_DEVICE void add_bias(Sums& tile, const char* shared) const {
     if (!bias_) return;
-    float* biases = reinterpret_cast<float*>(shared);
-    sync();  // The last tile's may still be read.
-    biases[threadIdx.x] = bias.widen()[0];
-    sync();
+    const float* biases = reinterpret_cast<const float*>(shared);
 #pragma unroll
     for (int n = 0; n < Sums::kAcross; ++n) {
       const auto pair = Pack<float, 2>::load(biases + Sums::column(n, 0));
@@ -145,6 +152,7 @@ class Output {
     }
   }
 
+  // `sync` is the threads' barrier.
   template <class Sums, class Sync>
   CC_DEVICE void store(const Sums& tile, const Place& place, char* shared, Sync sync) const {
     constexpr int kSlab = lesser(Sums::kWidth, kTileDepth<T>);
@@ -167,6 +175,9 @@ class Output {
   }
 
  private:
+  template <class>
+  friend class OutputRows;
+
   // An offset in `y`, above 8 flags. An element is dropped if its row and its column share a flag.
   using Entry = int64_t;
   enum Flag { kNoRow = 1, kNoColumn = 2, kFirstAlong = 4, kLastAlong = 32, kFlags = 256 };

@@ -23,7 +23,8 @@ class OutputBoxes {
     constexpr int kBytes = 2, kPack = kChunkBytes / kBytes, kBoxColumns = kSwizzleBytes / kBytes;
     const int filters = p.filters(), sample_rows = rows / p.batch;
     if (size_of(p.dtype) != kBytes || p.groups != 1 || phases.count() != 1) return;
-    // A box must not reach into the next sample's plane, nor into the next tile's columns.
+    // A box must not reach into the next tile's columns, nor into the next sample's plane.
+    if (width > kBoxColumns && width % kBoxColumns != 0 && width < filters) return;
     planes_ = packs_planes(p, p.y, kPack) && (p.batch == 1 || sample_rows % kBoxRows == 0);
     const bool channels_last =
         p.y.channel_stride == 1 && has_pixel_pitch(p, p.y, filters) && filters % kPack == 0 &&

@@ -15,12 +15,13 @@ namespace causal_conv::gpu::gemm {
 template <class T>
 inline constexpr int kMmaDepth = 2 * kChunk<T>;
 
+// With `kWarpgroups` a warp has 16 whole rows, as under wgmma, which the emulator follows too.
 template <class T, int kTileWidth, bool kWarpgroups>
 struct Tile {
   static constexpr int kWidth = kTileWidth;
-  static constexpr bool kByWarpgroup = kWarpgroups;
+  static constexpr bool kByWarpgroup = kWarpgroups && CC_WGMMA;
   // A warp's share, in fragments of 16 x 8. Under mma.sync a squarer one loads fewer operands.
-  static constexpr int kDown = kByWarpgroup || kWidth == 16 ? 1 : 2, kAcross = kWidth / kDown / 8;
+  static constexpr int kDown = kWarpgroups || kWidth == 16 ? 1 : 2, kAcross = kWidth / kDown / 8;
 
   FragmentC sums[kDown][kAcross];
 
@@ -50,26 +51,28 @@ struct Tile {
       }
     }
 
-    CC_DEVICE Operands further_by(int chunks) const {
+    CC_DEVICE Operands further_by(int a_chunks, int b_chunks) const {
       Operands moved = *this;
-      moved.a.panel.data += chunks * kChunkBytes, moved.b.panel.data += chunks * kChunkBytes;
-      moved.left += chunks, moved.right += chunks;
+      moved.a.panel.data += a_chunks * kChunkBytes, moved.b.panel.data += b_chunks * kChunkBytes;
+      moved.left += a_chunks, moved.right += b_chunks;
       return moved;
     }
   };
 
   // Each adds the product of one step's operands. Warpgroups only start theirs: see `await`.
-  // A step that is not `kWhole` ends at `depth`.
-  template <bool kWhole = true, bool kTransposedA, bool kTransposedB>
+  // A step that is not `kWhole` ends at `depth`. With `starts`, each instruction finds its part of
+  // the first operand that many chunks into the panel.
+  template <bool kWhole = true, bool kTransposedA, bool kTransposedB, class Starts = std::nullptr_t>
   CC_DEVICE void multiply_on_tensor_cores(const Operands<kTransposedA, kTransposedB>& operands,
-                                          int depth = kTileDepth<T>) {
+                                          int depth = kTileDepth<T>, Starts starts = nullptr) {
     if constexpr (kByWarpgroup) {
       const auto deeper = [](uint32_t matrix, int k, bool transposed) {
         return matrix + (transposed ? k * kSwizzleChunks : k / kChunk<T>);
       };
       const auto multiply = [&](int k) CC_INLINE_LAMBDA {
-        warpgroup::multiply<T, kTransposedA, kTransposedB>(sums[0],
-                                                           deeper(operands.left, k, kTransposedA),
+        uint32_t left = deeper(operands.left, k, kTransposedA);
+        if constexpr (std::is_pointer_v<Starts>) left = operands.left + starts[k / kMmaDepth<T>];
+        warpgroup::multiply<T, kTransposedA, kTransposedB>(sums[0], left,
                                                            deeper(operands.right, k, kTransposedB));
       };
       // ptxas makes every product wait for the last, unless each branch has its own `begin`.
@@ -86,7 +89,7 @@ struct Tile {
         } while ((k += kMmaDepth<T>) < depth);
       }
     } else {
-      multiply_by_warp(operands.a, operands.b, depth);
+      multiply_by_warp(operands.a, operands.b, depth, starts);
     }
   }
 
@@ -124,8 +127,8 @@ struct Tile {
   }
 
  private:
-  template <class A, class B>
-  CC_DEVICE void multiply_by_warp(const A& a, const B& b, int depth) {
+  template <class A, class B, class Starts>
+  CC_DEVICE void multiply_by_warp(const A& a, const B& b, int depth, Starts starts) {
     const auto fragment = [](const auto& operand, int i, int k) {
       return sizeof(T) == 4 ? round_to_tf32(operand.fragment(i, k)) : operand.fragment(i, k);
     };
@@ -134,7 +137,15 @@ struct Tile {
     for (int k = 0; k < depth; k += kMmaDepth<T>) {
       FragmentA left[kDown];
 #pragma unroll
-      for (int m = 0; m < kDown; ++m) left[m] = fragment(a, first_row(m), k);
+      for (int m = 0; m < kDown; ++m) {
+        if constexpr (std::is_pointer_v<Starts>) {
+          const int start = starts[k / kMmaDepth<T>];
+          left[m] = fragment(a, first_row(m) + start / kSwizzleChunks,
+                             start % kSwizzleChunks * kChunk<T>);
+        } else {
+          left[m] = fragment(a, first_row(m), k);
+        }
+      }
 #pragma unroll
       for (int n = 0; n < kAcross; n += 2) {
         const Matrices<4> right = fragment(b, first_column(n), k);

@@ -5,12 +5,15 @@
 // Grid:    one or two blocks for each multiprocessor. They take tiles of 128 pixels by 32 to 256
 //          filters in turn, and neighbouring blocks share pixels.
 // Block:   four warps load the steps in turn, up to 16 ahead. Two warpgroups multiply and store.
-// Memory:  a ring of stages, and one or two slabs through which the tile leaves.
-// Why:     threads that compute addresses cannot keep wgmma busy, and a block that ends with its
+// Memory:  a ring of stages, possibly one of lines, and one or two slabs through which the tile
+// leaves. Why:     threads that compute addresses cannot keep wgmma busy, and a block that ends
+// with its
 //          tile loads nothing while it stores.
 #include <numeric>
 
+#include "gpu/gemm/lines.cuh"
 #include "gpu/gemm/output_boxes.cuh"
+#include "gpu/gemm/output_rows.cuh"
 
 namespace causal_conv::gpu::gemm {
 namespace {
@@ -55,10 +58,10 @@ std::optional<FilterBoxes> transposed_filters(const GeneralParams& p, const Cont
   return boxes;
 }
 
+// `q` is the call as the steps divide it.
 template <class T>
-FilterBoxes filter_boxes(const GeneralParams& p, const Boxed& input, const PhaseGroup& phases,
+FilterBoxes filter_boxes(const GeneralParams& p, const GeneralParams& q, const PhaseGroup& phases,
                          int rows, Context& context) {
-  const GeneralParams& q = input.p;
   if (phases.count() == 1 && q.taps() == p.taps()) {
     if (const auto boxes = transposed_filters<T>(p, context)) return *boxes;
   }
@@ -83,6 +86,7 @@ struct Tiles {
   int pixels, columns;   // the second are those of one group
   int a_bytes, b_bytes;  // of a box of each operand
   int runs, depth;       // of the product
+  Divisor line_steps;
 
   template <int kWidth>
   CC_DEVICE Place locate(int index, int& group) const {
@@ -124,43 +128,106 @@ CC_DEVICE void load_tiles(Ring ring, const Boxes& x, const FilterBoxes& filters,
   ring.produce(tiles.count, [&](int) { return x.count; }, start);
 }
 
+// One warp loads the lines, and the others the steps of the filters that meet each.
+template <class T, int kWidth>
+CC_DEVICE void load_lines(Ring ring, const Boxes& x, const FilterBoxes& filters, const Tiles& tiles,
+                          const LineWalk& walk) {
+  const auto start_lines = [&](int index) CC_INLINE_LAMBDA {
+    int group;
+    const Pixel first = x.locate(tiles.locate<kWidth>(index, group).first_row);
+    return [=, &x, &walk](int line, char* a, tma::Barrier& landed) CC_INLINE_LAMBDA {
+      landed.arrive_expecting(walk.slabs * walk.pixels * kSwizzleBytes);
+#pragma unroll 1
+      for (int slab = 0; slab < walk.slabs; ++slab, a += walk.slab_bytes()) {
+        x.load(a, first, group, x.tap<T>(line * walk.slabs + slab), landed);
+      }
+    };
+  };
+  if (ring.produces_lines()) return ring.produce_lines(tiles.count, walk.lines, start_lines);
+
+  const auto start_steps = [&](int index) CC_INLINE_LAMBDA {
+    int group;
+    const int column = tiles.locate<kWidth>(index, group).first_column;
+    return [=, &filters, &tiles](int step, char*, char* b, bool has_b, tma::Barrier& landed)
+               CC_INLINE_LAMBDA {
+                 landed.arrive_expecting(has_b ? 0 : tiles.b_bytes);
+                 const auto [line, within] = tiles.line_steps.divide(step);
+                 if (!has_b)
+                   tma::load_tiled(b, filters.map, within * kTileDepth<T>, line, column, landed);
+               };
+  };
+  ring.produce(tiles.count, [&](int) { return walk.lines * walk.steps(); }, start_steps);
+}
+
+// Wider tiles keep the tensor cores busy on a box a tap.
+constexpr int kWidestOnLines = 192;
+constexpr int kLeastStages = 2;
+
+template <class T, int kWidth>
+CC_DEVICE void multiply(Ring& ring, Tile<T, kWidth, true>& tile, const Boxes& x,
+                        const FilterBoxes& filters, const Tiles& tiles, const LineWalk& walk) {
+  const auto accumulate = [&](auto a, auto b) CC_INLINE_LAMBDA {
+    ring.accumulate<T, a.value, b.value>(tile, tiles.runs, tiles.depth, [](const auto&) {});
+  };
+  constexpr std::false_type kPlain;
+  constexpr std::bool_constant<sizeof(T) == 2> kTransposed;  // floats never are
+  if (kWidth <= kWidestOnLines && walk) {
+    ring.accumulate<T>(tile, walk);
+  } else if (kTransposed.value && x.planes) {
+    filters.transposed ? accumulate(kTransposed, kTransposed) : accumulate(kTransposed, kPlain);
+  } else if (kTransposed.value && filters.transposed) {
+    accumulate(kPlain, kTransposed);
+  } else {
+    accumulate(kPlain, kPlain);
+  }
+}
+
 template <class T, int kWidth>
 __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
-    tma_forward_kernel(CC_PARAM Boxes x, CC_PARAM FilterBoxes filters, CC_PARAM Output<T> output,
-                       CC_PARAM OutputBoxes y, CC_PARAM Tiles tiles, CC_PARAM RingLayout layout) {
+    tma_forward_kernel(CC_PARAM Boxes x, CC_PARAM FilterBoxes filters, CC_PARAM OutputBoxes y,
+                       CC_PARAM Output<T> output, CC_PARAM Epilogue epilogue, CC_PARAM Tiles tiles,
+                       CC_PARAM RingLayout layout, CC_PARAM LineWalk walk) {
   if constexpr (CC_TMA) {
     if (threadIdx.x == kThreads) tma::prefetch(x.map), tma::prefetch(filters.map);
     if (threadIdx.x == kThreads + kWarp) y.prefetch();
     Ring ring(layout);
-    if (!ring.consumes()) return load_tiles<T, kWidth>(ring, x, filters, tiles);
+    if (!ring.consumes()) {
+      return kWidth <= kWidestOnLines && walk ? load_lines<T, kWidth>(ring, x, filters, tiles, walk)
+                                              : load_tiles<T, kWidth>(ring, x, filters, tiles);
+    }
 
+    char* const shared = ring.own_memory();
     const bool by_boxes = sizeof(T) == 2 && y;
-    int turn = 0;
+    int turn = 0, shared_columns = -1;
 #pragma unroll 1
     for (int index = blockIdx.x; index < tiles.count; index += gridDim.x) {
       int group;
       const Place place = tiles.locate<kWidth>(index, group);
       await_prior_kernels();
       const auto bias = output.fetch_bias(place);
-      if (!by_boxes) output.template write_tables<kWidth>(place, ring.own_memory());
+      const OutputRows<T> rows(output, epilogue, place);
+      if (!by_boxes && !output.has_chunks()) output.template write_tables<kWidth>(place, shared);
 
-      Tile<T, kWidth, CC_WGMMA> tile{};
-      const auto accumulate = [&](auto a, auto b) CC_INLINE_LAMBDA {
-        ring.accumulate<T, a.value, b.value>(tile, tiles.runs, tiles.depth, [](const auto&) {});
-      };
-      constexpr std::false_type kPlain;
-      constexpr std::bool_constant<sizeof(T) == 2> kTransposed;  // floats never are
-      if (kTransposed.value && x.planes) {
-        filters.transposed ? accumulate(kTransposed, kTransposed) : accumulate(kTransposed, kPlain);
-      } else if (kTransposed.value && filters.transposed) {
-        accumulate(kPlain, kTransposed);
-      } else {
-        accumulate(kPlain, kPlain);
-      }
+      Tile<T, kWidth, true> tile{};
+      multiply(ring, tile, x, filters, tiles, walk);
       if (index + int(gridDim.x) >= tiles.count) admit_next_kernel();
-      output.add_bias(tile, bias, ring.own_memory(), [] { sync_consumers(); });
-      by_boxes ? y.store<T>(tile, place, ring.own_memory(), turn)
-               : output.store(tile, place, ring.own_memory(), [] { sync_consumers(); });
+
+      // A block mostly keeps its columns. Its warps then need no barrier, and may drift apart.
+      if (place.first_column != shared_columns) {
+        shared_columns = place.first_column;
+        sync_consumers();
+        output.share_bias(bias, shared);
+        rows.share_coefficients(shared);
+        sync_consumers();
+      }
+      output.add_bias(tile, shared);
+      if (by_boxes) {
+        y.store<T>(tile, place, shared, turn);
+      } else if (output.has_chunks()) {
+        rows.store(tile, shared);
+      } else {
+        output.store(tile, place, shared, [] { sync_consumers(); });
+      }
     }
     y.await();
   }
@@ -177,7 +244,10 @@ Shape choose_shape(int pixels, const GeneralParams& p, const Context& context) {
   Shape best{};
   int64_t least = INT64_MAX;
   for (const int height : {kTileHeight, kBoxRows}) {
-    for (int width = 32; width <= kWidestTile; width += lesser(width, 64)) {
+    for (const int width : {32, 64, 96, 128, 160, 192, 256}) {
+      // Boxes could not store the odd widths side by side, which a thin product needs.
+      const bool is_odd = width > 64 && width % 64 != 0;
+      if (width > kWidestTile || (is_odd && p.taps() == 1 && width < p.out_channels)) continue;
       const int64_t tiles =
           int64_t{ceil_div(pixels, height)} * p.groups * ceil_div(p.out_channels, width);
       const int64_t cycles =
@@ -188,55 +258,102 @@ Shape choose_shape(int pixels, const GeneralParams& p, const Context& context) {
   return best;
 }
 
+// Whether lines save more in loads than their dropped rows cost.
+bool lines_pay(const GeneralParams& p, const LineWalk& walk, int width, const Context& context) {
+  constexpr int kSlabCycles = 560;  // that a multiprocessor waits for L2 when all load at once
+  const auto cycles = [&](const GeneralParams& q, int slabs_loaded) {
+    const int64_t tiles =
+        ceil_div(Boxed{q}.pixels(), kTileHeight) * p.groups * ceil_div(p.out_channels, width);
+    return ceil_div(tiles, multiprocessors(context)) *
+           greater(walk.instructions * width, slabs_loaded * kSlabCycles);
+  };
+  return cycles(as_lines(p), walk.slabs) < cycles(p, walk.slabs * p.axes[kLastAxis].taps);
+}
+
 template <class T>
-bool launch_forward(const GeneralParams& p, const PhaseGroup& phases, Context& context) {
-  const std::optional<Boxed> input = box_input(Im2col<T>{p}, phases.count() == 1, context);
-  if (!input) return false;
-  const GeneralParams& q = input->p;
-  const int pixels = static_cast<int>(input->pixels());
-  const int taps = static_cast<int>(q.taps());
-  const bool whole_steps = q.in_channels % kTileDepth<T> == 0;
-  const int steps = taps * ceil_div(q.in_channels, kTileDepth<T>);
-  const auto [height, width] = choose_shape(pixels, p, context);
+void launch_forward(const GeneralParams& p, const Boxed& input, const PhaseGroup& phases,
+                    const Epilogue& epilogue, Context& context) {
+  const GeneralParams& q = input.p;
+  const auto [height, width] = choose_shape(static_cast<int>(input.pixels()), p, context);
   const int across = ceil_div(p.out_channels, width);
-  const int a_rows = input->planes ? kBoxRows : lesser(height, pixels),
-            b_rows = lesser(width, p.out_channels);
-  const FilterBoxes filters = filter_boxes<T>(p, *input, phases, b_rows, context);
+  const auto tiles_of = [&, height = height](const Boxed& x) {
+    return static_cast<int>(ceil_div(x.pixels(), height)) * p.groups * across;
+  };
+
+  // ---- A box for each tap, or a line for each row of taps ----
+  LineWalk walk =
+      height == kTileHeight && width <= kWidestOnLines ? walk_lines<T>(input) : LineWalk{};
+  const RingWork on_lines{tiles_of({as_lines(q)}),
+                          width,
+                          walk.lines * walk.steps(),
+                          2,
+                          width,
+                          kOutputBytes,
+                          across * p.groups,
+                          walk.slabs * walk.slab_bytes()};
+  if (walk && (!lines_pay(q, walk, width, context) ||
+               RingLayout(on_lines, context).stages < lesser(on_lines.steps, kLeastStages))) {
+    walk = {};
+  }
+  const Boxed x = walk ? Boxed{as_lines(q)} : input;
+  // The filters' steps run on through the taps of a line, as if those were more channels.
+  GeneralParams stepped = x.p;
+  if (walk) stepped.in_channels *= q.axes[kLastAxis].taps;
+
+  const int pixels = static_cast<int>(x.pixels()), taps = static_cast<int>(stepped.taps());
+  const bool whole_steps = stepped.in_channels % kTileDepth<T> == 0;
+  const int steps = taps * ceil_div(stepped.in_channels, kTileDepth<T>);
+  const int a_rows = walk ? walk.pixels : x.planes ? kBoxRows : lesser(height, pixels);
+  const int b_rows = lesser(width, p.out_channels);
+  const FilterBoxes filters = filter_boxes<T>(p, stepped, phases, b_rows, context);
   const Tiles tiles{Divisor(across),
                     Divisor(p.groups),
-                    ceil_div(pixels, height) * p.groups * across,
+                    tiles_of(x),
                     height,
                     pixels,
                     p.out_channels,
                     a_rows * kSwizzleBytes,
                     filters.transposed ? kBoxBytes : b_rows * kSwizzleBytes,
                     whole_steps ? 1 : taps,
-                    whole_steps ? steps * kTileDepth<T> : q.in_channels};
-  GeneralParams written = q;
-  if (input->planes) written.y.strides[kLastAxis] = 1;
-  const OutputBoxes y(written, phases, pixels, width, context);
-  const RingLayout layout({tiles.count, width, steps, ceil_div(lesser(height, pixels), kBoxRows),
-                           round_up(width, filters.transposed ? kBoxRows : 1),
-                           y ? OutputBoxes::kSharedBytes : kOutputBytes, across * p.groups},
-                          context);
+                    whole_steps ? steps * kTileDepth<T> : stepped.in_channels,
+                    Divisor(greater(walk.steps(), 1))};
 
-  dispatch_ring_width<32, 64>(width, [&](auto tile_width) {
-    const auto name = kernel_name<T>("gemm", true, tile_width.value,
-                                     input->planes ? "tma_planes" : "tma", context) +
-                      (y ? "[boxes]" : "");
+  // ---- The output ----
+  GeneralParams written = q;
+  if (x.planes) written.y.strides[kLastAxis] = 1;
+  const OutputBoxes y =
+      walk || epilogue ? OutputBoxes() : OutputBoxes(written, phases, pixels, width, context);
+  const RingWork on_boxes{tiles.count,
+                          width,
+                          steps,
+                          ceil_div(lesser(height, pixels), kBoxRows),
+                          round_up(width, filters.transposed ? kBoxRows : 1),
+                          y ? OutputBoxes::kSharedBytes : kOutputBytes,
+                          across * p.groups};
+  const RingLayout layout(walk ? on_lines : on_boxes, context);
+
+  dispatch_ring_width<32, 64, 96, 128, 160, 192, 256>(width, [&](auto tile_width) {
+    const char* loader = walk ? "tma_lines" : x.planes ? "tma_planes" : "tma";
+    const auto name =
+        kernel_name<T>("gemm", true, tile_width.value, loader, context) + (y          ? "[boxes]"
+                                                                           : epilogue ? "[epilogue]"
+                                                                                      : "");
     launch(context, name.c_str(), tma_forward_kernel<T, tile_width.value>, layout.grid,
-           {*input, a_rows, context}, filters, {written, phases, input->padded_width()}, y, tiles,
-           layout);
+           {x, a_rows, context}, filters, y, {written, phases, x.padded_width()}, epilogue, tiles,
+           layout, walk);
   });
-  return true;
 }
 
 }  // namespace
 
-bool forward_by_tma(const GeneralParams& p, const PhaseGroup& phases, Context& context) {
+bool forward_by_tma(const GeneralParams& p, const PhaseGroup& phases, const Epilogue& epilogue,
+                    Context& context) {
   bool taken = false;
-  dispatch_element(p.dtype,
-                   [&]<class T>(Tag<T>) { taken = launch_forward<T>(p, phases, context); });
+  dispatch_element(p.dtype, [&]<class T>(Tag<T>) {
+    if (epilogue && !Output<T>(p, phases, p.axes[kLastAxis].out).has_chunks()) return;
+    const std::optional<Boxed> input = box_input(Im2col<T>{p}, phases.count() == 1, context);
+    if ((taken = input.has_value())) launch_forward<T>(p, *input, phases, epilogue, context);
+  });
   return taken;
 }
 

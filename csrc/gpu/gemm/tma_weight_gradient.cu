@@ -54,9 +54,14 @@ __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
 #pragma unroll 1
     for (int index = blockIdx.x; index < split.blocks(); index += gridDim.x) {
       const SplitK::Item at = split.item<kWidth>(index);
-      Tile<T, kWidth, CC_WGMMA> tile{};
+      Tile<T, kWidth, true> tile{};
       float bias_sum = 0;
-      const auto inspect = [&](const auto& b) { split.add_to_bias(bias_sum, at, b); };
+      const auto inspect = [&](const auto& b) {
+        if (!split.sums_bias<kWidth>(at)) return;
+        split.add_to_bias(bias_sum, at, b);
+        // TMA will fill the stage again, and only a fence orders it behind these plain loads.
+        if constexpr (decltype(tile)::kByWarpgroup) warpgroup::publish_writes();
+      };
       x.planes ? ring.accumulate<T, false, false>(tile, at.steps, kTileDepth<T>, inspect)
                : ring.accumulate<T, true, true>(tile, at.steps, kTileDepth<T>, inspect);
       split.store_bias<kWidth>(bias_sum, at);
@@ -135,7 +140,7 @@ SplitK launch_product(const GeneralParams& p, const Boxed& x, const Boxed& dy,
   const RingLayout layout(
       {split.blocks(), width, split.steps, a_boxes, width, dweight ? OutputBoxes::kSharedBytes : 0},
       context);
-  dispatch_ring_width<64>(width, [&](auto tile_width) {
+  dispatch_ring_width<64, 128, 192, 256>(width, [&](auto tile_width) {
     const auto name = kernel_name<T>("gemm_weight_gradient", true, tile_width.value,
                                      x.planes ? "tma_planes" : "tma", context) +
                       (dweight ? "[boxes]" : "");
