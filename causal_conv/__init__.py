@@ -11,6 +11,14 @@ from ._causal.functions import (
     gated_conv1d_fn,
     gated_conv1d_update,
 )
+from ._dense.arguments import Prologue
+from ._dense.functions import (
+    causal_conv3d_fn,
+    dense_conv1d_fn,
+    dense_conv1d_update,
+    transposed_conv1d_fn,
+    transposed_conv1d_update,
+)
 from ._explain import Explanation, explain
 from ._general.functions import (
     conv1d,
@@ -40,16 +48,20 @@ __version__ = "0.2.0"
 # `nn` and `distributed` are public too, but a star import of them would replace torch's.
 __all__ = [
     "Explanation",
+    "Prologue",
     "causal_conv1d_fn",
     "causal_conv1d_ref",
     "causal_conv1d_update",
     "causal_conv1d_update_ref",
+    "causal_conv3d_fn",
     "conv1d",
     "conv2d",
     "conv3d",
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "dense_conv1d_fn",
+    "dense_conv1d_update",
     "dynamicconv1d",
     "engines",
     "explain",
@@ -61,6 +73,8 @@ __all__ = [
     "reference",
     "split_conv1d_fn",
     "split_conv1d_update",
+    "transposed_conv1d_fn",
+    "transposed_conv1d_update",
     "tree_conv1d",
     "unpatch",
 ]

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from ._causal.functions import (
     gated_conv1d_fn,
     gated_conv1d_update,
 )
+from ._dense import functions as dense
+from ._dense.arguments import Prologue
 from ._general.arguments import INTEGERS
 from ._general.functions import (
     autocast,
@@ -77,6 +80,13 @@ def _transposed_cost(arguments: Arguments, _: Tensor) -> tuple[int, int]:
     return _conv_cost(arguments, arguments["input"])
 
 
+def _dense_cost(arguments: Arguments, y: Tensor, transposed: bool = False) -> tuple[int, int]:
+    flops, _ = _conv_cost(arguments, arguments["x"] if transposed else y)
+    return flops, _causal_cost(arguments, y)[1]
+
+
+_DENSE = (dense.dense_conv1d_fn, dense.causal_conv3d_fn, dense.dense_conv1d_update)
+_DENSE_TRANSPOSED = (dense.transposed_conv1d_fn, dense.transposed_conv1d_update)
 _PLAIN = (conv1d, conv2d, conv3d)
 _TRANSPOSED = (conv_transpose1d, conv_transpose2d, conv_transpose3d)
 _GENERAL = (*_PLAIN, *_TRANSPOSED)
@@ -94,6 +104,8 @@ _COSTS: dict[Callable[..., Any], Callable[[Arguments, Tensor], tuple[int, int]]]
     dynamicconv1d: lambda arguments, y: (2 * y.numel() * arguments["weight"].shape[2], 0),
     **dict.fromkeys(_PLAIN, _conv_cost),
     **dict.fromkeys(_TRANSPOSED, _transposed_cost),
+    **dict.fromkeys(_DENSE, _dense_cost),
+    **dict.fromkeys(_DENSE_TRANSPOSED, partial(_dense_cost, transposed=True)),
 }
 _DESTINATIONS = ("out", "final_states_out")
 
@@ -112,12 +124,20 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     tensors = {name: value for name, value in bound.arguments.items() if isinstance(value, Tensor)}
     first = next(iter(tensors.values()), None)
     on_reference = first is not None and (first.is_meta or not has_kernels(first))
-    on_torch = fn in _GENERAL and first is not None and not runs_our_kernels(first)
+    is_general = fn in (*_GENERAL, *_DENSE, *_DENSE_TRANSPOSED)
+    on_torch = is_general and first is not None and not runs_our_kernels(first)
     if on_torch:  # meta tensors ignore autocast
         tensors = {name: autocast(tensor) for name, tensor in tensors.items()}
     on_reference |= on_torch
-    aliases = {name: _alias(t.to("meta") if on_reference else t) for name, t in tensors.items()}
+
+    def stand_for(tensor: Tensor) -> Tensor:
+        return _alias(tensor.to("meta") if on_reference else tensor)
+
+    aliases = {name: stand_for(tensor) for name, tensor in tensors.items()}
     arguments = {**bound.arguments, **aliases}
+    if isinstance(prologue := arguments.get("prologue"), Prologue):
+        values = [stand_for(v) if isinstance(v, Tensor) else v for v in prologue]
+        arguments["prologue"] = Prologue._make(values)
     arguments |= arguments.pop("kwargs", {})  # `bind` nests what a function's `**kwargs` takes.
 
     with trace_kernels(dry_run=True) as kernels:
@@ -171,11 +191,12 @@ def _backward_kernels(fn: Callable[..., Any], arguments: Arguments) -> Trace:
         kept = {name: value for name, value in arguments.items() if name not in _DESTINATIONS}
         weight = kept["weight"] = kept["weight"].detach().requires_grad_()
         leaves = [weight]
-        if "input" in kept:  # general convolution computes only the gradients that are asked for
-            kept["input"] = kept["input"].detach().requires_grad_()
-            leaves.append(kept["input"])
+        # General convolution computes only the gradients that are asked for.
+        if name := "input" if fn in _GENERAL else "x" if "prologue" in kept else None:
+            kept[name] = kept[name].detach().requires_grad_()
+            leaves.append(kept[name])
         with trace_kernels(dry_run=True):
-            results = _as_tuple(fn(**kept))
+            results = tuple(result for result in _as_tuple(fn(**kept)) if result.requires_grad)
         with trace_kernels(dry_run=True) as kernels:
             torch.autograd.grad(results, leaves, [torch.empty_like(result) for result in results])
     return kernels

@@ -5,6 +5,7 @@
 #include "core/depthwise_params.h"
 #include "core/dynamic_params.h"
 #include "core/general_params.h"
+#include "core/prologue_params.h"
 #include "core/split_params.h"
 #include "core/tree_params.h"
 
@@ -33,6 +34,13 @@ void split_backward(const SplitParams& p, const SplitGrads& g, Context& context)
 // Whether a general call must get a dense copy of `x` or `dy`, whose `size` is &Axis::in or ::out.
 bool needs_copy(const GeneralParams& p, const Volume& input, int Axis::* size, bool channels_last);
 void general_forward(const GeneralParams& p, Context& context);
+// Runs the call with its epilogue, if one kernel can do both. Otherwise it starts nothing.
+bool try_fused_forward(const GeneralParams& p, const Epilogue& epilogue, Context& context);
+// The transposed convolution, from `p.y` to `p.x`. Some tap must meet every element of that.
+void general_transposed(const GeneralParams& p, Context& context);
+void prologue(const PrologueParams& p, Context& context);
+// Fills the samples of `p.y` that have no slot: with 0 if they are padding, and else with NaN.
+void fill_unserved(const PrologueParams& p, Context& context);
 void general_backward(const GeneralParams& p, const GeneralGrads& g, Context& context);
 }  // namespace gpu
 

@@ -29,6 +29,14 @@ class Context {
     launches();
   }
 
+  // Runs `body`, and then frees the scratch memory that it took, for later kernels to use again.
+  template <class F>
+  void with_own_scratch(F body) {
+    const int kept = allocations();
+    body();
+    free_allocations_after(kept);
+  }
+
   // Every kernel is announced before it starts. False means that the call is only being explained,
   // and the kernel must not run.
   virtual bool announce(const char* kernel) = 0;
@@ -53,6 +61,8 @@ class Context {
   // False means that the launches are to run only once, as those within a rehearsed call are.
   virtual bool begin_rehearsal() { return false; }
   virtual void end_rehearsal() {}
+  virtual int allocations() const { return 0; }
+  virtual void free_allocations_after(int /*kept*/) {}
   virtual void run_ranges(int64_t count, int64_t grain, RangeFunction call, void* closure) = 0;
 };
 

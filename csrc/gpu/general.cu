@@ -28,8 +28,10 @@ using direct::Direct, gemm::Gemm, strips::Strips;
 
 bool is_depthwise_1d(const GeneralParams& p) {
   const Axis& time = p.axes[kLastAxis];
-  return p.in_channels == 1 && p.out_channels == 1 && p.axes[0].is_trivial() &&
-         p.axes[1].is_trivial() && time.stride == 1 && time.taps <= kMaxWidth && p.x;
+  // `as_1d` copies field by field, and would drop a feature that it does not know.
+  return !(features_of(p) & ~kFp64) && p.in_channels == 1 && p.out_channels == 1 &&
+         p.axes[0].is_trivial() && p.axes[1].is_trivial() && time.stride == 1 &&
+         time.taps <= kMaxWidth && p.x;
 }
 
 View as_sequence(const Volume& volume, DType dtype) {
@@ -97,6 +99,11 @@ void run_forward(const GeneralParams& p, const PhaseGroup& phases, Context& cont
 
 // ---- The input's gradient ----
 
+// Gradients run as forward calls on copies of `p`, which would apply a new feature to them too.
+void expect_bare(const GeneralParams& p) {
+  if (features_of(p) & ~kFp64) throw UnbuiltVariant();
+}
+
 // Only the GEMM family runs sibling phases together, so it must take them all.
 std::vector<PhaseConvolution> plan_phases(const GeneralParams& p, const GeneralGrads& g,
                                           const Context& context) {
@@ -141,7 +148,21 @@ void general_forward(const GeneralParams& p, Context& context) {
                  [&](auto& q, auto&) { depthwise_forward(as_1d(q), context); });
 }
 
+bool try_fused_forward(const GeneralParams& p, const Epilogue& epilogue, Context& context) {
+  return !is_depthwise_1d(p) && !refusal_of<Gemm>(p, GeneralGrads{}, context) &&
+         Gemm::try_by_tma(p, {}, epilogue, context);
+}
+
+void general_transposed(const GeneralParams& p, Context& context) {
+  expect_bare(p);
+  for (auto [params, phases] : plan_phases(p, {p.y, p.x, {}, {}}, context)) {
+    params.bias = p.bias;
+    run_forward(params, phases, context);
+  }
+}
+
 void general_backward(const GeneralParams& p, const GeneralGrads& g, Context& context) {
+  expect_bare(p);
   Volume dy = g.dy;
   if (is_depthwise_1d(p)) {
     if (g.dweight) backward_1d(p, g, context);

@@ -80,6 +80,13 @@ Tensor empty_contiguous(const Argument& like, Sizes sizes) {
   return empty_in_order(like, sizes, order);
 }
 
+Tensor empty_channels_last(const Argument& like, Sizes sizes) {
+  const int rank = static_cast<int>(sizes.size());
+  Axes order{1};
+  for (int i = 1; i < rank - 1; ++i) order[i] = rank - i;
+  return empty_in_order(like, sizes, order);
+}
+
 Tensor empty_like(const Argument& like, Sizes sizes) {
   const Axes order = memory_order(sizes, like.strides);
   if (!is_dense(sizes, like.strides, order)) return empty_in_order(like, sizes, order);

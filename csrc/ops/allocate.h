@@ -9,6 +9,8 @@ Tensor empty_strided(const Argument& on, Sizes sizes, Sizes strides, int32_t tor
 
 Tensor empty_contiguous(const Argument& like, Sizes sizes);
 
+Tensor empty_channels_last(const Argument& like, Sizes sizes);
+
 // What torch.empty_like gives for a tensor of `like`'s dtype and strides and these sizes. A trip
 // through the dispatcher would add a fifth to the host time of a decode call.
 Tensor empty_like(const Argument& like, Sizes sizes);

@@ -54,6 +54,10 @@ class TorchContext final : public Context {
   void* allocate(int64_t bytes) override;
   bool begin_rehearsal() override;
   void end_rehearsal() override { pass_ = Pass::kReplay; }
+  int allocations() const override { return static_cast<int>(scratch_.size()); }
+  void free_allocations_after(int kept) override {
+    scratch_.erase(scratch_.begin() + kept, scratch_.end());
+  }
   void run_ranges(int64_t count, int64_t grain, RangeFunction call, void* closure) override;
 
   const Argument& on_;

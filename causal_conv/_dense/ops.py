@@ -1,0 +1,80 @@
+"""The Python half of csrc/ops/dense_ops.cpp: the pass with its gradient, and the fused layer."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from .._general.ops import allows_tf32
+from .._runtime.allocation import raise_if_allocation
+from .._runtime.autograd import Gradients, Incoming, differentiate
+from .._runtime.register import library, register
+from .._runtime.torch_private import mark_written, without_wrapper
+from ..reference import _dense as reference
+from .arguments import (
+    ACTIVATIONS,
+    NO_PROLOGUE,
+    DenseArguments,
+    PassArguments,
+    Pool,
+    pass_arguments,
+)
+from .plan import plan
+
+_CHANNELS_LAST = {3: (0, 2, 1), 4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
+
+
+def _empty_channels_last(like: Tensor, shape: list[int]) -> Tensor:
+    layout = _CHANNELS_LAST[len(shape)]
+    return torch.empty_permuted(shape, layout, dtype=like.dtype, device=like.device)
+
+
+def _fake_pass(a: PassArguments) -> Tensor:
+    shape, rank = list(a.x.shape), a.x.dim() - 2
+    for i in range(rank):
+        shape[2 + i] += a.borders[i] + a.borders[rank + i]
+    return _empty_channels_last(a.x, shape)
+
+
+def _pass_gradients(a: PassArguments, incoming: Incoming, wanted: Collection[str]) -> Gradients:
+    # Backward computes the pass again, so that forward keeps none of its steps.
+    return differentiate(reference.run_pass, a, incoming, wanted)
+
+
+run_pass = register(
+    "prologue",
+    PassArguments,
+    fake=_fake_pass,
+    gradient=_pass_gradients,
+    reference=reference.run_pass,
+)
+
+# Only eager calls that need no gradient come to this op, so no graph ever holds it.
+library.impl("dense_layer", torch.library.fallthrough_kernel, "Autograd")
+_layer = without_wrapper("dense_layer")
+
+
+def run_layer(a: DenseArguments, pool: Pool | None = None) -> tuple[Tensor, Tensor | None]:
+    """The result, and the final states. With a `pool`, those are the pool."""
+    x, g, after = a.x, a.geometry, a.epilogue or NO_PROLOGUE
+    states = slots = has_initial = None
+    if pool is not None:
+        states, slots, has_initial = pool
+        a = a._replace(initial_states=states)
+    elif a.kept:
+        states = _empty_channels_last(x, [*x.shape[:2], a.kept, *x.shape[3:]])
+    borders, padding, weight = plan(a, symmetric=False)
+    try:
+        y = _layer(
+            *pass_arguments(x, a.initial_states, borders, g, a.prologue),
+            *(weight, a.bias, a.residual, g.stride, padding, g.dilation, g.groups, g.transposed),
+            allows_tf32(weight),
+            *(ACTIVATIONS.index(after.activation), after.alpha, after.beta, after.log_scale),
+            *(states, slots, has_initial),
+        )
+    except RuntimeError as error:
+        raise_if_allocation(error)
+        raise
+    if pool is not None:
+        mark_written([pool.conv_state])
+    return y, states
