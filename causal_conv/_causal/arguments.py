@@ -86,6 +86,12 @@ def _check_packed(a: ForwardArguments | UpdateArguments, name: str) -> None:
         raise refuse(f"with cu_seqlens, {name}", expected, tuple(a.x.shape))
 
 
+def check_history(width: int, dilation: int) -> int:
+    if dilation < 1 or max(width - 1, 1) * dilation >= 2**31:
+        raise refuse("dilation", "be at least 1, with (width - 1) * dilation under 2^31", dilation)
+    return (width - 1) * dilation
+
+
 def check_sizes(a: ForwardArguments | UpdateArguments) -> StateShape:
     """Checks the arguments from which the shapes of the results follow."""
     x, weight, name = a.x, a.weight, "bcx" if a.gated else "x"
@@ -102,9 +108,7 @@ def check_sizes(a: ForwardArguments | UpdateArguments) -> StateShape:
     expect("weight", weight, x, (dim, 1, 1) if weight.dim() == 3 else (dim, 1), or_longer=True)
     if weight.shape[-1] > MAX_WIDTH:
         raise refuse("weight", f"have a width from 1 to {MAX_WIDTH}", tuple(weight.shape))
-    if a.dilation < 1:
-        raise refuse("dilation", "be at least 1", a.dilation)
-    history = (weight.shape[-1] - 1) * a.dilation
+    history = check_history(weight.shape[-1], a.dilation)
     if a.cu_seqlens is None:
         return batch, dim, history
     expect("cu_seqlens", a.cu_seqlens, x, (1,), INTEGERS, or_longer=True)

@@ -32,6 +32,7 @@ SHARED_FAULTS = [
     ({"bias": zeros(1)}, r"bias must have shape \(8,\).* got \(1,\)"),
     ({"bias": zeros(8, dtype=torch.complex64)}, r"bias must be .* got .*complex64"),
     ({"dilation": 0}, r"dilation must be at least 1.* got 0"),
+    ({"dilation": 2**30}, r"dilation must .* under 2\^31, got 1073741824"),
     ({"residual": zeros(1, 8, 5)}, r"residual must have shape \(2, 8, 5\).* got \(1, 8, 5\)"),
     ({"residual": zeros(2, 8, 5, dtype=torch.float16)}, r"residual must .*float32.* got .*float16"),
     ({"out": zeros(2, 8, 6)}, r"out must have shape \(2, 8, 5\).* got \(2, 8, 6\)"),
