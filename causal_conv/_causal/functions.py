@@ -7,7 +7,7 @@ from torch.compiler import is_compiling
 from torch.fx.node import has_side_effect
 
 from .._runtime.autograd import forget_history, needs_reference
-from .._runtime.checks import activation_code
+from .._runtime.checks import activation_code, expect_flags
 from .._runtime.tools import is_sharded, is_symbolic, record_call
 from .._runtime.torch_private import mark_written
 from ..reference import _causal as reference
@@ -186,6 +186,8 @@ def _convolve(
     if out is None and final_states_out is None and not wants_states:
         return ops.forward(a, 0, None)[0]
 
+    if wants_states is not True:
+        expect_flags(return_final_states=wants_states)
     sizes = check_sizes(a)
     if not is_tracked(a, out, final_states_out) and not is_compiling():
         y, states = ops.empty_output(a.x, a.gated) if out is None else out, final_states_out

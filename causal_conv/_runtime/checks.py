@@ -1,5 +1,7 @@
 """The checks of arguments that all families share."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor
 
@@ -25,6 +27,19 @@ def activation_code(activation: str | None) -> int:
 
 def refuse(name: str, expected: str, got: object) -> RuntimeError:
     return RuntimeError(f"causal_conv: {name} must {expected}, got {got}")
+
+
+def expect_integers(**values: object) -> None:
+    for name, value in values.items():
+        if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
+            raise TypeError(f"causal_conv: {name} must be an integer, got {value!r}")
+
+
+def expect_flags(**values: object) -> None:
+    """Anything would count as true, and so an argument in the wrong place would be lost."""
+    for name, value in values.items():
+        if isinstance(value, Tensor) or value not in (True, False, None):
+            raise TypeError(f"causal_conv: {name} must be True or False, got {value!r}")
 
 
 def expect(

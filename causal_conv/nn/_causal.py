@@ -1,15 +1,15 @@
 """The causal convolution as a module."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from .._causal.arguments import check_history
 from .._causal.functions import causal_conv1d_fn, causal_conv1d_update
 from .._causal.ops import empty_states
-from .._runtime.checks import MAX_WIDTH, activation_code, refuse
+from .._runtime.checks import MAX_WIDTH, activation_code, expect_integers, refuse
 from .._runtime.tools import record_call
 
 
@@ -44,18 +44,19 @@ class CausalConv1d(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        # Conv1d's third argument is its width, which may be 1.
+        if bias not in (True, False, None) or (type(bias) is int and bias and dim == width):
+            raise TypeError(
+                f"causal_conv: bias must be True or False, got {bias!r}. "
+                "The arguments are CausalConv1d(dim, width, bias, activation)."
+            )
+        expect_integers(dim=dim, width=width, dilation=dilation)
         activation_code(activation)
         if dim < 0:
             raise refuse("dim", "not be negative", dim)
         if not 1 <= width <= MAX_WIDTH:
             raise refuse("width", f"be from 1 to {MAX_WIDTH}", width)
-        if dilation < 1:
-            raise refuse("dilation", "be at least 1", dilation)
-        if bias not in (True, False, None):  # an activation, or the third of Conv1d's sizes
-            message = (
-                f"causal_conv: the third argument is bias, and {bias!r} counts as {bool(bias)}"
-            )
-            warnings.warn(message, stacklevel=2)
+        check_history(width, dilation)
         self.dim, self.width, self.activation, self.dilation = dim, width, activation, dilation
         self.weight = torch.nn.Parameter(torch.empty(dim, 1, width, device=device, dtype=dtype))
         self.register_parameter(
@@ -90,6 +91,7 @@ class CausalConv1d(torch.nn.Module):
 
     def allocate_state(self, slots: int, extra: int = 0) -> Tensor:
         """Zeros for `step`: (slots, dim, history + extra). `extra` is the most it can roll back."""
+        expect_integers(slots=slots, extra=extra)
         if slots < 0 or extra < 0:
             raise refuse("slots and extra", "not be negative", f"{slots} and {extra}")
         columns = (self.width - 1) * self.dilation + extra

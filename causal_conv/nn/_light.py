@@ -3,6 +3,7 @@
 import uuid
 import warnings
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -13,7 +14,7 @@ from torch.fx import Proxy
 
 from .._light.arguments import HeadArguments
 from .._light.ops import dynamic, light
-from .._runtime.checks import MAX_WIDTH, refuse
+from .._runtime.checks import MAX_WIDTH, expect_flags, expect_integers, refuse
 from .._runtime.tools import record_call
 
 IncrementalState = dict[str, Any]
@@ -35,6 +36,13 @@ class _HeadConv(nn.Module):
         weight_softmax: bool,
     ) -> None:
         super().__init__()
+        expect_integers(input_size=input_size, kernel_size=kernel_size, num_heads=num_heads)
+        expect_integers(padding_l=0 if padding_l is None else padding_l)
+        expect_flags(weight_softmax=weight_softmax)
+        if isinstance(weight_dropout, bool) or not isinstance(weight_dropout, Real):
+            raise TypeError(f"causal_conv: weight_dropout must be a number, got {weight_dropout!r}")
+        if input_size < 0:
+            raise refuse("input_size", "not be negative", input_size)
         if num_heads < 1 or input_size % num_heads != 0:
             raise refuse("num_heads", f"divide input_size = {input_size}", num_heads)
         if not 1 <= kernel_size <= MAX_WIDTH:
@@ -155,6 +163,7 @@ class LightweightConv(_HeadConv):
         super().__init__(
             input_size, kernel_size, padding_l, num_heads, weight_dropout, weight_softmax
         )
+        expect_flags(bias=bias)
         self.weight = nn.Parameter(torch.empty(num_heads, 1, kernel_size))
         self.bias = nn.Parameter(torch.empty(input_size)) if bias else None
         self.register_load_state_dict_pre_hook(_accept_flat_weight)  # type: ignore[no-untyped-call]
@@ -208,6 +217,8 @@ class DynamicConv(_HeadConv):
         )
         self.renorm_padding = renorm_padding
         self.query_size = input_size if query_size is None else query_size
+        expect_flags(renorm_padding=renorm_padding, bias=bias, conv_bias=conv_bias)
+        expect_integers(query_size=self.query_size)
         self.weight_linear = nn.Linear(self.query_size, num_heads * kernel_size, bias=bias)
         self.conv_bias = nn.Parameter(torch.empty(input_size)) if conv_bias else None
         self.reset_parameters()

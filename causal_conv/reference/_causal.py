@@ -17,7 +17,7 @@ from .._causal.arguments import (
     split_legacy_activation,
 )
 from .._runtime.autograd import Record, forget_history
-from .._runtime.checks import ACTIVATIONS, activation_code, refuse
+from .._runtime.checks import ACTIVATIONS, activation_code, expect_flags, refuse
 from .._runtime.history import deliver, expect_destination, for_reading, overwrite
 from .._runtime.tools import needs_torch_ops
 from ._conv1d import convolve_rows, last_columns
@@ -236,6 +236,7 @@ def copy_results(
     out: Tensor | None,
 ) -> Any:
     """Runs a forward op or its twin, and copies its results to their destinations."""
+    expect_flags(return_final_states=wants_states)
     if final_states_out is None:
         y, states = forward(a, sizes[2] if wants_states else 0, None)
     else:

@@ -138,6 +138,8 @@ def test_other_faults(functions):
         functions.causal_conv1d_fn(x, weight, None, "silu", activation="silu")
     with pytest.raises(TypeError, match="two activations, 'silu' and 'swish'"):
         functions.causal_conv1d_fn(x, weight, None, "silu", "swish")
+    with pytest.raises(TypeError, match="return_final_states must be True or False, got 'silu'"):
+        functions.causal_conv1d_fn(x, weight, None, None, None, "silu")
     with pytest.raises(RuntimeError, match=r"bcx must have 3 \* dim channels"):
         functions.gated_conv1d_fn(x, weight)
 

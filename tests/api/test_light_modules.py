@@ -207,6 +207,10 @@ def test_bad_input(kind):
     ]:
         with pytest.raises(RuntimeError, match=message):
             build(kind, "cpu", 5, **options)
+    mistyped = {"padding_l": True, "num_heads": 2.0, "weight_dropout": True, "bias": "no"}
+    for name, value in (mistyped | {"weight_softmax": 0.1}).items():
+        with pytest.raises(TypeError, match=f"{name} must be .* got {value!r}"):
+            build(kind, "cpu", 5, **{name: value})
     layer, state, x = build(kind, "cpu", 5), {}, torch.randn(3, 2, C)
     with pytest.raises(RuntimeError, match=r"x must have shape \(T, B, 16\)"):
         layer(x.mT)

@@ -49,6 +49,7 @@ def test_steps_continue_a_prefill(device):
         (lambda: CausalConv1d(4, 0), "width must be from 1 to 4096, got 0"),
         (lambda: CausalConv1d(-1, 2), "dim must not be negative"),
         (lambda: CausalConv1d(4, 2, dilation=0), "dilation must be at least 1"),
+        (lambda: CausalConv1d(4, 3, dilation=2**30), "dilation under 2"),
         (lambda: CausalConv1d(4, 2, activation="relu"), "activation must be"),
         (lambda: CausalConv1d(4, 2).allocate_state(1, extra=-1), "extra must not be negative"),
     ],
@@ -58,7 +59,19 @@ def test_bad_arguments(make, message):
         make()
 
 
-@pytest.mark.parametrize("third", ["silu", 4])
-def test_something_else_in_the_place_of_bias_gets_a_warning(third):
-    with pytest.warns(UserWarning, match=f"third argument is bias, and {third!r} counts as True"):
-        CausalConv1d(8, 8, third)
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ((16, 4, "silu"), "bias"),
+        ((16, 16, 4), "bias"),
+        ((16, 16, 1), "bias"),
+        ((16, (4,)), "width"),
+        ((16, True), "width"),
+        ((16.0, 4), "dim"),
+        ((16, 4, True, None, True), "dilation"),
+        ((16, 4, True, None, "cpu"), "dilation"),
+    ],
+)
+def test_an_argument_in_the_wrong_place(arguments, name):
+    with pytest.raises(TypeError, match=f"{name} must be"):
+        CausalConv1d(*arguments)
