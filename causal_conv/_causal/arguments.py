@@ -1,7 +1,7 @@
 """The arguments of the causal ops, and their checks for the routes that never reach the compiled
 ones: the reference, and tracing."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -86,6 +86,21 @@ def _check_packed(a: ForwardArguments | UpdateArguments, name: str) -> None:
         raise refuse(f"with cu_seqlens, {name}", expected, tuple(a.x.shape))
 
 
+def raise_if_transposed(a: Any) -> None:
+    """Most layers leave their channels last, which must not pass for a fault of `weight`."""
+    x, weight, is_gated = a.x, a.weight, getattr(a, "gated", False)
+    if not isinstance(weight, Tensor) or x.dim() != 3 or weight.dim() < 2:
+        return
+    name, channels = ("bcx", 3 * weight.shape[0]) if is_gated else ("x", weight.shape[0])
+    if x.shape[1] != channels and x.shape[2] == channels and getattr(a, "cu_seqlens", None) is None:
+        raise refuse_channels(name, x, channels) from None
+
+
+def refuse_channels(name: str, x: Tensor, channels: int) -> RuntimeError:
+    cure = f". Pass {name}.mT, which copies nothing" if x.shape[-1] == channels else ""
+    return refuse(name, f"have shape (batch, {channels}, seqlen)", f"{tuple(x.shape)}{cure}")
+
+
 def check_history(width: int, dilation: int) -> int:
     if dilation < 1 or max(width - 1, 1) * dilation >= 2**31:
         raise refuse("dilation", "be at least 1, with (width - 1) * dilation under 2^31", dilation)
@@ -101,6 +116,7 @@ def check_sizes(a: ForwardArguments | UpdateArguments) -> StateShape:
         _check_packed(a, name)
     if x.dim() != 3 and not (x.dim() == 2 and isinstance(a, UpdateArguments)):
         raise refuse(name, "have shape (batch, channels, seqlen)", tuple(x.shape))
+    raise_if_transposed(a)
     if a.gated and x.shape[1] % 3 != 0:
         raise refuse(name, "have 3 * dim channels", tuple(x.shape))
     batch, dim = x.shape[0], x.shape[1] // 3 if a.gated else x.shape[1]

@@ -11,7 +11,13 @@ from .._runtime.autograd import Gradients, Incoming
 from .._runtime.register import register
 from ..reference import _causal as reference
 from ..reference._timeline import live_tokens
-from .arguments import ForwardArguments, UpdateArguments, check_forward, check_update
+from .arguments import (
+    ForwardArguments,
+    UpdateArguments,
+    check_forward,
+    check_update,
+    raise_if_transposed,
+)
 from .steps import register_shortcut, register_step
 
 
@@ -80,6 +86,7 @@ forward = register(
     gradient=_gradients,
     reference=reference.causal_forward,
     unsaved=["residual"],
+    diagnose=raise_if_transposed,
 )
 forward_into = register("causal_forward_into", ForwardArguments, fake=_fake_forward_into)
 backward = register("causal_backward", ForwardArguments, fake=_fake_backward)
@@ -91,6 +98,7 @@ update = register_step(
     reference=reference.update,
     differentiable=partial(reference.update, forward=forward),
     sharded=_sharded_update,
+    diagnose=raise_if_transposed,
     takes_out=True,
 )
 decode = register_shortcut("causal_decode", to="causal_update")

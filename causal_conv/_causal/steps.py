@@ -66,6 +66,7 @@ class _Op:
     reference: Callable[[Any], Any] | None
     differentiable: Callable[[Any], Any] | None
     sharded: Callable[[Any, Tensor | None], Any] | None
+    diagnose: Callable[[Any], None] | None
 
 
 _OPS: dict[str, _Op] = {}  # by name, which is what an fx graph can store
@@ -79,6 +80,7 @@ def register_step(
     reference: Callable[[Record], Any] | None = None,
     differentiable: Callable[[Record], Any] | None = None,
     sharded: Callable[[Record, Tensor | None], Any] | None = None,
+    diagnose: Callable[[Record], None] | None = None,
     takes_out: bool = False,
 ) -> Step:
     """Returns the function to call the op `name` by.
@@ -90,10 +92,11 @@ def register_step(
         reference: the op in plain PyTorch. Without it, a device that has no kernels is an error.
         differentiable: the op in steps that autograd can follow. Without it, backward raises.
         sharded: the op on DTensors, with `out`.
+        diagnose: as for `register`.
         takes_out: there is also an op `{name}_into`, which takes `out` last.
     """
     op = getattr(torch.ops.causal_conv, name).default
-    kernel = register(name, record, fake=fake, constant=True)
+    kernel = register(name, record, fake=fake, constant=True, diagnose=diagnose)
     hide_views_of_the_pool(name)
     if takes_out:
         register(f"{name}_into", record, fake=lambda a, out: None, constant=True)
@@ -105,7 +108,9 @@ def register_step(
     library.impl(traced, lambda *a: _run(_OPS[name], record(*a)), "CompositeImplicitAutograd")  # type: ignore[call-overload]
 
     written = written_positions(op)
-    _OPS[name] = _Op(record, written, kernel, traced, fake, reference, differentiable, sharded)
+    _OPS[name] = _Op(
+        record, written, kernel, traced, fake, reference, differentiable, sharded, diagnose
+    )
     return _direct(name, name, without_wrapper(f"{name}_into") if takes_out else None)
 
 
@@ -121,6 +126,9 @@ def _direct(name: str, full_name: str, into: Callable[..., None] | None) -> Step
     allocating, written = without_wrapper(name), written_positions(op)
     writes_only_the_pool = written == [1]
 
+    def as_record(fields: Sequence[Any]) -> Any:
+        return record(**dict(zip(names, fields, strict=True)))
+
     # Each test here costs about a hundredth of a decode step's host time.
     def step(fields: Sequence[Any], out: Tensor | None = None) -> Any:
         x, pool = fields[0], fields[1]
@@ -133,7 +141,7 @@ def _direct(name: str, full_name: str, into: Callable[..., None] | None) -> Step
             or (type(fields[2]) not in PLAIN_TYPES and _is_foreign(x, fields[2]))
             or (is_grad_enabled() and any_requires_grad(*fields, out))
         ):
-            return _route(full_name, record(**dict(zip(names, fields, strict=True))), out)
+            return _route(full_name, as_record(fields), out)
         try:
             if out is None:
                 y = allocating(*fields)
@@ -145,6 +153,8 @@ def _direct(name: str, full_name: str, into: Callable[..., None] | None) -> Step
                 y = out
         except RuntimeError as error:
             raise_if_allocation(error)
+            if (diagnose := _OPS[full_name].diagnose) is not None:
+                diagnose(as_record(fields))
             raise
         buffers = [] if out is None else [out]
         for position in written:

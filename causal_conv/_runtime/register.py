@@ -34,6 +34,7 @@ def register(
     reference: Callable[..., Result] | None = None,
     unsaved: Collection[str] = (),
     constant: bool = False,
+    diagnose: Callable[[Record], None] | None = None,
 ) -> Callable[Concatenate[Record, Rest], Result]:
     """Returns the function to call the op `name` by.
 
@@ -50,6 +51,7 @@ def register(
             and gradients that need gradients of their own.
         unsaved: inputs that are only added to the first result. `gradient` gets None for them.
         constant: the results are constants by definition, so autograd need not see the op at all.
+        diagnose: may raise a better error, after an eager call has failed.
     """
     op = getattr(torch.ops.causal_conv, name).default
     names = [argument.name for argument in arguments_of(op)]
@@ -103,6 +105,8 @@ def register(
                 return eager(*in_schema_order(values))
             except RuntimeError as error:
                 raise_if_allocation(error)
+                if diagnose is not None:
+                    diagnose(a)
                 raise
         if reference is not None and is_transformed():
             return reference(a, *rest)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._causal.arguments import check_forward, check_update
+from .._causal.arguments import check_forward, check_update, raise_if_transposed
 from .._causal.ops import empty_gradients, empty_states
 from .._causal.steps import register_shortcut, register_step
 from .._runtime.autograd import Gradients, Incoming
@@ -63,8 +63,11 @@ forward = register(
     fake=_fake_forward,
     gradient=_gradients,
     reference=reference.split_forward,
+    diagnose=raise_if_transposed,
 )
-forward_into = register("split_forward_into", SplitArguments, fake=_fake_forward_into)
+forward_into = register(
+    "split_forward_into", SplitArguments, fake=_fake_forward_into, diagnose=raise_if_transposed
+)
 backward = register("split_backward", SplitArguments, fake=_fake_backward)
 update = register_step(
     "split_update",
@@ -73,5 +76,6 @@ update = register_step(
     reference=reference.update,
     differentiable=partial(reference.update, forward=forward),
     sharded=_sharded_update,
+    diagnose=raise_if_transposed,
 )
 decode = register_shortcut("split_decode", to="split_update")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._causal import ops as causal_ops
+from .._causal.arguments import raise_if_transposed
 from .._causal.steps import register_step
 from ..reference._tree import tree_forward
 from .arguments import TreeArguments, check_tree
@@ -22,4 +23,5 @@ forward = register_step(
     fake=_fake_forward,
     reference=tree_forward,
     differentiable=partial(tree_forward, forward=causal_ops.forward),
+    diagnose=raise_if_transposed,
 )

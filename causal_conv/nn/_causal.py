@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from .._causal.arguments import check_history
+from .._causal.arguments import check_history, refuse_channels
 from .._causal.functions import causal_conv1d_fn, causal_conv1d_update
 from .._causal.ops import empty_states
 from .._runtime.checks import MAX_WIDTH, activation_code, expect_integers, refuse
@@ -75,19 +75,27 @@ class CausalConv1d(torch.nn.Module):
         weight, bias, activation, dilation = self.weight, self.bias, self.activation, self.dilation
         if isinstance(keywords, Proxy):  # fx has one value for all the keywords of its root
             return record_call(_forward, x, weight, bias, activation, dilation, keywords)
-        return _forward(x, weight, bias, activation, dilation, keywords)
+        try:
+            return _forward(x, weight, bias, activation, dilation, keywords)
+        except RuntimeError:
+            self._blame_channels(x)
+            raise
 
     def step(self, x: Tensor, conv_state: Tensor, **keywords: Any) -> Tensor:
         """`causal_conv1d_update`, with any of its other keywords."""
-        return causal_conv1d_update(
-            x,
-            conv_state,
-            self.weight,
-            self.bias,
-            self.activation,
-            dilation=self.dilation,
-            **keywords,
-        )
+        weight, bias, activation, dilation = self.weight, self.bias, self.activation, self.dilation
+        try:
+            return causal_conv1d_update(
+                x, conv_state, weight, bias, activation, dilation=dilation, **keywords
+            )
+        except RuntimeError:
+            self._blame_channels(x)
+            raise
+
+    def _blame_channels(self, x: Tensor) -> None:
+        """A function cannot tell whether `x` or `weight` has the wrong channels. A module can."""
+        if x.dim() in (2, 3) and x.shape[1] != self.weight.shape[0]:
+            raise refuse_channels("x", x, self.weight.shape[0]) from None
 
     def allocate_state(self, slots: int, extra: int = 0) -> Tensor:
         """Zeros for `step`: (slots, dim, history + extra). `extra` is the most it can roll back."""

@@ -161,6 +161,20 @@ def test_packed_tokens_in_another_shape(route, kind, family, shape):
         function(*[t.to(device) for t in tensors], cu_seqlens=ints(0, 5).to(device), **options)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [f"{f}_conv1d_{kind}" for f in ("causal", "gated", "split") for kind in ("fn", "update")]
+    + ["tree_conv1d"],
+)
+@each_implementation
+def test_an_input_with_its_channels_last(functions, name):
+    x, dim = ("bcx", 8) if "gated" in name else ("x", 24)
+    tensors = [zeros(2, 10, 24), *[zeros(2, dim, 3)] * ("fn" not in name), zeros(dim, 4)]
+    options = {"split": {"sizes": [8, 16]}, "tree": {"parents": zeros(2, 10).long() - 1}}
+    with pytest.raises(RuntimeError, match=rf"{x} must .*\(2, 10, 24\)\. Pass {x}\.mT"):
+        getattr(functions, name)(*tensors, **options.get(name.partition("_")[0], {}))
+
+
 def test_an_engine_given_its_packed_tokens_transposed():
     x, weight, pool, boundaries = zeros(8, 5), zeros(8, 4), zeros(2, 8, 8), ints(0, 5)
     with pytest.raises(RuntimeError, match=r"x must have shape \(dim, tokens\).* got \(5, 8\)"):

@@ -75,3 +75,11 @@ def test_bad_arguments(make, message):
 def test_an_argument_in_the_wrong_place(arguments, name):
     with pytest.raises(TypeError, match=f"{name} must be"):
         CausalConv1d(*arguments)
+
+
+@pytest.mark.parametrize(("shape", "cure"), [((2, 10, 16), r". Pass x\.mT"), ((2, 10, 12), "$")])
+def test_an_input_with_other_channels_is_blamed(shape, cure):
+    conv, x = CausalConv1d(16, 4), torch.zeros(shape)
+    for call in (conv, lambda x: conv.step(x, conv.allocate_state(2))):
+        with pytest.raises(RuntimeError, match=rf"x must have shape \(batch, 16, seqlen.*\){cure}"):
+            call(x)
