@@ -9,11 +9,13 @@ from torch.fx.node import has_side_effect
 from .._runtime.autograd import forget_history, needs_reference
 from .._runtime.checks import activation_code, expect_flags
 from .._runtime.tools import is_sharded, is_symbolic, record_call
-from .._runtime.torch_private import mark_written
+from .._runtime.torch_private import mark_written, may_autocast
 from ..reference import _causal as reference
+from ..reference._autocast import convolve_and_add, is_promoted, update_and_add
 from . import ops
 from .arguments import (
     ForwardArguments,
+    UpdateArguments,
     check_forward,
     check_sizes,
     is_tracked,
@@ -54,7 +56,7 @@ def causal_conv1d_fn(
         activation: None, "silu" or "swish".
         cu_seqlens: (sequences + 1,) boundaries of the sequences packed in a batch of 1.
         dilation: the distance between taps.
-        residual: added after the activation; x's shape and dtype.
+        residual: added after the activation; x's shape, and outside autocast its dtype.
         out: where to write the result, if no gradient is needed.
 
     Returns:
@@ -136,6 +138,8 @@ def causal_conv1d_update(
         x, conv_state, weight, bias, code, cache_seqlens, conv_state_indices, False,
         cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual,
     )  # fmt: skip
+    if residual is not None and may_autocast() and is_promoted(x, residual):
+        return update_and_add(_update, UpdateArguments(*fields), out)
     y = _update(fields, out)
     return y
 
@@ -177,6 +181,8 @@ def _convolve(
 ) -> Any:
     if is_symbolic(a.x, a.weight):
         return record_call(_convolve, a, wants_states, final_states_out, out)
+    if a.residual is not None and is_promoted(a.x, a.residual):
+        return convolve_and_add(_convolve, a, wants_states, final_states_out, out)
     if is_sharded(a.x):
         from .sharded import convolve
 

@@ -20,6 +20,7 @@ from .._runtime.autograd import Record, forget_history
 from .._runtime.checks import ACTIVATIONS, activation_code, expect_flags, refuse
 from .._runtime.history import deliver, expect_destination, for_reading, overwrite
 from .._runtime.tools import needs_torch_ops
+from ._autocast import convolve_and_add, is_promoted, update_and_add
 from ._conv1d import convolve_rows, last_columns
 from ._slots import can_read_values, find_states
 from ._timeline import Timeline, live_tokens
@@ -221,6 +222,8 @@ def laid_out_like(y: Tensor, x: Tensor) -> Tensor:
 def convolve(
     a: ForwardArguments, wants_states: bool, final_states_out: Tensor | None, out: Tensor | None
 ) -> Any:
+    if is_promoted(a.x, a.residual):
+        return convolve_and_add(convolve, a, wants_states, final_states_out, out)
     sizes = check_forward(a, out, final_states_out)
     is_tracked(a, out, None)  # for its check
     check_boundaries(a.x, a.cu_seqlens)
@@ -262,6 +265,8 @@ def update(
         )  # fmt: skip
         return (forward(call, 0, None)[0],)
 
+    if is_promoted(a.x, a.residual):
+        return update_and_add(update, a, out)
     sizes = check_update(a, out)
     expect_destination("out", out)
     (y,) = advance(a, sizes, prefill)

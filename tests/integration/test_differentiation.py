@@ -290,3 +290,29 @@ def test_autocast_changes_nothing(device, dtype):
         y, found = causal(*inputs), backward(causal, inputs)
     assert [tensor.dtype for tensor in (y, *found)] == [dtype, dtype, *[torch.float32] * 3]
     assert_close((y, found), (causal(*inputs), backward(causal, inputs)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("route", ["eager", "reference", "compiled"])
+@pytest.mark.parametrize("kind", ["fn", "update"])
+def test_an_fp32_residual_under_autocast(device, kind, route):
+    functions = causal_conv.reference if route == "reference" else causal_conv
+    x, residual, weight = (randn(*s, device=device) for s in [(2, 4, 5), (2, 4, 5), (4, 3)])
+    inputs = tracked([x.bfloat16(), weight, residual])
+    rows = torch.tensor([0, -1], device=device)  # the second is padding
+
+    def run(x, weight, residual=None):
+        if kind == "fn":
+            ids = rows[:, None].expand(2, 5)
+            return functions.causal_conv1d_fn(x, weight, seq_idx=ids, residual=residual)
+        pool = x.new_zeros(1, 4, 2)
+        return functions.causal_conv1d_update(
+            x, pool, weight, None, None, None, rows, residual=residual
+        )
+
+    def apart(x, weight, residual):
+        return run(x, weight) + residual * (rows >= 0)[:, None, None]
+
+    torch.compiler.reset()
+    fused = torch.compile(run, fullgraph=True, backend="aot_eager") if route == "compiled" else run
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(*((f(*inputs), backward(f, inputs)) for f in (fused, apart)), rtol=0, atol=0)
