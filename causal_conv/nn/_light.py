@@ -1,11 +1,8 @@
 """fairseq's lightweight and dynamic convolution layers."""
 
-import uuid
-import warnings
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
@@ -15,15 +12,14 @@ from torch.fx import Proxy
 from .._light.arguments import HeadArguments
 from .._light.ops import dynamic, light
 from .._runtime.checks import MAX_WIDTH, expect_flags, expect_integers, refuse
+from .._runtime.history import for_reading
 from .._runtime.tools import record_call
+from ._incremental import Incremental, IncrementalState
 
-IncrementalState = dict[str, Any]
-
-# The layer of this process that each key of an incremental state belongs to.
-_owners: WeakValueDictionary[str, nn.Module] = WeakValueDictionary()
+_MARKS = 8  # one would do, but eight keep the rows aligned
 
 
-class _HeadConv(nn.Module):
+class _HeadConv(Incremental):
     """What both layers share: their options, and the buffer of inputs that decoding keeps."""
 
     def __init__(
@@ -56,32 +52,13 @@ class _HeadConv(nn.Module):
         self.input_size, self.kernel_size, self.num_heads = input_size, kernel_size, num_heads
         self.padding_l = kernel_size - 1 if padding_l is None else padding_l
         self.weight_dropout, self.weight_softmax = weight_dropout, weight_softmax
-        self._claim_key(None)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._claim_key(state.get("_key"))
-
-    def reorder_incremental_state(
-        self, incremental_state: IncrementalState | None, new_order: Tensor
-    ) -> None:
-        """Makes batch row `i` of this layer's buffer the old row `new_order[i]`."""
-        if incremental_state is not None and self._key in incremental_state:
-            buffer = incremental_state[self._key]
-            incremental_state[self._key] = buffer.index_select(1, new_order)
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "padding_l", "num_heads", "weight_dropout", "weight_softmax")
         return ", ".join([str(self.input_size), *(f"{n}={getattr(self, n)}" for n in names)])
 
-    def _claim_key(self, former: str | None) -> None:
-        """A reloaded layer keeps its key. A copy of a living one cannot: both may be in use."""
-        is_free = former is not None and former not in _owners
-        self._key = str(former) if is_free else f"causal_conv.{uuid.uuid4().hex}.input_buffer"
-        _owners[self._key] = self
-
     def _buffer(self, x: Tensor, incremental_state: IncrementalState | None) -> Tensor | None:
-        """Checks a call, and returns the inputs that came before `x`: kernel_size - 1 at most."""
+        """Checks a call, and returns the inputs that came before `x`, if any did."""
         if isinstance(x, Proxy) and incremental_state is None:
             return None  # fx has no shapes, and the op checks them when its graph runs
         if x.dim() != 3 or x.shape[2] != self.input_size:
@@ -91,48 +68,32 @@ class _HeadConv(nn.Module):
         if self.padding_l != self.kernel_size - 1:
             causal = f"be kernel_size - 1 = {self.kernel_size - 1} to decode incrementally"
             raise refuse("padding_l", causal, self.padding_l)
-        buffer: Tensor | None = incremental_state.get(self._key)
-        if buffer is None and not torch.compiler.is_compiling():
-            _warn_if_under_way(incremental_state, x.shape[0])
-        if buffer is not None and buffer.shape[1] != x.shape[1]:
+        buffer: Tensor | None = incremental_state.get(self._key_in(incremental_state))
+        if buffer is None:
+            if not torch.compiler.is_compiling():
+                self._expect_first_step(incremental_state, x.shape[0])
+            return None
+        if buffer.shape[1] != x.shape[1]:
             expected = f"have the batch of incremental_state, {buffer.shape[1]}"
             raise refuse("x", expected, tuple(x.shape))
-        return buffer
+        return for_reading(buffer) if buffer.requires_grad else buffer
 
     def _normalized(self, weight: Tensor) -> Tensor:
         if self.weight_softmax:
             weight = weight.softmax(-1)
-        return F.dropout(weight, self.weight_dropout, self.training)
+        return F.dropout(weight, self.weight_dropout) if self.training else weight
 
     def _convolve(
         self,
         function: Callable[[HeadArguments], Tensor],
-        x: Tensor,
+        inputs: Tensor,
+        buffer: Tensor | None,
         weight: Tensor,
         bias: Tensor | None,
-        buffer: Tensor | None,
-        incremental_state: IncrementalState | None,
     ) -> Tensor:
-        inputs = x if buffer is None else torch.cat([buffer, x])
-        past = inputs.shape[0] - x.shape[0]
+        past = 0 if buffer is None else buffer.shape[0]
         y = function(HeadArguments(inputs.permute(1, 2, 0), weight, bias, self.padding_l, past))
-        if incremental_state is not None:
-            kept = inputs[max(inputs.shape[0] - self.padding_l, 0) :]
-            # A view would follow the caller's later writes to x, or keep a long chunk alive.
-            is_small_copy = buffer is not None and x.shape[0] == 1
-            incremental_state[self._key] = kept if is_small_copy else kept.clone()
         return y.permute(2, 0, 1)
-
-
-def _warn_if_under_way(incremental_state: IncrementalState, tokens: int) -> None:
-    """At a first step, the only buffers are those that earlier layers have just made."""
-    for key, buffer in incremental_state.items():
-        if str(key).startswith("causal_conv.") and (key not in _owners or len(buffer) > tokens):
-            message = (
-                "causal_conv: incremental_state has earlier tokens of other layers, but none of "
-                "this one, which starts from zeros. A copied or rebuilt layer needs a new state."
-            )
-            return warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 class LightweightConv(_HeadConv):
@@ -177,8 +138,11 @@ class LightweightConv(_HeadConv):
     def forward(self, x: Tensor, incremental_state: IncrementalState | None = None) -> Tensor:
         """With `incremental_state`, a dict, `x` continues the earlier calls that were given it."""
         buffer = self._buffer(x, incremental_state)
-        weight = self._normalized(self.weight[:, 0])
-        return self._convolve(light, x, weight, self.bias, buffer, incremental_state)
+        inputs = x if buffer is None else torch.cat([buffer, x])
+        y = self._convolve(light, inputs, buffer, self._normalized(self.weight[:, 0]), self.bias)
+        if incremental_state is not None:
+            self._store(incremental_state, inputs, x, self.padding_l)
+        return y
 
 
 def _accept_flat_weight(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
@@ -242,18 +206,46 @@ class DynamicConv(_HeadConv):
         weight = self.weight_linear(query).view(
             x.shape[0], x.shape[1], self.num_heads, self.kernel_size
         )
-        if self.weight_softmax and self.renorm_padding:
-            past = 0 if buffer is None else buffer.shape[0]
-            weight = _without_padding(weight, self.padding_l, past)
+        renormalizes = self.weight_softmax and self.renorm_padding
+        is_marked = renormalizes and incremental_state is not None
+        if is_marked:
+            x = _marked(x)
+            if buffer is not None and buffer.shape[2] == self.input_size:
+                buffer = self._migrate(incremental_state)
+        inputs = x if buffer is None else torch.cat([buffer, x])
+        if is_marked and buffer is not None and x.shape[0] > 0:
+            on_padding = inputs[..., -1].unfold(0, self.kernel_size, 1).logical_not()
+            weight = weight.masked_fill(on_padding.unsqueeze(2), -torch.inf)
+        elif renormalizes:
+            weight = _without_padding(weight, self.padding_l)
         weight = self._normalized(weight).permute(1, 2, 3, 0)
-        return self._convolve(dynamic, x, weight, self.conv_bias, buffer, incremental_state)
+        channels = inputs[..., :-_MARKS] if is_marked else inputs
+        y = self._convolve(dynamic, channels, buffer, weight, self.conv_bias)
+        if incremental_state is not None:
+            self._store(incremental_state, inputs, x, self.padding_l)
+        return y
+
+    def _migrate(self, incremental_state: Any) -> Tensor:
+        """Releases up to 0.2.0 stored the inputs alone, without padding or marks."""
+        key = self._key_in(incremental_state)
+        inputs = _marked(incremental_state[key])
+        incremental_state[key] = F.pad(inputs, (0, 0, 0, 0, self.padding_l - len(inputs), 0))
+        return incremental_state[key]  # type: ignore[no-any-return]
 
     def _check_query(self, x: Tensor, query: Tensor) -> None:
         if query.shape != (expected := (*x.shape[:2], self.query_size)):
             raise refuse("query", f"have shape {expected}", tuple(query.shape))
 
 
-def _without_padding(weight: Tensor, padding_l: int, past: int) -> Tensor:
+def _marked(inputs: Tensor) -> Tensor:
+    """With channels of ones, which tell a buffer's inputs from its padding.
+
+    A count on the host would stand still in a CUDA graph.
+    """
+    return F.pad(inputs, (0, _MARKS), value=1)
+
+
+def _without_padding(weight: Tensor, padding_l: int, past: int = 0) -> Tensor:
     """`weight`, (T, B, H, K), with -inf for the taps that fall on padding."""
     if isinstance(weight, Proxy):
         return record_call(_without_padding, weight, padding_l, past)

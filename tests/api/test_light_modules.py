@@ -117,20 +117,91 @@ def test_a_reloaded_layer_continues_its_state(device, kind):
     assert_close(layer(x[3:], state), expected)
     del layer
     gc.collect()
-    with pytest.warns(RuntimeWarning, match="starts from zeros"):
+    with pytest.raises(RuntimeError, match="needs a new incremental_state"):
         rebuilt(x, state)
 
 
 @each_kind
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 @torch.no_grad()
-def test_a_copy_says_that_it_cannot_continue_a_state(device, kind):
-    layer, state, x = build(kind, device, 5), {}, torch.randn(4, 2, C, device=device)
+def test_a_copy_carries_on(device, kind, duplicate, tokens):
+    layer, state, x = build(kind, device, 5), {}, torch.randn(6, 2, C, device=device)
+    layer(x[:tokens], state)
+    together, apart = duplicate((layer, state)), (duplicate(duplicate(layer)), duplicate(state))
+    for each_layer, its_state in (together, apart, (layer, state)):
+        steps = [each_layer(token, its_state) for token in x[tokens:].split(1)]
+        assert_close(torch.cat(steps), layer(x)[tokens:])
+
+
+@each_kind
+@torch.no_grad()
+def test_a_rebuilt_layer_refuses_a_state_under_way(device, kind):
+    layer, rebuilt, state = build(kind, device, 5), build(kind, device, 5), {}
+    x = torch.randn(4, 2, C, device=device)
     layer(x[:3], state)
-    with pytest.warns(RuntimeWarning, match="starts from zeros"):
-        copy.deepcopy(layer)(x[3:], state)
+    rebuilt(x[3:], dict(state))  # another layer may follow at a lower rate
+    rebuilt.load_state_dict(layer.state_dict())
+    with pytest.raises(RuntimeError, match="needs a new incremental_state"):
+        rebuilt(x[3:], state)
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")
+def captured(step, device):
+    """A CUDA graph of `step`. On the CPU, its ops with the same tensors and numbers each time."""
+    if device == "cpu":
+        calls = []
+
+        class Record(TorchDispatchMode):
+            def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+                calls.append((op, args, kwargs or {}, op(*args, **kwargs or {})))
+                return calls[-1][-1]
+
+        def replay():
+            for op, args, kwargs, result in calls:
+                result.copy_(op(*args, **kwargs))
+
+        with Record():
+            return step(), replay
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = step()
+    graph.replay()
+    return y, graph.replay
+
+
+@each_kind
+@pytest.mark.not_emulated
+@torch.no_grad()
+def test_a_replayed_step_advances_its_state(device, kind):
+    layer, state, x = build(kind, device, 5), {}, torch.randn(8, 2, C, device=device)
+    layer(x[:1], state)
+    token, swap = x[1:2].clone(), torch.tensor([1, 0], device=device)
+    y, replay = captured(lambda: layer(token, state), device)
+    layer.reorder_incremental_state(state, swap)
+    for t, expected in enumerate(layer(x[:, swap])[2:], 2):
+        token.copy_(x[t, swap])
+        replay()
+        assert_close(y[0], expected)
+
+
+@each_kind
+@pytest.mark.parametrize("tokens", [2, 4])
+def test_a_buffer_of_the_inputs_alone_as_releases_stored_it(device, kind, tokens):
+    layer, state, x = build(kind, device, 5), {}, torch.randn(7, 2, C, device=device)
+    layer(x, state)
+    state = dict.fromkeys(state, x[:tokens].clone())
+    steps = [layer(token, state) for token in x[tokens:].split(1)]
+    assert_close(torch.cat(steps), layer(x)[tokens:])
+
+
+@each_kind
+def test_a_state_outlives_inference_mode(device, kind):
+    layer, state, x = build(kind, device, 5), {}, torch.randn(4, 2, C, device=device)
+    with torch.inference_mode():
+        layer(x[:3], state)
+    assert_close(layer(x[3:], state), layer(x)[3:])
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 @torch.no_grad()
 def test_a_buffer_belongs_to_one_layer_and_not_to_the_caller(device, duplicate):
