@@ -1,0 +1,72 @@
+"""Times whole calls of VAEs and codecs: as they come, compiled, and patched.
+
+"patched-torch" is our pass around torch's product, the route of GPUs other than Hopper. Results are
+added to those that --out holds from the same machine, so the peers need not be timed again.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import torch
+from benchmarks import report, stack_figures, stacks, video
+
+FAMILIES = {"video": video}
+DOCS = Path(__file__).parents[1] / "docs"
+CASES = {case.name: case for family in FAMILIES.values() for case in family.CASES}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--cases", nargs="+", choices=[*FAMILIES, *CASES], default=list(FAMILIES))
+    add("--variants", nargs="+", choices=stacks.VARIANTS, default=stacks.VARIANTS)
+    add("--out", type=Path, default=Path("stacks.json"))
+    add("--repeats", type=int, default=5, help="at most; the median counts")
+    add("--compile-seconds", type=float, default=600, help="what is not ready by then is dropped")
+    add("--profile", action="store_true", help="print the top kernels of each patched case")
+    add("--device", choices=("cuda", "cpu"), default="cuda")
+    add("--tiny", action="store_true", help="toy models, to try the script")
+    add("--publish", action="store_true", help="only rewrite the docs from figures/stacks.json")
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = parse()
+    if arguments.publish:
+        stack_figures.publish(DOCS, FAMILIES)
+        return 0
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("There is no GPU. --device cpu --tiny runs anywhere.")
+    cases = [
+        case
+        for name, family in FAMILIES.items()
+        for case in family.CASES
+        if name in arguments.cases or case.name in arguments.cases
+    ]
+    gpu = torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU"
+    results: stack_figures.Results = {"machine": report.machine(), "gpu": gpu, "cases": {}}
+    if arguments.out.exists():
+        earlier = stack_figures.read(arguments.out)
+        if (earlier["machine"], earlier["gpu"]) != (results["machine"], gpu):
+            sys.exit(f"{arguments.out} is from another machine: {earlier['machine']}.")
+        results = earlier
+    options = stacks.Options(*(getattr(arguments, name) for name in stacks.Options._fields))
+    failed = False
+    for case, variant, measurement in stacks.run(cases, arguments.variants, options):
+        profile = measurement.pop("profile", None)
+        results["cases"].setdefault(case.name, {})[variant] = measurement
+        stack_figures.write(results, arguments.out)
+        shown = [
+            f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in measurement.items()
+        ]
+        print(f"{case.name}, {variant}: {', '.join(shown)}", flush=True)
+        if profile:
+            print(profile, flush=True)
+        failed |= "failure" in measurement and variant.startswith(stacks.PATCHED)
+    print(f"\n{stack_figures.table(results, cases)}")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

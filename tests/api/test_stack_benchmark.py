@@ -1,0 +1,37 @@
+"""The benchmark of whole VAEs and codecs, and the publishing of its figures."""
+
+import sys
+
+import benchmark_stacks
+import pytest
+from benchmarks import stack_figures, video
+
+pytestmark = pytest.mark.not_emulated
+
+
+def test_a_run_adds_to_the_earlier_results(monkeypatch, tmp_path):
+    out, earlier = tmp_path / "stacks.json", {"compiled": {"ms": 2.0, "peak_bytes": None}}
+    machine = benchmark_stacks.report.machine()
+    stack_figures.write({"machine": machine, "gpu": "CPU", "cases": {"wan": earlier}}, out)
+    flags = "--device cpu --tiny --repeats 1 --cases wan --variants patched --profile --out"
+    monkeypatch.setattr(sys, "argv", ["benchmark_stacks", *flags.split(), str(out)])
+    assert benchmark_stacks.main() == 0
+    row = stack_figures.read(out)["cases"]["wan"]
+    assert row["compiled"] == earlier["compiled"]
+    assert row["patched"]["ms"] > 0
+
+
+def test_publishing_fills_the_region_of_a_family(tmp_path):
+    pytest.importorskip("matplotlib")
+    row = {"eager": {"ms": 300, "peak_bytes": 4e9}, "patched": {"ms": 75, "peak_bytes": 3e9}}
+    row["compiled"] = {"failure": "not ready in time"}
+    results = {"machine": "A machine", "gpu": "GPU", "cases": {"wan": row}}
+    stack_figures.write(results, tmp_path / "figures" / "stacks.json")
+    page = tmp_path / "video.md"
+    page.write_text("Before.\n<!-- stacks: video -->\nstale\n<!-- end -->\nAfter.\n")
+    stack_figures.publish(tmp_path, {"video": video})
+    text = page.read_text()
+    assert "| Wan 2.1 decode, 17 x 480 x 832, bf16 | 300 (4.00) | 75.0 (3.00) | 4.00x |  |" in text
+    assert "stale" not in text
+    assert text.endswith("A machine.\n\n<!-- end -->\nAfter.\n")
+    assert (tmp_path / "charts" / "video.png").exists()
