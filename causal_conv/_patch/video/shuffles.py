@@ -1,0 +1,63 @@
+"""Moves values between a pixel's channels and a block of pixels, and keeps the channels last.
+
+*Pixels* are (batch, time, height, width, channels). *Blocks* have each of the middle axes split by
+a factor: (batch, time, i, height, j, width, k, channels).
+"""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+
+def to_pixels(x: Tensor) -> Tensor:
+    return x.movedim(1, -1)
+
+
+def from_pixels(pixels: Tensor) -> Tensor:
+    return pixels.movedim(-1, 1)
+
+
+def split(pixels: Tensor, factors: Sequence[int]) -> Tensor:
+    """A view as blocks."""
+    i, j, k = factors
+    return pixels.unflatten(3, (-1, k)).unflatten(2, (-1, j)).unflatten(1, (-1, i))
+
+
+def merge(blocks: Tensor) -> Tensor:
+    batch, time, i, height, j, width, k, channels = blocks.shape
+    return blocks.reshape(batch, time * i, height * j, width * k, channels)
+
+
+def spread(pixels: Tensor, factors: Sequence[int], *, phases_first: bool = False) -> Tensor:
+    """A view as blocks, of channels in the order (c, i, j, k), or else (i, j, k, c)."""
+    if phases_first:
+        return pixels.unflatten(4, (*factors, -1)).permute(0, 1, 4, 2, 5, 3, 6, 7)
+    return pixels.unflatten(4, (-1, *factors)).permute(0, 1, 5, 2, 6, 3, 7, 4)
+
+
+def gather(pixels: Tensor, factors: Sequence[int], *, phases_first: bool = False) -> Tensor:
+    """Undoes `spread`, but for flattening the last four axes."""
+    order = (2, 4, 6, 7) if phases_first else (7, 2, 4, 6)
+    return split(pixels, factors).permute(0, 1, 3, 5, *order)
+
+
+def group_means(pixels: Tensor, size: int) -> Tensor:
+    return pixels.unflatten(4, (-1, size)).mean(5)
+
+
+def gather_means(pixels: Tensor, factors: Sequence[int], size: int) -> Tensor:
+    """The means of groups of gathered channels. A group of whole axes needs no copy."""
+    gathered = gather(pixels, factors)
+    for axes in (1, 2, 3):
+        if math.prod(factors[-axes:]) == size:
+            return gathered.mean(tuple(range(-axes, 0))).flatten(4)
+    return group_means(gathered.flatten(4), size)
+
+
+def spread_repeats(pixels: Tensor, factors: Sequence[int], repeats: int) -> Tensor:
+    """Spreads repeated channels. Repeats that fill whole axes are left to broadcasting."""
+    for axes in (1, 2, 3):
+        if math.prod(factors[-axes:]) == repeats:
+            return spread(pixels, (*factors[:-axes], *[1] * axes))
+    return spread(pixels.repeat_interleave(repeats, 4), factors)

@@ -1,0 +1,97 @@
+"""Patched VAEs on the GPU kernels: their results, and the passes that they make over memory."""
+
+from collections import Counter
+
+import pytest
+import torch
+from support.vaes import fresh_pair, round_trip, video
+
+from causal_conv._dense import routes
+from causal_conv._patch.video import attention, shuffles
+
+pytestmark = pytest.mark.usefixtures("without_tf32")
+
+COPIES = ("cat", "constant_pad_nd", "replication_pad3d", "reflection_pad3d", "clone", "_to_copy")
+
+
+@pytest.mark.parametrize("name", ["wan", "wan22", "hunyuan", "ltx", "ltx2"])
+@torch.no_grad()
+def test_blocks_copy_nothing_and_stay_channels_last(gpu_kernels, name):
+    vae, patched = fresh_pair(name, gpu_kernels, dense=True)
+    x, ops, calls = video(name, gpu_kernels, 5, latent=(2, 2)), Counter(), []
+    for block in patched.modules():
+        if hasattr(block, "norm1"):
+            block.register_forward_hook(lambda _, inputs, y: calls.append((inputs[0], y)))
+            block.forward = torch.profiler.record_function("block")(block.forward)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        results = round_trip(patched, x)
+    torch.testing.assert_close(results, round_trip(vae, x), rtol=0, atol=2e-4)
+
+    events = [event for event in profile.events() if event.name == "block"]
+    for event in events:
+        ops[event.name.rpartition(":")[2]] += 1
+        events += event.cpu_children
+    assert ops["dense_layer"] >= 2 * len(calls) > 0
+    assert not {*COPIES} & {*ops}
+    assert all(t.movedim(1, -1).is_contiguous() for call in calls for t in call)
+
+
+@pytest.mark.parametrize("name", ["wan", "ltx2"])
+@torch.no_grad()
+def test_the_route_of_other_gpus(gpu_kernels, name, monkeypatch):
+    monkeypatch.setattr(routes, "has_fast_product", lambda _: False)
+    (vae, patched), x = fresh_pair(name, gpu_kernels), video(name, gpu_kernels, 5, latent=(2, 2))
+    torch.testing.assert_close(round_trip(patched, x), round_trip(vae, x), rtol=0, atol=2e-4)
+
+
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("wan", {"base_dim": 96, "dim_mult": [1, 2, 4], "z_dim": 16}),
+        ("wan22", {"base_dim": 160, "decoder_base_dim": 256}),
+        ("hunyuan", {"block_out_channels": (128, 128, 256, 512), "latent_channels": 32}),
+        ("ltx", {"block_out_channels": (128, 256), "decoder_block_out_channels": (128, 256)}),
+    ],
+)
+@torch.no_grad()
+def test_real_widths_on_tensor_cores(gpu, name, changes, dtype, monkeypatch):
+    vae, patched = (vae.type(dtype) for vae in fresh_pair(name, gpu, changes))
+    x = video(name, gpu, latent=(5, 7)).to(dtype)
+    exact = round_trip(vae.float(), x.float())[1]
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    theirs, ours = ((round_trip(v.type(dtype), x)[1] - exact).norm() for v in (vae, patched))
+    # cuDNN may keep all of fp32's bits where TF32 is allowed.
+    assert ours <= (0.01 * exact.norm() if dtype is torch.float32 else theirs)
+
+
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("keys", [64, 301])
+def test_attention_by_products(device, keys, monkeypatch):
+    if device == "cpu":  # torch has `out_dtype` on GPUs only
+        bmm = torch.bmm
+        monkeypatch.setattr(torch, "bmm", lambda a, b, out_dtype=None: bmm(a.float(), b.float()))
+    elif not routes.has_fast_product(torch.ones(1, device=device).bfloat16()):
+        pytest.skip("only Hopper takes this route")
+    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", 1)
+    q, k, v = torch.randn(2, keys, 3 * 384, device=device).bfloat16().chunk(3, 2)
+    expected = (q.double() @ k.double().mT / 384**0.5).softmax(-1) @ v.double()
+    result = attention.attend_by_products(q, k, v)
+    torch.testing.assert_close(result.double(), expected, rtol=0.01, atol=0.01)
+
+
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("factors", [(1, 2, 2), (2, 2, 2)])
+@pytest.mark.parametrize(("before", "after"), [(4, 4), (4, 8), (4, 16), (6, 8), (8, 2)])
+def test_shortcuts_of_any_ratio_are_those_of_wan(factors, before, after):
+    from diffusers.models.autoencoders.autoencoder_kl_wan import AvgDown3D, DupUp3D
+
+    x = torch.randn(2, before, 2, 4, 6)
+    down, up = AvgDown3D(before, after, *factors[:2]), DupUp3D(after, before, *factors[:2])
+    means = shuffles.gather_means(shuffles.to_pixels(x), factors, down.group_size)
+    torch.testing.assert_close(shuffles.from_pixels(means), down(x))
+    expected = shuffles.split(shuffles.to_pixels(up(down(x))), factors)
+    torch.testing.assert_close(
+        shuffles.spread_repeats(means, factors, up.repeats).expand_as(expected), expected
+    )
