@@ -83,7 +83,7 @@ def patch(
     changed = {module for module, fused in layers.items() if fused} | {*convs}
     for module in changed:
         fusion.switch(module, layers[module]) if layers.get(module) else conv.switch(module)
-    language.packing.install(model)
+    language.stack.install(model)
     for why, names in left.items():
         _log.warning("causal_conv: patch left %d layer(s), first %r %s", len(names), names[0], why)
     return _names_of(changed, modules)
@@ -92,7 +92,7 @@ def patch(
 def unpatch(model: Module) -> list[str]:
     """Undoes `patch` in place, and returns the names of the modules changed."""
     modules = _named_modules(model)
-    language.packing.uninstall(model)
+    language.stack.uninstall(model)
     return _names_of({m for _, m in modules if fusion.restore(m) or conv.restore(m)}, modules)
 
 

@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
-from torch.nn import Module
-
 from ..nn._conv import ShownAsOurs
 from .proof import CONVS, miniature
 
@@ -87,7 +85,7 @@ class Adapter(ShownAsOurs):
         return None
 
     @classmethod
-    def miniature(cls, layer: Any) -> Module:
+    def miniature(cls, layer: Any) -> Any:
         """A copy with the layer's attributes, fewer channels, and room for random weights.
 
         The greatest common divisor of its convolutions' channels, of those from 32 up, becomes 8,

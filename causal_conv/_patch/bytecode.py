@@ -55,10 +55,15 @@ def enclosed(function: Any) -> dict[str, Any]:
     return dict(inspect.getclosurevars(function).nonlocals)
 
 
-def uncalled_children(module: nn.Module) -> list[str]:
+def is_filter(module: Any) -> bool:
+    """Also one that PEFT has wrapped."""
+    return hasattr(getattr(module, "base_layer", module), "kernel_size")
+
+
+def uncalled_children(module: Any) -> list[str]:
     """The filters that a module hands to a convolution function in parts, and never calls."""
-    filters = [name for name, child in module.named_children() if hasattr(child, "kernel_size")]
-    return [name for name in filters if name in _only_read(type(module))]
+    filters = [name for name, child in module.named_children() if is_filter(child)]
+    return [name for name in filters if name in _only_read(module.__class__)]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -68,7 +73,7 @@ def _only_read(kind: type) -> set[str]:
     codes = [code for member in members for code in _codes(member)]
     steps = [i for c in codes for i in dis.get_instructions(c) if i.opname != "EXTENDED_ARG"]
     is_load = [step.opname in ("LOAD_ATTR", "LOAD_METHOD") for step in steps]
-    read, used, convolves = set(), set(), False
+    read, used, convolves = set[str](), set[str](), False
     for i, step in enumerate(steps[:-1]):
         is_on_self = is_load[i] and "self" in str(steps[i - 1].argval)
         if is_on_self:

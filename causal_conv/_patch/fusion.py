@@ -71,7 +71,7 @@ def _obstacle(adapter: Any, layer: Any) -> str | None:
 
 
 def _proved(adapter: Any, layer: Any, dense: bool) -> Any:
-    key = None
+    key: Any = None
     try:
         small = adapter.miniature(layer)
         key = (adapter, dense, proof.description(small))
@@ -85,14 +85,15 @@ def _proved(adapter: Any, layer: Any, dense: bool) -> Any:
 def _prove(adapter: Any, theirs: Any, ours: Any, dense: bool) -> Any:
     layer = type(theirs)
     members = {
-        adapter.replaces: _entry(adapter, layer),
+        **dict.fromkeys((adapter.replaces, "_entry"), _entry(adapter, layer)),
         "unfused": layer,
         "patched_dense": dense,
         "is_intact": lambda _: True,
         "__reduce_ex__": lambda self, _: (new_fused, (layer, dense), self.__getstate__()),
         "__module__": __name__,
     }
-    fused = ours.__class__ = type(f"Fused{layer.__name__}", (adapter, layer), members)
+    fused: Any = type(f"Fused{layer.__name__}", (adapter, layer), members)
+    ours.__class__ = fused
     their_calls, our_calls = proof.compare(theirs, ours, adapter.trial)
     kinds = {name: type(module) for name, module in theirs.named_modules() if name}
     absorbed = {name: kind for name, kind in kinds.items() if our_calls[name] < their_calls[name]}
@@ -130,7 +131,7 @@ def _entry(adapter: Any, layer: Any) -> Any:
 
 def _watch(adapter: Any, layer: Any, absorbed: dict[str, Any]) -> Any:
     """A method that says whether all the code that `fused` stands for is still what was proved."""
-    methods, variables, modules = {}, {}, []
+    methods, variables, modules = dict[Any, Any](), {}, []
     for path, kind in {"": layer, **absorbed}.items():
         used = methods_used(kind, "forward" if path else adapter.replaces)
         if not all(is_from(method, adapter.library) for method in used.values()):

@@ -1,6 +1,7 @@
 """Runs a layer's own method and an adapter's on tiny copies, and compares what they give."""
 
 import itertools
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ CONVS = (
 )
 _TOLERANCE = 2e-4  # as a share of a tensor's largest element
 _RANK = 16
+_ONE_AT_A_TIME = threading.Lock()  # a proof borrows the random state
 _TORCHS_OWN = set(vars(nn.Module()))
 _DATA = (int, float, str, tuple, list, type(None))
 
@@ -93,7 +95,7 @@ def description(small: nn.Module) -> tuple[Any, ...]:
 
 def in_isolation(function: Callable[..., Any], *arguments: Any) -> Any:
     """A new thread has none of the caller's autocast, default device, or torch's other modes."""
-    with ThreadPoolExecutor(1) as thread:
+    with _ONE_AT_A_TIME, ThreadPoolExecutor(1) as thread:
         return thread.submit(function, *arguments).result()
 
 

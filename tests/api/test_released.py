@@ -1,10 +1,11 @@
-"""Programs written against commit 2fbeafc keep working, and what they stored still opens.
+"""Programs written against earlier releases keep working, and what they stored still opens.
 
-tests/released/generate.py made the files. Adding names, ops or keywords with defaults is allowed.
+The scripts in tests/released made the files. New names, ops and keywords with defaults may come.
 """
 
 import json
 import re
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -139,3 +140,30 @@ def test_exported_programs(name):
         assert_close(torch.export.load(FOLDER / f"{name}.pt2").module()(*inputs), outputs)
     assert kernels
     assert_close(inputs, after)
+
+
+@pytest.fixture(scope="module")
+def language_models():
+    return torch.load(FOLDER / "420e131" / "language_models.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "olmo_hybrid", "kimi_linear"])
+def test_patched_delta_nets(language_models, name):
+    layer, keywords, expected = language_models[name]
+    with kernels_run() as kernels:
+        assert_close(layer(**keywords), expected)
+    assert kernels
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5", "inkling"])
+def test_patched_language_models_keep_documents_apart(language_models, name):
+    if name != "qwen3_5" and not version("transformers").startswith("5.17."):
+        pytest.skip("transformers' own layers in these models do not outlive its releases")
+    model, batch, expected = language_models[name]
+    for _ in ("as it was stored", "patched again"):
+        with kernels_run() as kernels:
+            assert_close(model(**batch).logits, expected)
+        assert kernels
+        assert causal_conv.patch(model) == []
+    assert causal_conv.unpatch(model)
+    assert not any(module._forward_pre_hooks for module in model.modules())

@@ -35,7 +35,6 @@ def test_parameters_stay_and_a_second_patch_does_nothing(family, names, log):
     assert list(model.state_dict()) == list(before)
     assert all(parameter is before[name] for name, parameter in model.named_parameters())
     assert causal_conv.patch(model) == []
-    assert len(model.model._forward_pre_hooks) == 1
     assert log() == []
 
 

@@ -3,7 +3,6 @@
 import copy
 import pickle
 
-import accelerate
 import pytest
 import torch
 import torch.nn.functional as F
@@ -106,7 +105,7 @@ CHANGES = {
     "class": lambda m: m.block.__setitem__(0, nn.ReLU()),
     "forward": lambda m: setattr(m.block[2], "forward", torch.tanh),
     "method": lambda m: setattr(m.block[3].conv, "_conv_forward", lambda x, w, b: F.conv1d(x, w)),
-    "offloading": lambda m: accelerate.cpu_offload(m, torch.device("cpu")),
+    "offloading": lambda m: pytest.importorskip("accelerate").cpu_offload(m, torch.device("cpu")),
 }
 
 

@@ -1,10 +1,10 @@
 """A patched model keeps the documents of a packed batch apart, however they are marked."""
 
 import copy
+import functools
 import itertools
 import sys
 import types
-import warnings
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ from support.models import (
     assert_agree,
     build,
     first_mixer,
+    generate,
     gradients,
     import_afresh,
     modeling,
@@ -25,12 +26,12 @@ from transformers.integrations import hub_kernels
 
 import causal_conv
 
-pytestmark = [
-    pytest.mark.not_emulated,
-    pytest.mark.filterwarnings("ignore:causal_conv. this batch is packed"),
-]
+pytestmark = pytest.mark.not_emulated
 
-FAMILIES = ["lfm2", "lfm3", "qwen3_5", "qwen3_next", "olmo_hybrid", "kimi_linear", "inkling"]
+IN_PLACE = ["lfm2", "lfm2_moe", "lfm3", "qwen3_5", "qwen3_5_moe", "qwen3_next", "olmo_hybrid"]
+IN_PLACE += ["kimi_linear", "bailing_hybrid", "inkling", "lara_mini"]
+HYBRIDS = ["mamba2", "bamba", "falcon_h1", "nemotron_h", "granitemoehybrid"]
+IN_ROWS = [*HYBRIDS, "mamba", "qwen4", "qwen4_exp", "inkling2"]
 LENGTHS = (5, 2, 6)
 
 
@@ -62,14 +63,250 @@ def one_layer(family, device, classes=None):
 
 
 def assert_apart(patched, plain, **batch):
-    got = with_gradients(patched, patched(**{"use_cache": False, **batch}).logits)
+    got = with_gradients(patched, patched(**batch).logits)
     assert_agree(got, with_gradients(plain, each_alone(plain)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def twins(family, device, **options):
+    """Like `pair`, where `patch` may fuse nothing."""
+    plain, patched = build(family, device), build(family, device)
+    causal_conv.patch(patched, **options)
+    return plain, patched
+
+
+def rows_seen(model):
+    """Lists the batch size of each call of the first mixer."""
+    sizes = []
+    first_mixer(model).register_forward_hook(lambda _, __, y: sizes.append(len(y)))
+    return sizes
+
+
+@pytest.mark.parametrize("family", IN_PLACE + IN_ROWS)
 def test_the_collator_as_it_comes(device, family):
-    plain, patched = pair(family, device)
+    plain, patched = twins(family, device)
+    rows = rows_seen(patched)
     assert_apart(patched, plain, **collated(plain))
+    # On a GPU, packages may let a hybrid stay in place.
+    assert rows == [1 if family in IN_PLACE else 3] or (family in HYBRIDS and device != "cpu")
+
+
+def block_diagonal(model, dtype=torch.bool):
+    ids = collated(model, return_seq_idx=True)["seq_idx"]
+    mask = (ids == ids.T).tril()[None, None]
+    return mask if dtype == torch.bool else torch.where(mask, 0, torch.finfo(dtype).min)
+
+
+def ones(model):
+    return torch.ones(1, sum(LENGTHS), dtype=torch.long, device=model.device)
+
+
+# What to change in the collator's batch.
+CALLS = {
+    "no cache": lambda m: {"use_cache": False},
+    "a cache": lambda m: {"use_cache": True},
+    "ones": lambda m: {"attention_mask": ones(m)},
+    "blocks": lambda m: {"attention_mask": block_diagonal(m)},
+    "blocks alone": lambda m: {"attention_mask": block_diagonal(m), "position_ids": None},
+    "additive blocks": lambda m: {"attention_mask": block_diagonal(m, torch.float32)},
+    "a causal square": lambda m: {
+        "attention_mask": (ones(m).T * ones(m)).tril().bool()[None, None]
+    },
+    "seq_idx alone": lambda m: {**collated(m, return_seq_idx=True), "position_ids": None},
+    "seq_idx, one count": lambda m: {
+        **collated(m, return_seq_idx=True),
+        "position_ids": ones(m).cumsum(1) - 1,
+    },
+    "cu_seq_lens_q alone": lambda m: {
+        **collated(m, return_flash_attn_kwargs=True),
+        "position_ids": None,
+    },
+    "positions from 2": lambda m: {"position_ids": collated(m)["position_ids"] + 2},
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5", "bamba"])
+def test_each_way_to_call(device, family):
+    plain, patched = twins(family, device)
+    got = {name: patched(**collated(plain) | call(plain)).logits for name, call in CALLS.items()}
+    assert_agree(got, dict.fromkeys(CALLS, each_alone(plain)))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5", "mamba2"])
+@pytest.mark.parametrize("by", ["position_ids", "cu_seq_lens_q"])
+def test_packed_rows_with_padding_on_either_side(device, family, by):
+    plain, patched = twins(family, device)
+    batch, mask = collated(plain), torch.ones(2, 15, dtype=torch.long, device=device)
+    mask[0, -2:] = mask[1, :2] = 0
+
+    def padded(row):
+        return torch.zeros_like(mask).masked_scatter(mask.bool(), row.repeat(2, 1))
+
+    ends = torch.tensor([0, *LENGTHS * 2], device=device).cumsum(0).int()
+    marks = {"position_ids": padded(batch["position_ids"]), "cu_seq_lens_q": ends}
+    got = patched(padded(batch["input_ids"]), attention_mask=mask, **{by: marks[by]}).logits
+    assert_agree({"logits": got[mask.bool()]}, {"logits": each_alone(plain)[0].repeat(2, 1)})
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5"])
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_cache_is_asked_for_under_checkpointing(family, tracked):
+    plain, patched = pair(family, "cpu")
+    patched.train().gradient_checkpointing_enable()
+    with torch.set_grad_enabled(tracked):
+        got = patched(**collated(plain), use_cache=True).logits
+    assert_agree({"logits": got}, {"logits": each_alone(plain)})
+
+
+@pytest.mark.parametrize("wrapped_first", [False, True])
+def test_forward_is_called_directly_or_through_a_wrapper(wrapped_first):
+    plain, patched = build("lfm2", "cpu"), build("lfm2", "cpu")
+    wrapper = functools.partial(patched.model.forward)
+    if wrapped_first:
+        patched.model.forward = wrapper
+    causal_conv.patch(patched)
+    batch = collated(plain)
+    hidden = patched.model.forward(batch["input_ids"], None, batch["position_ids"])[0]
+    assert_agree({"logits": patched.lm_head(hidden)}, {"logits": each_alone(plain)})
+    causal_conv.unpatch(patched)
+    assert vars(patched.model).get("forward") is (wrapper if wrapped_first else None)
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5", "inkling"])
+@pytest.mark.parametrize("left_out", [".0.", ""])
+def test_layers_that_are_left_out(family, left_out):
+    plain, patched = twins(family, "cpu", include=lambda name, _: left_out not in name)
+    assert_apart(patched, plain, **collated(plain, return_seq_idx=True))
+    one = collated(plain, (9,), return_seq_idx=True)
+    assert_agree({"logits": patched(**one).logits}, {"logits": each_alone(plain, (9,))})
+
+
+@pytest.mark.parametrize("owner", ["class", "fused class", "instance"])
+def test_a_forward_that_is_replaced_later(owner, monkeypatch):
+    plain, patched = pair("lfm2", "cpu")
+    layer, kind, calls = first_mixer(patched), type(first_mixer(plain)), []
+    original, expected = kind.forward, each_alone(plain)
+
+    def forward(self, *arguments, **keywords):
+        calls.append(self)
+        return original(self, *arguments, **keywords)
+
+    target = {"class": kind, "fused class": type(layer), "instance": layer}[owner]
+    monkeypatch.setattr(target, "forward", forward.__get__(layer) if target is layer else forward)
+    assert_agree({"logits": patched(**collated(plain)).logits}, {"logits": expected})
+    assert layer in calls
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    with pytest.raises(RuntimeError, match="someone else's forward"):
+        patched(**collated(plain))
+
+
+class RunningSum(torch.nn.Module):
+    def forward(self, hidden_states, **_):
+        return hidden_states.cumsum(1)
+
+
+def _with_another_mixer(layer):
+    layer.conv = RunningSum()
+
+
+def _dropping_keywords(layer):
+    layer.forward = lambda hidden, **_: hidden + layer.conv(hidden)
+
+
+@pytest.mark.parametrize("change", [_with_another_mixer, _dropping_keywords])
+def test_a_layer_that_patch_does_not_know(change):
+    plain, patched = pair("lfm2", "cpu")
+    for model in (plain, patched):
+        change(model.model.layers[0])
+    assert_apart(patched, plain, **collated(plain))
+
+
+def test_rows_give_back_hidden_states_and_router_logits():
+    plain, patched = twins("qwen3_5_moe", "cpu", include=lambda *_: False)
+    flags = {"output_hidden_states": True, "output_router_logits": True}
+    got = patched(**collated(plain), **flags)
+    parts = [plain(document, **flags) for document in documents(plain)]
+    for name, axis in (("hidden_states", 1), ("router_logits", 0)):
+        expected = torch.cat([part[name][-1] for part in parts], dim=axis)
+        assert_agree({name: got[name][-1]}, {name: expected})
+    with pytest.raises(RuntimeError, match="output_attentions"):
+        patched(**collated(plain), output_attentions=True)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["lfm2", "mamba2"])
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_cache_cannot_hold_several_documents(family, is_warm):
+    model = twins(family, "cpu")[1]
+    cache = transformers.DynamicCache(config=model.config)
+    given = {"cache_params" if family == "mamba2" else "past_key_values": cache}
+    if is_warm:
+        model(tokens(model, batch=1), **given)
+    with pytest.raises(RuntimeError, match=r"batch is packed.*Pass no cache"):
+        model(**collated(model), **given)
+
+
+def test_a_compiled_model_refuses_what_it_cannot_keep_apart():
+    torch.compiler.reset()
+    plain, patched = pair("lfm2", "cpu")
+    patched.model.compile(fullgraph=True, backend="eager")
+    batch = collated(plain, (13,))
+    assert_agree({"logits": patched(**batch).logits}, {"logits": plain(**batch).logits})
+    with pytest.raises(RuntimeError, match="use_cache=False"):
+        patched(**collated(plain))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5", "bamba"])
+def test_unpacked_calls_keep_their_values_and_their_cache(device, family):
+    plain, patched = twins(family, device)
+    ids, mask = tokens(plain, seqlen=8), torch.ones(2, 8, dtype=torch.long, device=device)
+    mask[1, :3] = 0
+    tree = torch.ones(8, 8, dtype=torch.bool, device=device).tril()
+    tree[6:, 4:6] = False
+    calls = [
+        {"position_ids": torch.arange(8, device=device)[None]},
+        {"position_ids": torch.arange(8, device=device)[None] * 3},
+        {"position_ids": (mask.cumsum(1) - 1).masked_fill(mask == 0, 1), "attention_mask": mask},
+        {"position_ids": (mask.cumsum(1) - 1).clamp(min=0), "attention_mask": mask},
+        {"position_ids": tree.sum(1)[None] - 1, "attention_mask": tree[None, None]},
+    ]
+    for call in calls:
+        got, expected = patched(ids, **call), plain(ids, **call)
+        assert_agree({"logits": got.logits}, {"logits": expected.logits})
+        assert got.past_key_values.get_seq_length() == 8
+    static = {"cache_implementation": "static", "disable_compile": True}
+    assert_agree(generate(patched, **static), generate(plain, **static))
+
+
+@pytest.mark.parametrize("side", [slice(5, None), slice(3)], ids=["right", "left"])
+def test_boundaries_that_count_only_real_tokens(device, side):
+    plain, patched = pair("lfm2", device)
+    ids, mask = tokens(plain, seqlen=8), torch.ones(2, 8, dtype=torch.long, device=device)
+    mask[0, side] = 0
+    ends = torch.tensor([0, 5, 13], dtype=torch.int32, device=device)
+    got = patched(ids, attention_mask=mask, cu_seq_lens_q=ends).logits
+    assert_agree({"logits": got}, {"logits": plain(ids, attention_mask=mask).logits})
+    hidden = torch.randn(2, 8, 32, device=device)
+    got = first_mixer(patched)(hidden, None, mask, cu_seq_lens_q=ends)
+    assert_agree({"y": got}, {"y": first_mixer(plain)(hidden, None, mask)})
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5", "kimi_linear"])
+def test_padding_does_not_reach_the_cache(device, family):
+    plain, patched = pair(family, device)
+    ids, cache = tokens(plain, batch=3, seqlen=12), transformers.DynamicCache(config=plain.config)
+    rows = ["111111 11111 1", "111000 00011 1", "100000 10000 1"]
+    mask = torch.tensor([[int(c) for c in row if c != " "] for row in rows], device=device)
+    positions, parts = (mask.cumsum(1) - 1).clamp(min=0), []
+    for start, end in itertools.pairwise([0, 6, 11, 12]):
+        given = {"attention_mask": mask[:, :end], "position_ids": positions[:, start:end]}
+        parts.append(patched(ids[:, start:end], past_key_values=cache, **given).logits)
+    alone = [plain(row[real][None]).logits[0] for row, real in zip(ids, mask.bool(), strict=True)]
+    assert_agree({"logits": torch.cat(parts, dim=1)[mask.bool()]}, {"logits": torch.cat(alone)})
 
 
 @pytest.mark.parametrize("family", ["lfm2", "qwen3_5"])
@@ -106,7 +343,7 @@ def test_a_copy(duplicate):
     causal_conv.unpatch(patched)
     assert_apart(twin, plain, **collated(plain))
     causal_conv.unpatch(twin)
-    assert not twin.model._forward_pre_hooks
+    assert type(twin.model) is type(plain.model)
 
 
 @pytest.mark.parametrize("family", ["lfm2", "qwen3_5"])
@@ -128,33 +365,24 @@ def test_rows_share_position_ids_given_by_position(device, family):
     assert_agree({"hidden": got}, {"hidden": torch.cat(parts, dim=1)})
 
 
-@pytest.mark.parametrize("reason", ["mask", "use_cache", "cache", "image axes"])
-def test_restarts_that_transformers_does_not_take_for_packing(reason):
-    def run(model):
-        batch = {**collated(model), "use_cache": reason == "use_cache"}
-        if reason == "mask":
-            batch["attention_mask"] = torch.ones_like(batch["input_ids"])
-        if reason == "cache":
-            batch["past_key_values"] = transformers.DynamicCache(config=model.config)
-        if reason == "image axes":
-            batch["position_ids"] = batch["position_ids"].expand(3, 1, -1)
-        return {"logits": model(**batch).logits}
-
+def test_an_images_axes_do_not_mark_documents():
     plain, patched = pair("qwen3_5", "cpu")
-    assert_agree(run(patched), run(plain))
-
-
-def test_flash_attention_packs_with_a_full_mask_and_a_new_cache():
-    plain, patched = pair("lfm2", "cpu")
-    for model in (plain, patched):
-        del model.model.layers[1:]  # the attention, which has no flash kernel here
-    patched.config._attn_implementation = "flash_attention_2"
     batch = collated(plain)
-    mask = torch.ones_like(batch["input_ids"])
-    assert_apart(patched, plain, **batch, attention_mask=mask, use_cache=True)
-    mask[0, -1] = 0
-    got, expected = (m(**batch, attention_mask=mask, use_cache=False) for m in (patched, plain))
-    assert_agree({"logits": got.logits}, {"logits": expected.logits})
+    batch["position_ids"] = batch["position_ids"].expand(3, 1, -1)
+    assert_agree({"logits": patched(**batch).logits}, {"logits": plain(**batch).logits})
+
+
+def test_flash_attention_is_given_the_boundaries_of_several_rows():
+    patched, given = pair("lfm2", "cpu")[1], {}
+    del patched.model.layers[1:]  # the attention, which has no flash kernel here
+    patched.config._attn_implementation = "flash_attention_2"
+    patched.model.layers[0].register_forward_pre_hook(
+        lambda _, __, keywords: given.update(keywords), with_kwargs=True
+    )
+    ids = tokens(patched)
+    patched(ids, torch.ones_like(ids), collated(patched)["position_ids"])
+    assert given["cu_seq_lens_k"].tolist() == [0, 5, 7, 13, 18, 20, 26]
+    assert given["max_length_q"] == 6
 
 
 @torch.no_grad()
@@ -168,46 +396,6 @@ def test_a_cache_continues_the_last_document(device, family):
     first_mixer(patched)(hidden[:, :6], cache, seq_idx=torch.tensor([[0] * 5 + [1]], device=device))
     got = first_mixer(patched)(hidden[:, 6:], cache)
     assert_agree({"y": got}, {"y": first_mixer(plain)(hidden[:, 5:])[:, 1:]})
-
-
-def our_warnings(run):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        run()
-    return [str(w.message) for w in caught if str(w.message).startswith("causal_conv")]
-
-
-def test_a_cache_by_default_warns_once():
-    model = pair("lfm2", "cpu")[1]
-    assert our_warnings(lambda: model(**collated(model, (9,)))) == []
-    (message,) = our_warnings(lambda: [model(**collated(model)) for _ in range(2)])
-    assert "use_cache=False" in message
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"use_cache": None},
-        {"use_cache": True},
-        {"position_ids": None},
-        {"attention_mask": torch.ones(1, sum(LENGTHS))},
-    ],
-)
-@pytest.mark.parametrize("flag", ["return_seq_idx", "return_flash_attn_kwargs"])
-def test_boundaries_that_attention_does_not_get_warn_once(flag, change):
-    model = pair("lfm2", "cpu")[1]
-    batch = collated(model, **{flag: True}) | {"use_cache": False}
-    assert our_warnings(lambda: model(**batch)) == []
-    (message,) = our_warnings(lambda: [model(**batch | change) for _ in range(2)])
-    assert "but attention does not" in message
-    assert not torch.allclose(model(**batch | change).logits, each_alone(model), atol=1e-3)
-
-
-def test_a_mask_of_the_callers_own_gets_no_warning():
-    model = pair("lfm2", "cpu")[1]
-    batch = collated(model, return_seq_idx=True)
-    mask = (batch["seq_idx"] == batch["seq_idx"].T).tril()[None, None]
-    assert our_warnings(lambda: model(**batch, attention_mask=mask)) == []
 
 
 @pytest.mark.parametrize("boundaries", [LENGTHS, (0, 7, 5, 13), (0, 5, 14), ()], ids=str)
@@ -224,23 +412,45 @@ def test_boundaries_in_a_list(name):
         model(**collated(model), **{name: [0, 13]})
 
 
-def test_the_host_waits_no_more_than_without_patch(device):
+@torch.no_grad()
+def test_training_and_decoding_wait_no_more_than_without_patch(device):
     def waits(model):
+        ids, cache = tokens(model), transformers.DynamicCache(config=model.config)
+        model(ids[:, :9], past_key_values=cache)
         with OpsRun() as ops:
             model(**collated(model), use_cache=False)
+            for places in torch.arange(9, 13, device=device).split([1, 3]):
+                model(ids[:, places], position_ids=places[None], past_key_values=cache)
         return sum(name in ("nonzero", "_local_scalar_dense") for name, _ in ops.others)
 
     plain, patched = pair("lfm2", device)
     assert waits(patched) == waits(plain)
 
 
-def test_an_unfused_layer_is_given_no_seq_idx():
-    """From 5.20 on it would raise, packed or not."""
-    plain, patched = build("lfm2", "cpu"), build("lfm2", "cpu")
-    causal_conv.patch(patched, include=lambda name, _: name == "model.layers.0.conv")
-    batch = collated(plain, (9,))
-    got, expected = (model(**batch, use_cache=False).logits for model in (patched, plain))
-    assert_agree({"logits": got}, {"logits": expected})
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_hybrid_stays_in_place_with_packages_that_take_seq_idx(family, monkeypatch):
+    def mamba_chunk_scan_combined(x, dt, A, B, C, chunk_size, D, dt_bias, dt_limit, seq_idx=None):
+        ids = torch.zeros(x.shape[1]) if seq_idx is None else seq_idx[0]
+        lengths = ids.unique_consecutive(return_counts=True)[1].tolist()
+        pieces = zip(*(tensor.split(lengths, dim=1) for tensor in (x, dt, B, C)), strict=True)
+        options = {"D": D, "dt_bias": dt_bias, "dt_softplus": True, "dt_limit": dt_limit}
+        return torch.cat([scan(x, dt, A, b, c, chunk_size, **options) for x, dt, b, c in pieces], 1)
+
+    scan, package = modeling(family).mamba2_chunk_scan, types.ModuleType("mamba_ssm")
+    combined = types.SimpleNamespace(
+        mamba_chunk_scan_combined=mamba_chunk_scan_combined,
+        mamba_split_conv1d_scan_combined=lambda *_, seq_idx=None: None,
+    )
+    package.ops = types.SimpleNamespace(triton=types.SimpleNamespace(ssd_combined=combined))
+    plain = build(family, "cpu")
+    monkeypatch.setitem(sys.modules, "mamba_ssm", package)
+    devices = getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {})
+    monkeypatch.setitem(devices, "mamba_ssm", ("cpu",))
+    patched = build(family, "cpu", import_afresh(family, with_compat=True))
+    causal_conv.patch(patched)
+    rows = rows_seen(patched)
+    assert_apart(patched, plain, **collated(plain))
+    assert rows == [3 if family == "granitemoehybrid" else 1]
 
 
 @pytest.fixture
@@ -284,7 +494,7 @@ def test_fla_gets_the_boundaries_and_the_key_heads_as_they_are(with_fla, flags):
     classes, calls = with_fla
     layers = {"num_hidden_layers": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"]}
     plain, patched = build("qwen3_5", "cpu", **layers), pair("qwen3_5", "cpu", classes, **layers)[1]
-    assert our_warnings(lambda: assert_apart(patched, plain, **collated(plain, **flags))) == []
+    assert_apart(patched, plain, **collated(plain, **flags))
     (heads, normalises, first), (_, _, second) = calls
     assert (heads, normalises, first.tolist()) == (2, False, [0, 5, 7, 13])
     assert second is first
@@ -300,3 +510,11 @@ def test_fla_gets_several_rows_as_one(with_fla):
     assert calls[0][2].tolist() == [0, 5, 7, 13, 18, 20, 26]
     patched(**collated(plain, (9,)), use_cache=False)
     assert calls[1][2] is None
+
+
+def test_a_compiled_layer_keeps_fla(with_fla):
+    classes, calls = with_fla
+    torch.compiler.reset()
+    layer = first_mixer(one_layer("qwen3_5", "cpu", classes)[1])
+    torch.compile(layer, backend="eager")(torch.randn(1, 5, 32))
+    assert calls == [(2, False, None)]

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations import hub_kernels
 
@@ -45,6 +46,23 @@ _LATENT_ATTENTION = {
     "v_head_dim": 8,
     "mlp_layer_types": ["dense", "dense"],
 }
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_INKLING2 = {
+    **_ATTENTION,
+    "layer_types": ["hybrid_sliding", "hybrid"],
+    "head_dim": 16,
+    "swa_num_attention_heads": 2,
+    "swa_num_key_value_heads": 1,
+    "swa_head_dim": 16,
+    "unpadded_vocab_size": 64,
+    "experts_implementation": "eager",
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+}
+# The oldest release that we support lacks these.
+_RECENT = {"lfm3", "bailing_hybrid", "inkling2", "inkling2_loop", "liquid_codec", "lara_mini"}
+_RECENT |= {"qwen4", "qwen4_moe"}
 
 # folder in transformers.models: (prefix of its classes, configuration)
 FAMILIES = {
@@ -53,12 +71,43 @@ FAMILIES = {
         "Mamba2",
         {"state_size": 8, "num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 8},
     ),
+    "bamba": ("Bamba", {**_ATTENTION, **_MAMBA2, "attn_layer_indices": [1]}),
+    "falcon_h1": ("FalconH1", {**_ATTENTION, **_MAMBA2, "mamba_d_ssm": 64}),
+    "granitemoehybrid": ("GraniteMoeHybrid", {**_HYBRID, **_MAMBA2, "num_local_experts": 0}),
+    "nemotron_h": (
+        "NemotronH",
+        {
+            **_ATTENTION,
+            "layers_block_type": ["linear_attention", "full_attention"],
+            "head_dim": 16,
+            "ssm_state_size": 8,
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 16,
+            "n_groups": 1,
+            "chunk_size": 8,
+        },
+    ),
+    "inkling2": ("Inkling2", _INKLING2),
+    "inkling2_loop": (
+        "Inkling2Loop",
+        {
+            **_INKLING2,
+            "num_hidden_layers": 4,
+            "layer_types": ["hybrid_sliding", "hybrid_sliding", "hybrid", "hybrid"],
+            "loop_layer_index_start": 1,
+            "loop_layer_index_end": 3,
+            "loop_num_passes": 2,
+            "n_layers_per_attn_res_block": 1,
+        },
+    ),
     "lfm2": ("Lfm2", {**_LFM2, "conv_bias": True, "block_multiple_of": 8}),
     "lfm2_moe": ("Lfm2Moe", {**_LFM2, **_EXPERTS, "num_dense_layers": 3}),
     "lfm3": ("Lfm3", {**_LFM2, "head_dim": 16}),
     "qwen3_5": ("Qwen3_5", _DELTA_NET),
     "qwen3_5_moe": ("Qwen3_5Moe", {**_DELTA_NET, **_SHARED_EXPERT}),
     "qwen3_next": ("Qwen3Next", {**_DELTA_NET, "mlp_only_layers": [0, 1]}),
+    "qwen4": ("Qwen4", _DELTA_NET),
+    "lara_mini": ("LaraMini", {**_DELTA_NET, **_SHARED_EXPERT}),
     "olmo_hybrid": ("OlmoHybrid", _DELTA_NET),
     "kimi_linear": (
         "KimiLinear",
@@ -102,8 +151,10 @@ FAMILIES = {
 
 
 def modeling(family):
-    """A family's Python module. The test is skipped on a release from before that family."""
-    return pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    """A family's Python module. One that has gone missing is an error."""
+    if family in _RECENT and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("this release may be older than the family")
+    return importlib.import_module(f"transformers.models.{family}.modeling_{family}")
 
 
 def import_afresh(family, with_compat):

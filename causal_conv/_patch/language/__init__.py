@@ -1,5 +1,5 @@
 """The short convolutions of transformers' language models, and their packed batches."""
 
-from . import delta_net, inkling, lfm2, packing, qwen4, unknown
+from . import delta_net, inkling, lfm2, qwen4, stack, unknown
 
-__all__ = ["delta_net", "inkling", "lfm2", "packing", "qwen4", "unknown"]
+__all__ = ["delta_net", "inkling", "lfm2", "qwen4", "stack", "unknown"]

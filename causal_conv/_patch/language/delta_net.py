@@ -143,7 +143,7 @@ class OlmoHybrid(DeltaNet):
 class KimiLinear(DeltaNet):
     """Also GLM5-Next."""
 
-    parts = ("q_proj", "k_proj", "v_proj", "forget_gate", "g_a_proj", "g_b_proj")
+    parts = ("q_proj", "k_proj", "v_proj", "forget_gate", "g_b_proj")
     chunked_recurrence = "chunk_kimi_delta_attention"
     stepped_recurrence = "recurrent_kimi_delta_attention"
 

@@ -1,7 +1,5 @@
-"""The documents of a packed batch, in the forms that a convolution and a recurrence take."""
+"""Where the documents of a packed batch start, however the caller has marked them."""
 
-import warnings
-import weakref
 from typing import Any
 
 import torch
@@ -12,27 +10,16 @@ from ..._runtime.checks import refuse
 from ..._runtime.extension import not_a_tensor
 
 KEYWORD = "causal_conv_documents"
-
-_WARNED: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+BOUNDARIES = ("seq_idx", "cu_seq_lens_q", "cu_seqlens")
 
 
 class Documents:
     """The boundaries in one batch. All layers of a forward pass share one, and its work."""
 
-    def __init__(self, owner: Any, ids: Tensor, cu_seqlens: Tensor | None = None) -> None:
-        self.owner = owner  # the module that a warning is given once for
+    def __init__(self, ids: Tensor, cu_seqlens: Tensor | None = None) -> None:
         self.ids = ids  # (batch, seqlen), as `seq_idx`
+        self.starts = F.pad(ids[:, 1:] != ids[:, :-1], (1, 0))  # false for a row's first token
         self._cu_seqlens = cu_seqlens
-        self._starts: Tensor | None = None
-
-    def starts(self) -> Tensor:
-        """(batch, seqlen): whether a token follows one of another document."""
-        if self._starts is not None:
-            return self._starts
-        starts = F.pad(self.ids[:, 1:] != self.ids[:, :-1], (1, 0))
-        if not torch.compiler.is_compiling():  # a traced checkpoint must have no side effects
-            self._starts = starts
-        return starts
 
     def has_cu_seqlens(self) -> bool:
         return self._cu_seqlens is not None or is_readable(self.ids)
@@ -43,16 +30,9 @@ class Documents:
         Unless the caller gave them, their number makes the host wait for the device, once.
         """
         if self._cu_seqlens is None:
-            starts = F.pad(self.starts()[:, 1:], (1, 0), value=True)
+            starts = F.pad(self.starts[:, 1:], (1, 0), value=True)
             self._cu_seqlens = F.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
         return self._cu_seqlens if len(self._cu_seqlens) > len(self.ids) + 1 else None
-
-    def warn_once_if_packed(self, message: str) -> None:
-        if not is_readable(self.ids) or message in _WARNED.get(self.owner, ()):
-            return
-        if self.cu_seqlens() is not None:
-            _WARNED.setdefault(self.owner, set()).add(message)
-            warnings.warn(f"causal_conv: {message}", stacklevel=2)
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -63,6 +43,38 @@ def is_readable(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not tensor.is_meta and not is_captured
 
 
+def starting_at(starts: Tensor, real: Tensor | None) -> Documents:
+    """`real` is false at padding, which starts no document, and parts none from the row's edge."""
+    if real is not None:
+        starts = starts & real & (real.cumsum(1) > 1)
+    return Documents(starts.cumsum(1, dtype=torch.int32))
+
+
+def given_documents(
+    keywords: dict[str, Any], tokens: Tensor, real: Tensor | None
+) -> Documents | None:
+    """The documents that the keywords state. `tokens` is any tensor (batch, seqlen, ...)."""
+    for name in BOUNDARIES:
+        if keywords.get(name) is not None and not isinstance(keywords[name], Tensor):
+            raise not_a_tensor(name, keywords[name])
+    ids, cu_seqlens = keywords.get("seq_idx"), keywords.get("cu_seq_lens_q")
+    cu_seqlens = keywords.get("cu_seqlens") if cu_seqlens is None else cu_seqlens
+    batch, seqlen = tokens.shape[:2]
+    if ids is not None and ids.shape != (batch, seqlen):
+        raise refuse("seq_idx", f"have shape {(batch, seqlen)}", tuple(ids.shape))
+    if ids is None and cu_seqlens is not None and seqlen > 1:
+        _check_boundaries(cu_seqlens, batch * seqlen)
+        ends = cu_seqlens[1:].to(tokens.device, torch.long)
+        places = torch.arange(batch * seqlen, device=ends.device)
+        if real is not None:  # flash attention's boundaries count only the real tokens
+            places = torch.where(ends[-1] == real.sum(), real.flatten().cumsum(0) - 1, places)
+        ids = torch.searchsorted(ends, places.view(batch, seqlen), right=True, out_int32=True)
+    if ids is None:
+        return None
+    documents = Documents(ids.to(tokens.device), cu_seqlens)
+    return documents if real is None else starting_at(documents.starts, real)
+
+
 def _check_boundaries(cu_seqlens: Tensor, tokens: int) -> None:
     """Looks only at those on the CPU, since the host must not wait for a GPU."""
     if cu_seqlens.is_cpu and is_readable(cu_seqlens):
@@ -71,24 +83,21 @@ def _check_boundaries(cu_seqlens: Tensor, tokens: int) -> None:
             raise refuse("cu_seq_lens_q", f"rise from 0 to at most {tokens}", values)
 
 
-def given_documents(keywords: dict[str, Any], tokens: Tensor, owner: Any) -> Documents | None:
-    """The documents that the keywords state. `tokens` is any tensor (batch, seqlen, ...)."""
-    ids, cu_seqlens = keywords.get("seq_idx"), keywords.get("cu_seq_lens_q")
-    cu_seqlens = keywords.get("cu_seqlens") if cu_seqlens is None else cu_seqlens
-    for name, given in (("seq_idx", ids), ("cu_seq_lens_q", cu_seqlens)):
-        if given is not None and not isinstance(given, Tensor):
-            raise not_a_tensor(name, given)
-    batch, seqlen = tokens.shape[:2]
-    if ids is None and cu_seqlens is not None and seqlen > 1:
-        _check_boundaries(cu_seqlens, batch * seqlen)
-        places = torch.arange(batch * seqlen, device=cu_seqlens.device).view(batch, seqlen)
-        ids = torch.searchsorted(cu_seqlens[1:].long(), places, right=True, out_int32=True)
-    return None if ids is None else Documents(owner, ids, cu_seqlens)
+def restarts(positions: Tensor, real: Tensor | None, is_tree: bool) -> Tensor:
+    """Where positions go back to the row's lowest, or at all unless they may be a tree's."""
+    goes_back, counted = F.pad(positions[:, 1:] < positions[:, :-1], (1, 0)), positions
+    if real is not None:  # the positions of padding mean nothing
+        goes_back = goes_back & F.pad(real[:, :-1], (1, 0))
+        counted = torch.where(real, positions, positions.max())
+    is_lowest = positions == counted.amin(1, keepdim=True)
+    return is_lowest if is_tree else is_lowest | goes_back
 
 
-def take_documents(keywords: dict[str, Any], hidden: Tensor, layer: Any) -> Documents | None:
-    """Removes all that a layer's keywords say about packing, and returns it."""
-    documents = keywords.pop(KEYWORD, None) or given_documents(keywords, hidden, layer)
-    for name in ("seq_idx", "cu_seq_lens_q", "cu_seqlens"):
-        keywords.pop(name, None)
-    return documents
+def read_square_mask(mask: Tensor, batch: int, seqlen: int) -> tuple[Tensor, Tensor]:
+    """The tokens that see none before them, and the real tokens, by a 4-D mask of attention."""
+    square = mask[:, 0, :, :seqlen].expand(batch, seqlen, seqlen)
+    sees = square > -1e3 if square.is_floating_point() else square.bool()
+    # Padding is seen by no token but those which transformers lets see all, as they would see none.
+    sees_all = F.pad(sees.all(2)[:, :-1], (0, 1))
+    real = (sees & ~sees_all[:, :, None]).any(1)
+    return ~sees.tril(-1).any(2), real

@@ -4,14 +4,14 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from ..adapter import Adapter
+from ..bytecode import is_filter
 from ..proof import miniature
-from ..retype import plain_class
+from ..retype import plain_class, runs_own_methods
 from .call import CACHE_NAMES, Call, first_given, masked
 from .packages import choices
 
@@ -33,7 +33,15 @@ class Mixer(Adapter):
     @classmethod
     def matches(cls, layer: Any) -> bool:
         conv = getattr(layer, cls.filter_name, None)
-        return hasattr(conv, "weight") and hasattr(layer, "layer_idx") and super().matches(layer)
+        return is_filter(conv) and hasattr(layer, "layer_idx") and super().matches(layer)
+
+    def runs_fused(self: Any) -> bool:
+        """Whether a call will get our code, and nobody else's in its place or around it."""
+        is_ours = getattr(type(self), self.replaces) is type(self)._entry
+        is_ours = is_ours and (
+            "forward" not in self.__dict__ or runs_own_methods(self, ["forward"])
+        )
+        return is_ours and bool(self.is_intact())
 
     @classmethod
     def decorate(cls, fused: Callable[..., Any]) -> Any:
@@ -65,14 +73,19 @@ class Mixer(Adapter):
         def run(tokens: int, scale: float, cache: Any = None, **keywords: Any) -> Any:
             hidden = scale * torch.randn(2, tokens, width, dtype=torch.float32)
             keywords[cache_name] = cache
-            with mock.patch.dict(file, in_pytorch):
+            wrappers = {name: file[name] for name in in_pytorch}
+            try:
+                file.update(in_pytorch)
                 return method(hidden, **keywords, **cls.trial_keywords)
+            finally:
+                file.update(wrappers)
 
         method = getattr(layer, cls.replaces)
         cache_name = next(n for n in inspect.signature(method).parameters if n in CACHE_NAMES)
         yield run(6, 1)
         yield run(3, 1e-3)
-        left_padded = {cls.mask_name: torch.arange(6) >= torch.tensor([[0], [2]])}
+        mask = torch.arange(6) >= torch.tensor([[0], [2]])
+        left_padded: dict[str, Any] = {cls.mask_name: mask} if cls.mask_name else {}
         for records in (False, True):
             states = getattr(layer, "conv_idx", cls.conv_idx) + 1
             cache = Cache([slot := LinearAttentionLayer(number_of_states=states)])
@@ -80,7 +93,7 @@ class Mixer(Adapter):
                 slot.activate_past_recording()
             # Kimi Linear of 5.17 fails to record a step.
             for i, chunk in enumerate(_CHUNKS[:2] if records else _CHUNKS):
-                yield run(*chunk, cache, **(left_padded if cls.mask_name and i == 0 else {}))
+                yield run(*chunk, cache, **(left_padded if i == 0 else {}))
                 yield vars(slot)
 
     @classmethod

@@ -25,8 +25,9 @@ def recur(
         if takes_boundaries and fits_cache and documents.has_cu_seqlens():
             cu_seqlens = documents.cu_seqlens()
         else:
-            starts = documents.starts().to(g.device)
-            g = g.masked_fill(starts.view(*starts.shape, *[1] * (g.ndim - 2)), _FORGET)
+            g = _fill(g, documents.starts, _FORGET)
+    if call.skipped is not None:  # such a token leaves the state as it is
+        g, beta = _fill(g, call.skipped, 0), _fill(beta, call.skipped, 0)
 
     if cu_seqlens is not None:
         one_row = [tensor.flatten(0, 1)[None] for tensor in (q, k, v, g, beta)]
@@ -45,6 +46,10 @@ def recur(
         states.append(state)
     call.store_recurrent(states)
     return torch.cat(outputs, dim=1) if kept else outputs[0]
+
+
+def _fill(x: Tensor, tokens: Tensor, value: float) -> Tensor:
+    return x.masked_fill(tokens.to(x.device).view(*tokens.shape, *[1] * (x.ndim - 2)), value)
 
 
 def _run(
