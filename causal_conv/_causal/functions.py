@@ -132,16 +132,14 @@ def causal_conv1d_update(
         and write_indices is rollback is residual is out is None
         and dilation == 1
     ):
-        y: Tensor = _decode((x, conv_state, weight, bias, code, False))
-        return y
+        return _decode((x, conv_state, weight, bias, code, False))  # type: ignore[no-any-return]
     fields = (
         x, conv_state, weight, bias, code, cache_seqlens, conv_state_indices, False,
         cu_seqlens, has_initial_state, write_indices, rollback, dilation, residual,
     )  # fmt: skip
     if residual is not None and may_autocast() and is_promoted(x, residual):
         return update_and_add(_update, UpdateArguments(*fields), out)
-    y = _update(fields, out)
-    return y
+    return _update(fields, out)  # type: ignore[no-any-return]
 
 
 def gated_conv1d_update(
@@ -165,14 +163,12 @@ def gated_conv1d_update(
         and write_indices is rollback is out is None
         and dilation == 1
     ):
-        y: Tensor = _decode((bcx, conv_state, weight, bias, 0, True))
-        return y
+        return _decode((bcx, conv_state, weight, bias, 0, True))  # type: ignore[no-any-return]
     fields = (
         bcx, conv_state, weight, bias, 0, cache_seqlens, conv_state_indices, True,
         cu_seqlens, has_initial_state, write_indices, rollback, dilation, None,
     )  # fmt: skip
-    y = _update(fields, out)
-    return y
+    return _update(fields, out)  # type: ignore[no-any-return]
 
 
 @has_side_effect

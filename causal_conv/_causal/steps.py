@@ -26,7 +26,14 @@ from .._runtime.extension import HAS_GPU_KERNELS, has_kernels
 from .._runtime.history import can_follow, deliver, expect_destination
 from .._runtime.no_gradient import without_gradient
 from .._runtime.register import library, register
-from .._runtime.tools import PLAIN_TYPES, is_sharded, is_symbolic, needs_torch_ops, record_call
+from .._runtime.tools import (
+    PLAIN_TYPES,
+    is_sharded,
+    is_symbolic,
+    is_traced,
+    needs_torch_ops,
+    record_call,
+)
 from .._runtime.torch_private import (
     CAN_REWRITE,
     any_requires_grad,
@@ -190,12 +197,12 @@ def _route(name: str, a: Any, out: Tensor | None) -> Any:
     elif not is_served or in_functorch_transform():
         expected = "be on a device that this build has kernels for, and outside torch.func"
         raise refuse("x", expected, f"a tensor on {a.x.device}")
-    elif not is_compiling():
-        y = _run(op, a)
-    elif CAN_REWRITE:
-        y = op.traced(*a)
-    else:
+    elif is_compiling() and not CAN_REWRITE:
         raise RuntimeError(f"causal_conv: {name} cannot be compiled on this release of torch")
+    elif is_compiling() and all(can_follow(a[position]) for position in op.written):
+        y = op.traced(*a)  # inside it, the compiler shows no tensor as a leaf
+    else:
+        y = _run(op, a)
     return deliver(y, out)
 
 
@@ -205,7 +212,7 @@ def _run(op: _Op, a: Any, reference: Callable[[Any], Any] | None = None) -> Any:
 
     def constant() -> Any:
         y = (reference or op.kernel)(a)
-        if not is_compiling():
+        if not is_traced(a.x):
             mark_written(buffers)
         forget_history(*buffers)
         return y

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from .extension import has_kernels
-from .tools import needs_torch_ops
+from .tools import is_traced, needs_torch_ops
 from .torch_private import (
     CAN_REWRITE,
     base_of,
@@ -68,7 +68,7 @@ def forget_history(*written: Tensor | None) -> None:
     for tensor in written:
         if tensor is None or not tensor.requires_grad or (base := base_of(tensor)).is_leaf:
             continue
-        if is_compiling():
+        if is_traced(tensor):
             tensor.copy_(tensor.detach())
             continue
         # The node remembers which views are constants, so that it does not grow with every step.

@@ -1,6 +1,6 @@
 """The checks of arguments that all families share."""
 
-from numbers import Integral
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -33,6 +33,12 @@ def expect_integers(**values: object) -> None:
     for name, value in values.items():
         if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
             raise TypeError(f"causal_conv: {name} must be an integer, got {value!r}")
+
+
+def expect_numbers(**values: object) -> None:
+    for name, value in values.items():
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(f"causal_conv: {name} must be a number, got {value!r}")
 
 
 def expect_flags(**values: object) -> None:

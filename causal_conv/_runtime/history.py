@@ -18,8 +18,9 @@ from torch.compiler import is_compiling
 
 from .autograd import forget_history, needs_gradient
 from .checks import refuse
-from .tools import is_eager
-from .torch_private import base_of
+from .register import library
+from .tools import is_eager, is_traced, needs_torch_ops
+from .torch_private import base_of, is_transformed
 
 Write = Callable[[Tensor, Tensor], object]  # takes the buffer and the source
 
@@ -95,6 +96,19 @@ def for_reading(buffer: Tensor) -> Tensor:
     pool, place = _pool_of(base), _Place.of(buffer, base)
     # Autograd refuses a view from `unbind` or `no_grad` after a write, but not a new one.
     return pool.views[place].alias if pool and place in pool.views else place.within(base)
+
+
+def saved_as_it_is(copy: Tensor) -> Tensor:
+    """For a copy of what is then overwritten, which Inductor would make again in backward."""
+    is_at_risk = torch.is_grad_enabled() and is_traced(copy) and not is_transformed()
+    return _opaque_copy(copy) if is_at_risk and not needs_torch_ops(copy) else copy
+
+
+library.define("opaque_copy(Tensor x) -> Tensor")
+_opaque_copy: Callable[[Tensor], Tensor] = torch.ops.causal_conv.opaque_copy.default
+library.impl("opaque_copy", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_fake("causal_conv::opaque_copy", torch.empty_like)
+torch.library.register_autograd("causal_conv::opaque_copy", lambda _, gradient: gradient)
 
 
 def overwrite(buffer: Tensor, source: Tensor, write: Write, steps: int = 1) -> None:

@@ -57,6 +57,11 @@ def needs_torch_function(*tensors: Any) -> bool:
     return needs_torch_ops(*tensors)
 
 
+def is_traced(tensor: Tensor) -> bool:
+    """Whether it has no values. In torch 2.11, an op that is traced is not "compiling"."""
+    return is_compiling() or type(tensor).__module__.startswith("torch._subclasses.")
+
+
 def is_eager(tensor: Tensor) -> bool:
     """Whether a call is simply being run, on ordinary memory."""
     is_plain = type(tensor) in PLAIN_TYPES

@@ -76,7 +76,8 @@ class Incremental(nn.Module):
         has zeros for what came before the first token.
         """
         key, tokens = self._key_in(incremental_state), x.shape[0]
-        old = buffer = incremental_state.get(key)
+        old: Any = incremental_state.get(key)
+        buffer = old
         is_full = old is not None and old.shape[0] == history and old.dtype == inputs.dtype
         if not is_full or not _is_writable(old):
             kept = F.pad(inputs, (0, 0, 0, 0, history - inputs.shape[0], 0))  # this cuts, too

@@ -1,7 +1,6 @@
 """fairseq's lightweight and dynamic convolution layers."""
 
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import torch
@@ -11,8 +10,8 @@ from torch.fx import Proxy
 
 from .._light.arguments import HeadArguments
 from .._light.ops import dynamic, light
-from .._runtime.checks import MAX_WIDTH, expect_flags, expect_integers, refuse
-from .._runtime.history import for_reading
+from .._runtime.checks import MAX_WIDTH, expect_flags, expect_integers, expect_numbers, refuse
+from .._runtime.history import for_reading, saved_as_it_is
 from .._runtime.tools import record_call
 from ._incremental import Incremental, IncrementalState
 
@@ -35,8 +34,7 @@ class _HeadConv(Incremental):
         expect_integers(input_size=input_size, kernel_size=kernel_size, num_heads=num_heads)
         expect_integers(padding_l=0 if padding_l is None else padding_l)
         expect_flags(weight_softmax=weight_softmax)
-        if isinstance(weight_dropout, bool) or not isinstance(weight_dropout, Real):
-            raise TypeError(f"causal_conv: weight_dropout must be a number, got {weight_dropout!r}")
+        expect_numbers(weight_dropout=weight_dropout)
         if input_size < 0:
             raise refuse("input_size", "not be negative", input_size)
         if num_heads < 1 or input_size % num_heads != 0:
@@ -76,7 +74,7 @@ class _HeadConv(Incremental):
         if buffer.shape[1] != x.shape[1]:
             expected = f"have the batch of incremental_state, {buffer.shape[1]}"
             raise refuse("x", expected, tuple(x.shape))
-        return for_reading(buffer) if buffer.requires_grad else buffer
+        return saved_as_it_is(for_reading(buffer)) if torch.is_grad_enabled() else buffer
 
     def _normalized(self, weight: Tensor) -> Tensor:
         if self.weight_softmax:

@@ -18,7 +18,7 @@ from .._causal.arguments import (
 )
 from .._runtime.autograd import Record, forget_history
 from .._runtime.checks import ACTIVATIONS, activation_code, expect_flags, refuse
-from .._runtime.history import deliver, expect_destination, for_reading, overwrite
+from .._runtime.history import deliver, expect_destination, for_reading, overwrite, saved_as_it_is
 from .._runtime.tools import needs_torch_ops
 from ._autocast import convolve_and_add, is_promoted, update_and_add
 from ._conv1d import convolve_rows, last_columns
@@ -288,7 +288,7 @@ def advance(
         )
     # What padding holds must reach no gradient.
     x = slots.overwrite_unserved(a.x, cu_seqlens)
-    results = prefill(a._replace(x=x), slots.read(for_reading(a.conv_state)))
+    results = prefill(a._replace(x=x), saved_as_it_is(slots.read(for_reading(a.conv_state))))
 
     def store(pool: Tensor, u: Tensor) -> None:
         exact = torch.promote_types(u.dtype, pool.dtype)
@@ -308,9 +308,12 @@ def advance(
 
 def _with_copies(a: UpdateArguments) -> UpdateArguments:
     """Backward needs `x` and the indices, which a caller may refill for its next step."""
-    indices = [isinstance(value, Tensor) and not value.is_floating_point() for value in a]
-    copies: list[Any] = [v.clone() if copy else v for v, copy in zip(a, indices, strict=True)]  # type: ignore[union-attr]
-    return UpdateArguments(a.x.clone(), *copies[1:])
+    copies: dict[str, Any] = {
+        name: saved_as_it_is(value.clone())
+        for name, value in zip(a._fields, a, strict=True)
+        if isinstance(value, Tensor) and (name == "x" or not value.is_floating_point())
+    }
+    return a._replace(**copies)
 
 
 def check_boundaries(x: Tensor, cu_seqlens: Tensor | None) -> None:

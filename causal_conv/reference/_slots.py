@@ -5,14 +5,14 @@ from torch import Tensor
 
 from .._causal.arguments import StateShape, UpdateArguments
 from .._runtime.checks import refuse
-from .._runtime.tools import needs_torch_ops
+from .._runtime.tools import is_traced, needs_torch_ops
 from .._runtime.torch_private import in_functorch_transform
 
 
 def can_read_values(indices: Tensor) -> bool:
     """Whether checking them would neither stall a device nor break a trace."""
-    is_traced = torch.compiler.is_compiling() or in_functorch_transform()
-    return indices.is_cpu and not is_traced and not needs_torch_ops(indices)
+    is_watched = is_traced(indices) or in_functorch_transform() or needs_torch_ops(indices)
+    return indices.is_cpu and not is_watched
 
 
 class Rows:

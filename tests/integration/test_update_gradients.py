@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from support import kernels_run, randn
 from torch.testing import assert_close
@@ -106,6 +107,17 @@ def test_steps_have_the_gradients_of_the_whole_sequence(device, kind, route):
     assert bool(kernels) == (route != "reference")
     last = (x.sin() * x if kind == "gated" else x)[..., 1 - WIDTH :]
     assert_same_gradients(torch.cat([y, state], 2), torch.cat([plain(*inputs), last], 2), inputs)
+
+
+@torch._functorch.config.patch(enable_autograd_cache=False)
+def test_inductors_backward_reads_the_state_as_it_was(device):
+    """It drops a plain copy of the state, and would then read the next state."""
+    x, weight = inputs = leaves(device, (2, DIM), (DIM, WIDTH))
+    pool = randn(2, 2, DIM, WIDTH - 1, dtype=torch.float64, device=device)
+    expected = conv(pool[1], x[..., None], weight)[..., 0]
+    torch.compiler.reset()
+    step = torch.compile(lambda x: causal_conv1d_update(x, pool[1], weight), fullgraph=True)
+    assert_same_gradients(step(x), expected, inputs)
 
 
 OPTIONS = [
@@ -215,12 +227,14 @@ def test_a_gradient_from_beyond_what_is_kept_raises(device):
         torch.autograd.grad(step(0).sum(), x)
 
 
-@pytest.mark.parametrize("kind", ["parameter", "inference"])
+@pytest.mark.parametrize("kind", ["parameter", "compiled parameter", "inference"])
 def test_a_state_that_autograd_cannot_follow(device, kind):
     with torch.inference_mode(kind == "inference"):
-        state = torch.zeros(2, DIM, 2, device=device, requires_grad=kind == "parameter")
+        state = torch.zeros(2, DIM, 2, device=device, requires_grad=kind != "inference")
     x, weight = leaves(device, (2, DIM), (DIM, WIDTH))
-    y = causal_conv1d_update(x, state, weight)
+    torch.compiler.reset()
+    compiled = torch.compile(causal_conv1d_update, fullgraph=True, backend="aot_eager")
+    y = (compiled if "compiled" in kind else causal_conv1d_update)(x, state, weight)
     assert_close((y, state[..., 1]), (x * weight[:, 2], x.float()))
     with pytest.raises(RuntimeError, match="Pass it a clone"):
         (y + x).sum().backward()
