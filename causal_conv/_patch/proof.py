@@ -95,14 +95,14 @@ def description(small: nn.Module) -> tuple[Any, ...]:
 
 def in_isolation(function: Callable[..., Any], *arguments: Any) -> Any:
     """A new thread has none of the caller's autocast, default device, or torch's other modes."""
-    with _ONE_AT_A_TIME, ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1) as thread:
         return thread.submit(function, *arguments).result()
 
 
 def compare(theirs: nn.Module, ours: nn.Module, trial: Any) -> tuple[Counter[str], Counter[str]]:
     """Raises unless two miniatures agree, and returns how often each called each descendant."""
     products: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    with torch.random.fork_rng(devices=[]), ExitStack() as undo:
+    with _ONE_AT_A_TIME, torch.random.fork_rng(devices=[]), ExitStack() as undo:
         if products.fp32_precision in ("bf16", "tf32"):
             undo.callback(setattr, products, "fp32_precision", products.fp32_precision)
             products.fp32_precision = "ieee"
