@@ -158,6 +158,9 @@ def _direct(name: str, full_name: str, into: Callable[..., None] | None) -> Step
             else:
                 into(*fields, out)  # type: ignore[misc]
                 y = out
+                if writes_only_the_pool and not (pool.requires_grad or out.requires_grad):
+                    mark_written((pool, out))
+                    return y
         except RuntimeError as error:
             raise_if_allocation(error)
             if (diagnose := _OPS[full_name].diagnose) is not None:

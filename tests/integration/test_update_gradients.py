@@ -6,8 +6,10 @@ import weakref
 import pytest
 import torch
 import torch._functorch.config
+import torch.distributed as dist
 import torch.nn.functional as F
 from support import kernels_run, randn
+from torch.distributed.tensor import distribute_tensor, init_device_mesh
 from torch.testing import assert_close
 
 import causal_conv
@@ -255,3 +257,17 @@ def test_an_engines_function_raises_in_backward(device, engine, compiled):
     assert_close((y, pool[1:, :, 1]), (x * weight[:, 2] + x, x))
     with pytest.raises(RuntimeError, match="To train, call causal_conv1d_fn"):
         y.sum().backward()
+
+
+def test_an_update_of_dtensors_raises_in_backward():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = init_device_mesh("cpu", (1,))
+        tensors = torch.randn(2, DIM), torch.zeros(2, DIM, 2), torch.randn(DIM, WIDTH)
+        x, state, weight = (distribute_tensor(tensor, mesh) for tensor in tensors)
+        y = causal_conv1d_update(x, state, weight.requires_grad_(), residual=x).to_local()
+        assert_close(y, tensors[0] * (tensors[2][:, 2] + 1))
+        with pytest.raises(RuntimeError, match="an update of DTensors has no gradient"):
+            y.sum().backward()
+    finally:
+        dist.destroy_process_group()
