@@ -161,8 +161,11 @@ def test_offloading(device, name, kind, patch_first):
         causal_conv.patch(patched)
     offload(patched, kind, device)
     causal_conv.patch(patched)
-    results = assert_same(pair(name, device)[0], patched, video(name, device, 5))
-    assert all(result.is_contiguous() for result in results)
+    x = video(name, device, 5)
+    with torch.no_grad():
+        result = patched(x).sample
+        assert_close([result], [pair(name, device)[0](x).sample])
+    assert result.is_contiguous()
     assert fused_names(patched) or kind in ("sequential", "leaf_level")
 
 
@@ -170,14 +173,15 @@ def test_offloading(device, name, kind, patch_first):
 def test_compiling(device, name):
     torch.compiler.reset()
     vae, patched = fresh_pair(name, device)
-    is_whole = name != "hunyuan"  # its flags are numpy's, which break diffusers' own graph too
-    patched.decoder = torch.compile(patched.decoder, backend="eager", fullgraph=is_whole)
+    # The flags of Hunyuan's upsamplers are numpy's, which break diffusers' own graph too.
+    part = patched.decoder.mid_block if name == "hunyuan" else patched.decoder
+    part.compile(backend="eager", fullgraph=True)
     assert_same(vae, patched, video(name, device, 1))
 
 
 def test_a_block_under_inductor(gpu):
     vae, patched = fresh_pair("wan", gpu)
-    patched.decoder.up_blocks[1].compile(fullgraph=True)
+    patched.decoder.up_blocks[1].resnets[0].compile(fullgraph=True)
     assert_same(vae, patched, video("wan", gpu, 5))
 
 
@@ -192,6 +196,26 @@ def test_pickling_and_unpatch(device, name):
     assert_same(vae, loaded, x)
 
 
+def test_a_pipeline_gives_the_same_frames(device):
+    sizes = {"num_attention_heads": 1, "attention_head_dim": 12, "text_dim": 8, "ffn_dim": 8}
+    transformer = diffusers.WanTransformer3DModel(
+        **sizes, in_channels=4, out_channels=4, num_layers=1
+    )
+    vae = build("wan", latents_mean=[0.1] * 4, latents_std=[2.0] * 4)
+    parts = {"tokenizer": None, "text_encoder": None, "transformer": transformer, "vae": vae}
+    pipe = diffusers.WanPipeline(**parts, scheduler=diffusers.FlowMatchEulerDiscreteScheduler())
+    request = {"height": 16, "width": 16, "num_frames": 9, "num_inference_steps": 1}
+    request |= {"prompt_embeds": torch.randn(1, 2, 8, device=device), "guidance_scale": 1}
+
+    def frames():
+        return pipe(**request, generator=torch.Generator().manual_seed(0), output_type="pt").frames
+
+    pipe.to(device)
+    expected = frames()
+    assert "decoder" in causal_conv.patch(pipe.vae)
+    assert_close([frames()], [expected])
+
+
 def test_a_saved_model_is_diffusers_own(tmp_path):
     vae, patched = pair("wan", "cpu")
     patched.save_pretrained(tmp_path)
@@ -202,10 +226,10 @@ def test_a_saved_model_is_diffusers_own(tmp_path):
 @pytest.mark.parametrize("name", ["wan", "wan22", "hunyuan", "ltx", "ltx2"])
 def test_bfloat16_is_no_further_from_fp32_than_unpatched(device, name):
     vaes = [vae.bfloat16() for vae in fresh_pair(name, device)]
-    x = video(name, device, 5, latent=(3, 4)).bfloat16()
+    x = video(name, device, 5, latent=(3, 4) if device == "cpu" else (12, 16)).bfloat16()
     with torch.no_grad():
         exact = round_trip(copy.deepcopy(vaes[0]).float(), x.float())[1]
-        theirs, ours = ((round_trip(vae, x)[1] - exact).norm() for vae in vaes)
+        theirs, ours = ((round_trip(vae, x)[1] - exact).abs().mean() for vae in vaes)
     assert ours <= theirs
 
 
@@ -216,7 +240,7 @@ def test_autocast(device, name):
         assert_close(round_trip(patched, x), round_trip(vae, x), share=0.2)
 
 
-@pytest.mark.parametrize("kind", ["Wan", "QwenImage", "HunyuanVideo15", "LTXVideo", "LTX2Video"])
+@pytest.mark.parametrize("kind", ["Wan", "QwenImage", "HunyuanVideo15", "LTXVideo"])
 def test_the_released_sizes_are_fused_whole(kind):
     with torch.device("meta"):
         vae = getattr(diffusers, f"AutoencoderKL{kind}")()

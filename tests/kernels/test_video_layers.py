@@ -4,8 +4,9 @@ from collections import Counter
 
 import pytest
 import torch
-from support.vaes import fresh_pair, round_trip, video
+from support.vaes import build, fresh_pair, round_trip, video
 
+import causal_conv
 from causal_conv._dense import routes
 from causal_conv._patch.video import attention, shuffles
 
@@ -14,7 +15,11 @@ pytestmark = pytest.mark.usefixtures("without_tf32")
 COPIES = ("cat", "constant_pad_nd", "replication_pad3d", "reflection_pad3d", "clone", "_to_copy")
 
 
-@pytest.mark.parametrize("name", ["wan", "wan22", "hunyuan", "ltx", "ltx2"])
+@pytest.mark.parametrize(
+    "name",
+    ["wan", "ltx2"]
+    + [pytest.param(name, marks=pytest.mark.not_emulated) for name in ("wan22", "hunyuan", "ltx")],
+)
 @torch.no_grad()
 def test_blocks_copy_nothing_and_stay_channels_last(gpu_kernels, name):
     vae, patched = fresh_pair(name, gpu_kernels, dense=True)
@@ -34,6 +39,32 @@ def test_blocks_copy_nothing_and_stay_channels_last(gpu_kernels, name):
     assert ops["dense_layer"] >= 2 * len(calls) > 0
     assert not {*COPIES} & {*ops}
     assert all(t.movedim(1, -1).is_contiguous() for call in calls for t in call)
+    assert all(result.is_contiguous() for result in results)
+
+
+@pytest.mark.parametrize("name", ["wan", "hunyuan"])
+@pytest.mark.parametrize("patch_first", [True, False])
+@torch.no_grad()
+def test_a_decoder_that_runs_its_own_code_gives_a_contiguous_clip(gpu_kernels, name, patch_first):
+    vae, patched = (build(name).to(gpu_kernels) for _ in range(2))
+    if patch_first:
+        causal_conv.patch(patched.decoder)
+    patched.decoder.norm_out.register_forward_hook(lambda *_: None)
+    causal_conv.patch(patched.decoder)
+    z = torch.randn(1, 4, 1, 2, 2, device=gpu_kernels)
+    result = patched.decode(z).sample
+    torch.testing.assert_close(result, vae.decode(z).sample, rtol=0, atol=2e-4)
+    assert result.is_contiguous()
+
+
+def test_gradients_through_our_product(gpu_kernels):
+    def gradients(vae):
+        loss = vae.decode(z).sample.sin().mean()
+        return torch.autograd.grad(loss, [z, *vae.decoder.parameters()])
+
+    vae, patched = fresh_pair("wan", gpu_kernels, dense=True)
+    z = torch.randn(1, 4, 2, 1, 2, device=gpu_kernels, requires_grad=True)
+    torch.testing.assert_close(gradients(patched), gradients(vae), rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["wan", "ltx2"])

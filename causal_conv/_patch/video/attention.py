@@ -7,7 +7,7 @@ from torch import Tensor
 from ..._dense import routes
 
 _WIDEST_FLASH_HEAD = 256
-_SCORES_AT_ONCE = 1 << 25  # they take 8 bytes each
+_SCORES_AT_ONCE = 1 << 27  # they take 8 bytes each
 _ALIGNMENT = 8  # of a matrix's rows, in elements, for cuBLAS's fastest kernels
 _TILE = 128
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._dense.arguments import Geometry, Prologue
 from . import shuffles
 from .attention import attend
-from .layers import Coder, VaeLayer, clip, input_channels, l2_norm, whole_clips
+from .layers import Coder, VaeLayer, clip, input_channels, l2_norm, sides, whole_clips
 from .shuffles import from_pixels, to_pixels
 
 _SPACE, _SPACE_AND_TIME = (1, 2, 2), (2, 2, 2)
@@ -26,14 +26,12 @@ class _Hunyuan(VaeLayer):
         prologue: Prologue | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        conv, mode = layer.conv, layer.pad_mode
-        left, right, top, bottom, before, after = layer.time_causal_padding
-        padding = before, top, left, after, bottom, right
+        conv, mode, padding = layer.conv, layer.pad_mode, sides(layer.time_causal_padding)
         geometry = Geometry(conv.stride, conv.dilation, padding, conv.groups, mode, mode)
         return self._convolve(x, conv.weight, conv.bias, geometry, prologue, residual)[0]
 
     def _is_for_images(self) -> bool:
-        """The refiner takes each frame for the first of a clip."""
+        """The refiner knows no order of frames, and resamples each like the first of a clip."""
         return self.unfused.__module__.endswith("refiner")  # type: ignore[no-any-return]
 
     def _unpaired_frames(self, x: Tensor) -> int:
@@ -42,10 +40,12 @@ class _Hunyuan(VaeLayer):
 
 
 class Conv(_Hunyuan):
+    """For a parent that is left as it is. That may be a decoder, so the result is contiguous."""
+
     parts = ("conv", "time_causal_padding", "pad_mode")
 
     def fused(self, x: Tensor) -> Any:
-        return self._causal(self, x)
+        return self._causal(self, x).contiguous()
 
 
 class ResnetBlock(_Hunyuan):
@@ -88,7 +88,7 @@ class Upsample(_Hunyuan):
     parts = ("conv", "add_temporal_upsample")
 
     def fused(self: Any, x: Tensor) -> Any:
-        h, pixels = to_pixels(self.conv(x)), to_pixels(x)
+        h, pixels = to_pixels(self._causal(self.conv, x)), to_pixels(x)
         batch, frames, height, width, filters = h.shape
         unpaired = self._unpaired_frames(x) if self.add_temporal_upsample else frames
         channels = filters // (8 if self.add_temporal_upsample else 4)
@@ -111,7 +111,7 @@ class Downsample(_Hunyuan):
         def gather(pixels: Tensor, factors: tuple[int, ...]) -> Tensor:
             return shuffles.gather(pixels, factors, phases_first=True).flatten(4)
 
-        h, pixels, group = to_pixels(self.conv(x)), to_pixels(x), self.group_size
+        h, pixels, group = to_pixels(self._causal(self.conv, x)), to_pixels(x), self.group_size
         if not self.add_temporal_downsample:
             return from_pixels(gather(h + shuffles.group_means(pixels, group), _SPACE))
         n = self._unpaired_frames(x)
@@ -127,7 +127,7 @@ class Encoder(_Hunyuan, Coder):
     parts = ("conv_in", "down_blocks", "mid_block", "norm_out", "conv_out")
 
     def fused(self: Any, x: Tensor) -> Any:
-        x = self._through_trunk(self.conv_in(x))
+        x = self._through_trunk(self._causal(self.conv_in, x))
         shortcut = from_pixels(shuffles.group_means(to_pixels(x), self.group_size))
         return self._causal(self.conv_out, x, l2_norm(self.norm_out), shortcut)
 
@@ -137,5 +137,5 @@ class Decoder(_Hunyuan, Coder):
 
     def fused(self: Any, x: Tensor) -> Any:
         shortcut = from_pixels(to_pixels(x).repeat_interleave(self.repeat, 4))
-        x = self._through_trunk(self.conv_in(x) + shortcut)
+        x = self._through_trunk(self._causal(self.conv_in, x, residual=shortcut))
         return self._causal(self.conv_out, x, l2_norm(self.norm_out))

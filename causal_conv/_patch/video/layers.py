@@ -28,6 +28,12 @@ def l2_norm(norm: Any, activation: Any = "silu") -> Prologue:
     return Prologue("l2", norm.gamma.flatten(), shift, gain=norm.scale, activation=activation)
 
 
+def sides(pads: Sequence[int]) -> tuple[int, ...]:
+    """`F.pad`'s amounts in the order of a `Geometry`."""
+    left, right, top, bottom, before, after = pads
+    return before, top, left, after, bottom, right
+
+
 def drops_out(dropout: nn.Dropout) -> bool:
     return dropout.training and dropout.p > 0
 

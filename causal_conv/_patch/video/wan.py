@@ -14,7 +14,17 @@ from torch import Tensor, nn
 from ..._dense.arguments import Geometry, Prologue
 from . import shuffles
 from .attention import attend
-from .layers import ONES, Coder, VaeLayer, clip, drops_out, input_channels, l2_norm, whole_clips
+from .layers import (
+    ONES,
+    Coder,
+    VaeLayer,
+    clip,
+    drops_out,
+    input_channels,
+    l2_norm,
+    sides,
+    whole_clips,
+)
 from .shuffles import from_pixels, to_pixels
 
 Cache = list[Any] | None
@@ -22,6 +32,10 @@ Cache = list[Any] | None
 _HISTORY = 2
 _FIRST_FRAME_SEEN = "Rep"  # an upsampler's entry before it has a history
 _SHARED_COUNTER = [0]  # diffusers' default, too, is one list for all calls
+
+
+def _geometry(conv: Any) -> Geometry:
+    return Geometry(conv.stride, conv.dilation, sides(conv._padding), conv.groups)
 
 
 class _Wan(VaeLayer):
@@ -46,9 +60,7 @@ class _Wan(VaeLayer):
         prologue: Prologue | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        left, right, top, bottom, before, after = conv._padding
-        geometry = Geometry(conv.stride, conv.dilation, (before, top, left, after, bottom, right))
-        layer = x, conv.weight, conv.bias, geometry, prologue, residual
+        layer = x, conv.weight, conv.bias, _geometry(conv), prologue, residual
         if cache is None:
             return self._convolve(*layer)[0]
         entry = cache[counter[0]]
@@ -57,6 +69,26 @@ class _Wan(VaeLayer):
         y, cache[counter[0]] = self._convolve(*layer, states, kept)
         counter[0] += 1
         return y
+
+
+class Conv(_Wan):
+    """For a parent that is left as it is. That may be a decoder, so the result is contiguous."""
+
+    parts = ("_padding",)
+
+    @classmethod
+    def matches(cls, layer: Any) -> bool:
+        return super().matches(layer) and any(layer._padding)
+
+    def fused(self: Any, x: Tensor, cache_x: Tensor | None = None) -> Any:
+        states = None if cache_x is None else cache_x.to(x.device)
+        y, _ = self._convolve(x, self.weight, self.bias, _geometry(self), initial_states=states)
+        return y.contiguous()
+
+    @classmethod
+    def trial(cls, layer: Any) -> Iterator[Any]:
+        for history in (clip(layer.in_channels, 1), clip(layer.in_channels, 2), None):
+            yield layer(clip(layer.in_channels, 2), history)
 
 
 class ResidualBlock(_Wan):
