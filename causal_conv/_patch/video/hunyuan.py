@@ -17,7 +17,10 @@ _SPACE, _SPACE_AND_TIME = (1, 2, 2), (2, 2, 2)
 
 class _Hunyuan(VaeLayer):
     families = ("hunyuanvideo15", "hunyuanimage_refiner")
-    trial = staticmethod(whole_clips)  # type: ignore[assignment]
+
+    @classmethod
+    def trial(cls, layer: Any) -> Iterator[Any]:
+        return whole_clips(layer)
 
     def _causal(
         self,

@@ -7,6 +7,7 @@ a factor: (batch, time, i, height, j, width, k, channels).
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -20,8 +21,8 @@ def from_pixels(pixels: Tensor) -> Tensor:
 
 def split(pixels: Tensor, factors: Sequence[int]) -> Tensor:
     """A view as blocks."""
-    i, j, k = factors
-    return pixels.unflatten(3, (-1, k)).unflatten(2, (-1, j)).unflatten(1, (-1, i))
+    (batch, time, height, width, channels), (i, j, k) = pixels.shape, factors
+    return pixels.view(batch, time // i, i, height // j, j, width // k, k, channels)
 
 
 def merge(blocks: Tensor) -> Tensor:
@@ -32,8 +33,8 @@ def merge(blocks: Tensor) -> Tensor:
 def spread(pixels: Tensor, factors: Sequence[int], *, phases_first: bool = False) -> Tensor:
     """A view as blocks, of channels in the order (c, i, j, k), or else (i, j, k, c)."""
     if phases_first:
-        return pixels.unflatten(4, (*factors, -1)).permute(0, 1, 4, 2, 5, 3, 6, 7)
-    return pixels.unflatten(4, (-1, *factors)).permute(0, 1, 5, 2, 6, 3, 7, 4)
+        return torch.unflatten(pixels, 4, (*factors, -1)).permute(0, 1, 4, 2, 5, 3, 6, 7)
+    return torch.unflatten(pixels, 4, (-1, *factors)).permute(0, 1, 5, 2, 6, 3, 7, 4)
 
 
 def gather(pixels: Tensor, factors: Sequence[int], *, phases_first: bool = False) -> Tensor:
@@ -43,7 +44,7 @@ def gather(pixels: Tensor, factors: Sequence[int], *, phases_first: bool = False
 
 
 def group_means(pixels: Tensor, size: int) -> Tensor:
-    return pixels.unflatten(4, (-1, size)).mean(5)
+    return torch.unflatten(pixels, 4, (-1, size)).mean(5)
 
 
 def gather_means(pixels: Tensor, factors: Sequence[int], size: int) -> Tensor:

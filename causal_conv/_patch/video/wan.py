@@ -114,7 +114,10 @@ class Attention(_Wan):
     """Within each frame."""
 
     parts = ("norm", "to_qkv", "proj")
-    trial = staticmethod(whole_clips)  # type: ignore[assignment]
+
+    @classmethod
+    def trial(cls, layer: Any) -> Iterator[Any]:
+        return whole_clips(layer)
 
     def fused(self: Any, x: Tensor) -> Any:
         qkv = to_pixels(self._pointwise(self.to_qkv, x, l2_norm(self.norm, None)))
