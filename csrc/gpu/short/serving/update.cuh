@@ -25,7 +25,7 @@ struct UpdatePlan {
   LateFilter filter;
   bool slots_like_tokens;  // whether a slot's columns are packs of x's dtype, in the order of time
 
-  int first_tokens;  // those of a sequence that its own job computes
+  int first_tokens;  // how many of a sequence's tokens its own job computes
   PhaseTiling tiling;
   Divisor dilation;
   SequenceSearch search;
@@ -118,9 +118,10 @@ CC_DEVICE void move_state(const States& states, const Sequence& s,
   for (int left = count - length, age = step > 0 ? 1 : left; left > 0; left -= kBatch) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i, age += step) {
-      const int source = past_column(states, s, age),
-                target = final_column(states, s, length + age);
-      from[i] = i < left ? source : -1, to[i] = i < left ? target : -1;
+      const int source = past_column(states, s, age);
+      const int target = final_column(states, s, length + age);
+      from[i] = i < left ? source : -1;
+      to[i] = i < left ? target : -1;
     }
     initial.load(from, values);
     final.store(to, values);
@@ -132,7 +133,8 @@ CC_DEVICE void move_state(const States& states, const Sequence& s,
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int target = final_column(states, s, age - i);
-      raw[i] = tokens.load(length - age + i, i < age), to[i] = i < age ? target : -1;
+      raw[i] = tokens.load(length - age + i, i < age);
+      to[i] = i < age ? target : -1;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) values[i] = tokens.widen(raw[i]);
@@ -159,181 +161,258 @@ struct SlidingWindow {
   }
 };
 
-// Reads and advances a slot of any kind, and leaves `window` before the sequence's first token.
-// With a dilation, it first computes the other phases' tokens before `end`, one at a time: a loop
-// around the tile's unrolled code would cost every call registers and instructions.
-template <class T, bool kFused, int kTaps, int kChannels, class MakeOutput>
-CC_DEVICE void advance_slot(const DepthwiseParams& p, const UpdatePlan& plan, const Sequence& s,
-                            int end, const WarpChannels<kChannels>& warp,
-                            SlidingWindow<kTaps, kChannels>& window, MakeOutput make_output) {
-  const States& states = p.states;
-  // A staged block is written back whole, so columns that must stay are read even where the
-  // sequence starts from zeros.
-  const int slot = states.aligned_left ? greater(s.read_slot, s.write_slot) : s.read_slot;
-  const int staging = threadIdx.x / kWarp * plan.staging_bytes;
-  const Columns<kChannels> initial(plan.initial, warp, slot, staging);
-  if (slot >= 0) initial.stage();
+// One warp's job, which `run` takes through its stages. `make_output(row, token)` gives the output
+// of the tile that starts there.
+template <class T, int kTaps, int kChannels, bool kFused, class MakeOutput>
+struct UpdateJob {
+  using Inputs = UpdateInputs<T, kChannels, kFused>;
+  using Raw = typename Inputs::Raw;
+  using Halo = Raw[kTaps - 1];  // the newest first
 
-  // These hints turn the round trips below into one.
-  const UpdateInputs<T, kChannels, kFused> tokens(plan, s.row, warp.own(), s.begin, 1);
-  const int count = end - s.begin, moved = columns_to_store(states, s) - s.length();
-#pragma unroll 1
-  for (int i = 0; i < lesser(count, kMostPrefetches); ++i) tokens.x.prefetch_if(true, i);
-  if (moved >= p.width || (p.dilation > 1 && count > 1))
-    initial.prefetch_newest(states, s, greater(moved, p.history()));
-  initial.await_staging();
+  const DepthwiseParams& p;
+  const UpdatePlan& plan;
+  const WarpChannels<kChannels>& warp;
+  MakeOutput make_output;
+  int job;
+  int owns_state = job < p.sequences;  // not bool, with which nvcc spills registers
+  Sequence s{};
+  int first = 0, end = 0;  // The tile starts at token `first`, and stops short of `end`.
+  bool state_in_registers = false, outlasts_tile = false;
+  int halo_columns = 0;  // how many columns of the new state come from a halo
 
+  CC_DEVICE void run() {
+    const SequenceTensors::Values indices = find_sequence();
+    if (owns_state) {
+      choose_first_tiles();
+    } else {
+      zero_tokens_outside_sequences(indices);
+      if (!choose_later_tile()) return;
+    }
+    if (s.kind != Sequence::kLive) return fill_outputs();
+
+    // The slot is advanced before any output is stored, because `y` may be `x`.
+    SlidingWindow<kTaps, kChannels> window;
+    choose_route_of_state();
+    if (owns_state && !state_in_registers) advance_slot(window);
+    convolve_tile(window);
+  }
+
+ private:
+  // ---- Which tokens the job takes ----
+
+  // Sets `s`, while the filter and the tokens are on their way.
+  CC_DEVICE SequenceTensors::Values find_sequence() {
+    const IndexTensor own_tensor = plan.indices.own_tensor();
+    await_prior_kernels();
+    admit_next_kernel();
+    int index = job;
+    if (!owns_state) {
+      const PhaseTiling::Tile tile = plan.tiling.tile(job - p.sequences, p.dilation);
+      first = tile.first_token;
+      if (plan.prefetches) prefetch_tile(tile.row);
+      index = p.cu_seqlens ? plan.search.find(p, first) : tile.row;
+    }
+    const IndexTensor::Entry entry = own_tensor.load(index);
+    plan.filter.prefetch(warp.own());
+    const SequenceTensors::Values indices(p.states, entry);
+    s = sequence_from(p, index, indices.sequence());
+    end = s.end;
+    return indices;
+  }
+
+  CC_DEVICE void prefetch_tile(int row) const {
+    const Inputs inputs(plan, row, warp.own(), first, p.dilation);
+    const int steps = plan.steps_before(first, p.seqlen);
+#pragma unroll
+    for (int step = 0; step < kUpdateSteps; ++step) inputs.x.prefetch_if(step < steps, step);
+  }
+
+  // A sequence's own job takes the first tile of each phase: all the tokens that read its state.
+  CC_DEVICE void choose_first_tiles() {
+    first = s.begin;
+    end = s.begin + lesser(plan.first_tokens, s.length());
+  }
+
+  // Any other job has 8 steps of a row, while a sequence's tiles count from its own start. It takes
+  // the tile that begins among its steps, and says whether there is one.
+  CC_DEVICE bool choose_later_tile() {
+    const int step = first < s.begin ? 0 : plan.dilation.divide(first - s.begin).quotient;
+    first += (-step & (kUpdateSteps - 1)) * p.dilation;
+    return step != 0 && first < end;
+  }
+
+  // Tokens before the first boundary or after the last one are padding.
+  CC_DEVICE void zero_tokens_outside_sequences(const SequenceTensors::Values& indices) const {
+    const int low = indices[SequenceTensors::kFirstBoundary];
+    const int high = p.cu_seqlens ? indices[SequenceTensors::kLastBoundary] : p.seqlen;
+    if (first < low || (high < p.seqlen && first + plan.first_tokens > high)) {
+      const auto output = make_output(s.row, first);
 #pragma unroll 1
-  for (int phase = clamp(count, 1, p.dilation) - 1;; --phase) {
+      for (int step = 0, t = first; step < plan.steps_before(first, p.seqlen);
+           ++step, t += p.dilation) {
+        if (t < low || t >= high) output.fill(step, 0);
+      }
+    }
+  }
+
+  // For a sequence that is padding, or whose indices are out of range.
+  CC_DEVICE void fill_outputs() const {
+    const int stride = owns_state ? 1 : p.dilation;
+#pragma unroll 1
+    for (int t = first; t < lesser(end, first + plan.first_tokens); t += stride)
+      make_output(s.row, t).fill(0, filler(s.kind));
+  }
+
+  // ---- A state that passes through registers, as most do ----
+  //
+  // Its older columns are a halo, and the tile follows them. For a short sequence that halo is the
+  // history. For one that outlasts its first tile it is the last tokens, and nothing follows.
+
+  CC_DEVICE void choose_route_of_state() {
+    outlasts_tile = end < s.end;
+    halo_columns = s.final_next_column - (outlasts_tile ? 0 : s.length());
+    state_in_registers = owns_state & plan.slots_like_tokens & (halo_columns < p.width) &
+                         (!outlasts_tile | (halo_columns <= s.length()));
+  }
+
+  CC_DEVICE void load_state(const Inputs& inputs, Halo& history, Halo& last_tokens) const {
+    const PhaseView<T, kChannels> slot(plan.initial, s.read_slot, warp.own(), s.next_column, 1);
+    load_halo(history, [&](int lag, bool wanted) {
+      return Raw{slot.load(-lag, wanted & (s.read_slot >= 0)), {}};
+    });
+    if (!outlasts_tile) return;
+    load_halo(last_tokens, [&](int lag, bool wanted) {
+      return inputs.load(s.length() - lag, wanted & (lag <= s.final_next_column));
+    });
+  }
+
+  CC_DEVICE void store_state(const Inputs& inputs, const Halo& history, const Halo& last_tokens,
+                             const Raw (&tokens)[kUpdateSteps], int steps) const {
+    // Step 0 is the column after the halo. A lane that stores nothing starts beyond the last step.
+    const PhaseView<T, kChannels> slot(plan.final, s.write_slot, warp.own(), halo_columns, 1);
+    const int first_step = warp.active() && s.write_slot >= 0 ? -halo_columns : kUpdateSteps;
+#pragma unroll
+    for (int lag = 1; lag < kTaps; ++lag) {
+      slot.store(-lag, -lag >= first_step,
+                 outlasts_tile ? inputs.rounded(last_tokens[lag - 1]) : history[lag - 1].x);
+    }
+#pragma unroll
+    for (int step = 0; step < kUpdateSteps; ++step) {
+      if (outlasts_tile || step == steps) break;
+      slot.store(step, step >= first_step, inputs.rounded(tokens[step]));
+    }
+  }
+
+  // ---- Any other state: a ring, a longer one, or one of another dtype or layout ----
+
+  // Reads and advances the slot, and leaves `window` before the sequence's first token.
+  CC_DEVICE void advance_slot(SlidingWindow<kTaps, kChannels>& window) const {
+    const States& states = p.states;
+    // A staged block is written back whole, so columns that must stay are read even where the
+    // sequence starts from zeros.
+    const int slot = states.aligned_left ? greater(s.read_slot, s.write_slot) : s.read_slot;
+    const int staging = threadIdx.x / kWarp * plan.staging_bytes;
+    const Columns<kChannels> initial(plan.initial, warp, slot, staging);
+    if (slot >= 0) initial.stage();
+
+    // These hints turn the round trips below into one.
+    const Inputs tokens(plan, s.row, warp.own(), s.begin, 1);
+    const int count = end - s.begin, moved = columns_to_store(states, s) - s.length();
+#pragma unroll 1
+    for (int i = 0; i < lesser(count, kMostPrefetches); ++i) tokens.x.prefetch_if(true, i);
+    if (moved >= p.width || (p.dilation > 1 && count > 1))
+      initial.prefetch_newest(states, s, greater(moved, p.history()));
+    initial.await_staging();
+
+    // Phase 0 comes last, and is left to `convolve_tile`.
+#pragma unroll 1
+    for (int phase = clamp(count, 1, p.dilation) - 1;; --phase) {
+      load_history(initial, phase, window);
+      if (phase == 0) break;
+      convolve_phase(tokens, phase, count, window);
+    }
+    if (s.write_slot < 0) return;
+    move_state(states, s, tokens, initial, {plan.final, warp, s.write_slot, staging});
+  }
+
+  CC_DEVICE void load_history(const Columns<kChannels>& initial, int phase,
+                              SlidingWindow<kTaps, kChannels>& window) const {
     int columns[kTaps - 1];
 #pragma unroll
     for (int lag = 1; lag < kTaps; ++lag) {
-      const int column = past_column(states, s, lag * p.dilation - phase);
+      const int column = past_column(p.states, s, lag * p.dilation - phase);
       columns[lag - 1] = has_tap<kTaps>(p.width, lag) ? column : -1;
     }
     initial.load(columns, window.past);
-    if (phase == 0) break;
+  }
+
+  // Computes one phase of the sequence's first `count` tokens, a token at a time. A loop around the
+  // unrolled `convolve_tile` would cost every call registers and instructions.
+  CC_DEVICE void convolve_phase(const Inputs& tokens, int phase, int count,
+                                SlidingWindow<kTaps, kChannels>& window) const {
     const Filter<kTaps, kChannels> filter(p, warp.own(), plan.filter.dense);
 #pragma unroll 1
     for (int i = phase; i < count; i += p.dilation) {
       auto output = make_output(s.row, s.begin + i);
-      const auto token = tokens.load(i, true);
+      const Raw token = tokens.load(i, true);
       output.load(0);
       output.store(0, window.push(filter, p.width, tokens.widen(token)));
       output.finish();
     }
   }
 
-  if (s.write_slot < 0) return;
-  move_state(states, s, tokens, initial, {plan.final, warp, s.write_slot, staging});
-}
+  // ---- The tile ----
 
-// `make_output(row, token)` gives the output of the tile that starts there.
+  // `window` is set here, unless `advance_slot` has done that.
+  CC_DEVICE void convolve_tile(SlidingWindow<kTaps, kChannels>& window) const {
+    // Every load is issued before any is used, so that they make one round trip.
+    const int steps = plan.steps_before(first, end);
+    const Inputs inputs(plan, s.row, warp.own(), first, p.dilation);
+    auto output = make_output(s.row, first);
+    Raw tokens[kUpdateSteps];  // Those from `steps` on are never read.
+#pragma unroll
+    for (int step = 0; step < kUpdateSteps; ++step) {
+      if (step == steps) break;
+      tokens[step] = inputs.load(step, true);
+      output.load(step);
+    }
+    Halo halo{}, last_tokens{};
+    if (state_in_registers) {
+      load_state(inputs, halo, last_tokens);
+    } else if (!owns_state) {
+      load_halo(halo, [&](int lag, bool wanted) { return inputs.load(-lag, wanted); });
+    }
+    const Filter<kTaps, kChannels> filter(p, warp.own(), plan.filter.dense);
+
+    if (state_in_registers) {
+      store_state(inputs, halo, last_tokens, tokens, steps);
+#pragma unroll
+      for (int i = 0; i < kTaps - 1; ++i) window.past[i] = halo[i].x.widen();  // already gated
+    } else if (!owns_state) {
+#pragma unroll
+      for (int i = 0; i < kTaps - 1; ++i) window.past[i] = inputs.widen(halo[i]);
+    }
+
+#pragma unroll
+    for (int step = 0; step < kUpdateSteps; ++step) {
+      if (step == steps) break;
+      output.store(step, window.push(filter, p.width, inputs.widen(tokens[step])));
+    }
+    output.finish();
+  }
+
+  // `load(lag, wanted)` gives the input `lag` steps back, which is wanted if a tap reads it.
+  template <class Load>
+  CC_DEVICE void load_halo(Halo& halo, Load load) const {
+#pragma unroll
+    for (int lag = 1; lag < kTaps; ++lag) halo[lag - 1] = load(lag, has_tap<kTaps>(p.width, lag));
+  }
+};
+
 template <class T, int kTaps, int kChannels, bool kFused, class MakeOutput>
 CC_DEVICE void run_update(const DepthwiseParams& p, const UpdatePlan& plan, int job,
                           const WarpChannels<kChannels>& warp, MakeOutput make_output) {
-  using Inputs = UpdateInputs<T, kChannels, kFused>;
-
-  const States& states = p.states;
-  const bool has_state = job < p.sequences;
-  const IndexTensor own_tensor = plan.indices.own_tensor();
-  await_prior_kernels();
-  admit_next_kernel();
-
-  // ---- Find the sequence, while the filter is on its way ----
-  int index = job, first = 0;
-  if (!has_state) {
-    const PhaseTiling::Tile tile = plan.tiling.tile(job - p.sequences, p.dilation);
-    first = tile.first_token;
-    if (plan.prefetches) {
-      const Inputs inputs(plan, tile.row, warp.own(), first, p.dilation);
-      const int steps = plan.steps_before(first, p.seqlen);
-#pragma unroll
-      for (int step = 0; step < kUpdateSteps; ++step) inputs.x.prefetch_if(step < steps, step);
-    }
-    index = p.cu_seqlens ? plan.search.find(p, first) : tile.row;
-  }
-  const IndexTensor::Entry entry = own_tensor.load(index);
-  plan.filter.prefetch(warp.own());
-  const SequenceTensors::Values indices(states, entry);
-  const Sequence s = sequence_from(p, index, indices.sequence());
-
-  // ---- Choose the tokens: a sequence's first tile of each phase, or one later tile ----
-  int end = s.end;
-  if (has_state) {
-    first = s.begin, end = s.begin + lesser(plan.first_tokens, s.length());
-  } else {
-    const int packed_begin = indices[SequenceTensors::kFirstBoundary];
-    const int packed_end = p.cu_seqlens ? indices[SequenceTensors::kLastBoundary] : p.seqlen;
-    if (first < packed_begin || (packed_end < p.seqlen && first + plan.first_tokens > packed_end)) {
-      const auto output = make_output(s.row, first);
-#pragma unroll 1
-      for (int step = 0, t = first; step < plan.steps_before(first, p.seqlen);
-           ++step, t += p.dilation) {
-        if (t < packed_begin || t >= packed_end) output.fill(step, 0);
-      }
-    }
-    // The job's tile counts from the row's start. The sequence's own tiles count from its start,
-    // and the job takes the one that begins in its tile.
-    const int step = first < s.begin ? 0 : plan.dilation.divide(first - s.begin).quotient;
-    first += (-step & (kUpdateSteps - 1)) * p.dilation;
-    if (step == 0 || first >= end) return;
-  }
-
-  if (s.kind != Sequence::kLive) {
-    const int stride = has_state ? 1 : p.dilation;
-#pragma unroll 1
-    for (int t = first; t < lesser(end, first + plan.first_tokens); t += stride)
-      make_output(s.row, t).fill(0, filler(s.kind));
-    return;
-  }
-
-  // ---- Advance the slot, before `y`, which may be `x`, is written ----
-  // Most new states are the history and the tile, or else the last few tokens of a long sequence.
-  // Those are stored from registers, where most of them are anyway.
-  // `column` is the one after those that come from the history, or from the last tokens.
-  const bool is_long = end < s.end;
-  const int column = s.final_next_column - (is_long ? 0 : s.length());
-  const bool from_registers =
-      has_state & plan.slots_like_tokens & (column < p.width) & (!is_long | (column <= s.length()));
-  SlidingWindow<kTaps, kChannels> window;
-  if (has_state && !from_registers)
-    advance_slot<T, kFused>(p, plan, s, end, warp, window, make_output);
-
-  // ---- Load the tile, and the inputs before it ----
-  const int steps = plan.steps_before(first, end);
-  const Inputs inputs(plan, s.row, warp.own(), first, p.dilation);
-  auto output = make_output(s.row, first);
-  typename Inputs::Raw tokens[kUpdateSteps]{};
-#pragma unroll
-  for (int step = 0; step < kUpdateSteps; ++step) {
-    if (step == steps) break;
-    tokens[step] = inputs.load(step, true), output.load(step);
-  }
-  typename Inputs::Raw halo[kTaps - 1]{}, tail[kTaps - 1]{};
-  const PhaseView<T, kChannels> initial(plan.initial, s.read_slot, warp.own(), s.next_column, 1);
-  const auto load_halo = [&](auto& to, auto load) CC_INLINE_LAMBDA {
-#pragma unroll
-    for (int lag = 1; lag < kTaps; ++lag) to[lag - 1] = load(lag, has_tap<kTaps>(p.width, lag));
-  };
-  if (from_registers) {
-    load_halo(halo, [&](int lag, bool wanted) {
-      return typename Inputs::Raw{initial.load(-lag, wanted & (s.read_slot >= 0)), {}};
-    });
-    if (is_long)
-      load_halo(tail, [&](int lag, bool wanted) {
-        return inputs.load(s.length() - lag, wanted & (lag <= s.final_next_column));
-      });
-  } else if (!has_state) {
-    load_halo(halo, [&](int lag, bool wanted) { return inputs.load(-lag, wanted); });
-  }
-  const Filter<kTaps, kChannels> filter(p, warp.own(), plan.filter.dense);
-
-  if (from_registers) {
-    const PhaseView<T, kChannels> final(plan.final, s.write_slot, warp.own(), column, 1);
-    const int least = warp.active() && s.write_slot >= 0 ? -column : kUpdateSteps;
-#pragma unroll
-    for (int lag = 1; lag < kTaps; ++lag) {
-      final.store(-lag, -lag >= least, is_long ? inputs.rounded(tail[lag - 1]) : halo[lag - 1].x);
-      window.past[lag - 1] = halo[lag - 1].x.widen();
-    }
-#pragma unroll
-    for (int step = 0; step < kUpdateSteps; ++step) {
-      if (is_long || step == steps) break;
-      final.store(step, step >= least, inputs.rounded(tokens[step]));
-    }
-  } else if (!has_state) {
-#pragma unroll
-    for (int lag = 1; lag < kTaps; ++lag) window.past[lag - 1] = inputs.widen(halo[lag - 1]);
-  }
-
-  // ---- Slide the filter down the tile ----
-#pragma unroll
-  for (int step = 0; step < kUpdateSteps; ++step) {
-    if (step == steps) break;
-    output.store(step, window.push(filter, p.width, inputs.widen(tokens[step])));
-  }
-  output.finish();
+  UpdateJob<T, kTaps, kChannels, kFused, MakeOutput>{p, plan, warp, make_output, job}.run();
 }
 
 }  // namespace causal_conv::gpu::short_filter
