@@ -1,16 +1,20 @@
 // Moves a tile of the timeline between a tensor of any layout and shared memory, where each channel
 // has a *buffer* that runs along time. Channel-last tiles are transposed in registers on the way.
 // The prologue is applied on the way in and the epilogue on the way out, so the cores know neither.
+//
+//                         in                out
+//   whole packs           prefetch, stage   store_whole
+//   a gate or a residual  amend             store_packs
+//   ragged items          stage_rest        store_octet
+//
+// The first row is unrolled, and is all that most tiles run. The last is a loop that can do
+// anything. items.cuh explains rounds, items and packs.
 #pragma once
 
-#include "gpu/wide/plan.cuh"
+#include "gpu/wide/items.cuh"
 
 namespace causal_conv::gpu::wide {
 
-// In each *round* a thread moves one *item*: 8 positions of one channel, or 2 positions of 8
-// channels. Items that are aligned packs, or lie wholly in a gap, take a short unrolled path. A
-// mask notes the rounds of the other, *ragged* items, and a loop that can do anything takes those
-// an octet at a time.
 template <class Config>
 struct Tile {
   const DepthwiseParams& p;
@@ -18,12 +22,9 @@ struct Tile {
   int first_channel, pitch;
 
   using E = typename Config::E;
+  using Own = Items<Config>;
   static constexpr bool kAlongTime = Config::kAlongTime;
-  static constexpr int kPacks = kAlongTime ? 1 : 2;
-  static constexpr int kItemPositions = kAlongTime ? kOctet : 2;
-  static constexpr int kChannelPacks = ceil_div(Config::kChannels, 8);
-  static constexpr int kRound = Config::kThreads / kChannelPacks * kItemPositions;  // positions
-
+  static constexpr int kPacks = Own::kPacks, kRound = Own::kRound;
   using Item = Pack<E, 8>[kPacks];
 
   // The first `kPositions` of a tile, on their way from memory and still in its dtype.
@@ -31,7 +32,7 @@ struct Tile {
   struct Prefetch {
     static constexpr int kRounds = ceil_div(kPositions, kRound);
     Item items[kRounds];
-    uint32_t left;   // the rounds that `stage_rest` must load
+    uint32_t left;   // a bit for each round that `stage_rest` must load
     uint32_t edges;  // as in `Packs`
   };
 
@@ -53,8 +54,9 @@ struct Tile {
     ahead.left = ~0u;
     if (!source.packed) return;
     constexpr int kRounds = Prefetch<kPositions>::kRounds;
-    const Packs<kRounds> packs = find_packs<kRounds, kLoad>(source, first, count);
-    ahead.left = ~0u << kRounds | packs.ragged, ahead.edges = packs.edges;
+    const auto packs = find_packs<kRounds, Use::kLoad>(source, first, count);
+    ahead.left = ~0u << kRounds | packs.ragged;
+    ahead.edges = packs.edges;
     fetch(ahead.items, packs, source);
   }
 
@@ -68,7 +70,7 @@ struct Tile {
       Item item;
 #pragma unroll
       for (int i = 0; i < kPacks; ++i) item[i] = from_raw(ahead.items[round][i], source.dtype);
-      if (is_within(round, count)) put(item, own_position(), offset + round_bytes<E>(round));
+      if (Own::is_within(round, count)) put(item, offset + round_bytes<E>(round));
     }
     return kRounds * kRound < count ? ahead.left : ahead.left % (1u << kRounds);
   }
@@ -77,24 +79,85 @@ struct Tile {
   template <bool kMayGate, int kPositions>
   CC_DEVICE void amend(const Prefetch<kPositions>& ahead, const Operand& source, int first,
                        int count, int offset) const {
-    constexpr int kRounds = Prefetch<kPositions>::kRounds;
-    if (kMayGate && source.side && source.packed) {
-      Item gates[kRounds];
-      fetch(gates, find_packs<kRounds, kSide>(source, first, count), source.side);
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        Item item;
-#pragma unroll
-        for (int i = 0; i < kPacks; ++i) {
-          item[i] = gated(source, from_raw(ahead.items[round][i], source.dtype).widen(),
-                          from_raw(gates[round][i], source.side.dtype).widen());
-        }
-        if (is_within(round, count)) put(item, own_position(), offset + round_bytes<E>(round));
-      }
-    }
-    E* start = buffer<E>(0, offset) + padded<Config, E>(own_position());
+    if (kMayGate && source.side && source.packed) stage_gated(ahead, source, first, count, offset);
+    if (kAlongTime) trim_edges(ahead.edges, offset);
+  }
+
+  // Loads and stages the `rounds` that were not prefetched, from any strides and with any gate.
+  template <bool kMayGate>
+  CC_DEVICE void stage_rest(uint32_t rounds, const Operand& source, int first, int count,
+                            int offset) const {
+    if (!kAlongTime) rounds = warp_or(rounds);
 #pragma unroll 1
-    for (uint32_t edges = kAlongTime ? ahead.edges : 0; edges; edges >>= 8) {
+    for (int round = 0; rounds && round * kRound < count; ++round, rounds >>= 1) {
+      if (!(rounds & 1)) continue;
+      Own::for_each_octet(round, count, [&](int c, int at) CC_INLINE_LAMBDA {
+        const Pack<E, 8> inputs = load_octet<kMayGate>(source, c, first + at);
+        inputs.store(buffer<E>(c, offset) + padded<Config, E>(at));
+      });
+    }
+  }
+
+  // Finishes and writes the results of the tile at `first`, which lie at the start of the buffers.
+  template <Direction kDirection, bool kMayFuse>
+  CC_DEVICE void store(const Operand& sink, int first) const {
+    if (kRound > Config::kTokens && Own::own_position() >= Config::kTokens) return;
+    uint32_t left = (1u << kTileRounds) - 1;
+    if (sink.plain) {
+      const auto packs =
+          find_packs<kTileRounds, kStoreUse<kDirection>>(sink, first, Config::kTokens);
+      left = packs.ragged;
+      Item items[kTileRounds];
+      store_whole<kDirection>(sink, packs, items);
+      if (!in_any_item(left | packs.edges)) return;
+      if (kAlongTime) store_edges(sink, packs, items);
+    }
+    if (!kAlongTime) left = warp_or(left);
+#pragma unroll 1
+    for (int round = 0; left; ++round, left >>= 1) {
+      if (!(left & 1)) continue;
+      const bool has_packs = (kMayFuse || !kAlongTime) && sink.packed && !sink.plain;
+      if (has_packs && store_packs<kDirection, kMayFuse>(sink, first, round)) continue;
+      Own::for_each_octet(round, Config::kTokens, [&](int c, int at) CC_INLINE_LAMBDA {
+        store_octet<kDirection, kMayFuse>(sink, first, c, at);
+      });
+    }
+  }
+
+ private:
+  static constexpr int kTileRounds = ceil_div(Config::kTokens, kRound);
+
+  // Backward stores the gradients of initial states with those of the tokens.
+  template <Direction kDirection>
+  static constexpr Use kStoreUse =
+      kDirection == Direction::kBackward ? Use::kStoreWithStates : Use::kStore;
+
+  // ---- From a tensor into the buffers ----
+
+  // Stages the prefetched items again, now multiplied by their gate.
+  template <int kPositions>
+  CC_DEVICE void stage_gated(const Prefetch<kPositions>& ahead, const Operand& source, int first,
+                             int count, int offset) const {
+    constexpr int kRounds = Prefetch<kPositions>::kRounds;
+    Item gates[kRounds];
+    fetch(gates, find_packs<kRounds, Use::kSide>(source, first, count), source.side);
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      Item item;
+#pragma unroll
+      for (int i = 0; i < kPacks; ++i) {
+        item[i] = gated(source, from_raw(ahead.items[round][i], source.dtype).widen(),
+                        from_raw(gates[round][i], source.side.dtype).widen());
+      }
+      if (Own::is_within(round, count)) put(item, offset + round_bytes<E>(round));
+    }
+  }
+
+  // Zeroes what the packs at an edge have brought along from beyond their sequence.
+  CC_DEVICE void trim_edges(uint32_t edges, int offset) const {
+    E* start = buffer<E>(0, offset) + padded<Config, E>(Own::own_position());
+#pragma unroll 1
+    for (; edges; edges >>= 8) {
 #pragma unroll
       for (int i = 0; i < kOctet; ++i) {
         if (edges & 0xff && !(edges >> i & 1)) start[i] = {};
@@ -103,134 +166,42 @@ struct Tile {
     }
   }
 
-  // Loads and stages the `rounds` that were not prefetched, from any strides and with any gate.
+  // The inputs of the block's channel `c` in the octet at `position`. They come in up to four
+  // *parts*, which share one loop so that the load, which is long, is compiled only once.
   template <bool kMayGate>
-  CC_DEVICE void stage_rest(uint32_t rounds, const Operand& source, int first, int count,
-                            int offset) const {
+  CC_DEVICE Pack<E, 8> load_octet(const Operand& source, int c, int position) const {
     enum Part { kTokens, kGate, kState, kWrappedState };
-    const auto stage_octet = [&](int c, int at) CC_INLINE_LAMBDA {
-      const Octet octet = timeline.octet(first + at, first_channel, source.length);
-      const StateOctet state = source.past ? timeline.look_up_state(first + at) : StateOctet{};
-      // Each part has a byte of the positions that it gives.
-      const uint32_t wrapped = state.read & state.wrapped;
-      uint32_t parts = octet.live | (kMayGate && source.side ? octet.live << 8 * kGate : 0) |
-                       (state.read ^ wrapped) << 8 * kState | wrapped << 8 * kWrappedState;
-      Pack<E, 8> pack{};
+    const Octet octet = timeline.octet(position, first_channel, source.length);
+    const StateOctet state = source.past ? timeline.look_up_state(position) : StateOctet{};
+    const uint32_t wrapped = state.read & state.wrapped;
+    // Each part has a byte here, with a bit for each position that it gives.
+    uint32_t parts = octet.live | (kMayGate && source.side ? octet.live << 8 * kGate : 0) |
+                     (state.read ^ wrapped) << 8 * kState | wrapped << 8 * kWrappedState;
+    Pack<E, 8> inputs{};
 #pragma unroll 1
-      while (parts) {
-        const int part = parts & 0xffff ? (parts & 0xff ? kTokens : kGate)
-                                        : (parts & 0xff0000 ? kState : kWrappedState);
-        const uint32_t bits = parts >> 8 * part & 0xff;
-        parts ^= bits << 8 * part;
-        const View& view = part == kTokens ? source : part == kGate ? source.side : source.past;
-        const int row = part < kState ? octet.row : state.slot;
-        const int column = state.column + (part == kState ? 0 : p.states.initial_len);
-        const auto loaded =
-            pack_at(row, c, part < kState ? octet.token : column, bits).template load<E>(view);
-        if (kMayGate && part == kGate) {
-          pack = gated(source, pack.widen(), loaded.widen());
-          continue;
-        }
-#pragma unroll
-        for (int word = 0; word < pack.kWords; ++word) pack.words[word] |= loaded.words[word];
+    while (parts) {
+      const int part = parts & 0xffff ? (parts & 0xff ? kTokens : kGate)
+                                      : (parts & 0xff0000 ? kState : kWrappedState);
+      const uint32_t positions = parts >> 8 * part & 0xff;
+      parts ^= positions << 8 * part;
+      const View& view = part == kTokens ? source : part == kGate ? source.side : source.past;
+      const int row = part < kState ? octet.row : state.slot;
+      const int column = state.column + (part == kState ? 0 : p.states.initial_len);
+      const StridedPack where = pack_at(row, c, part < kState ? octet.token : column, positions);
+      const Pack<E, 8> loaded = where.load<E>(view);
+      if (kMayGate && part == kGate) {
+        inputs = gated(source, inputs.widen(), loaded.widen());
+        continue;
       }
-      pack.store(buffer<E>(c, offset) + padded<Config, E>(at));
-    };
-    if (!kAlongTime) rounds = warp_or(rounds);
-#pragma unroll 1
-    for (int round = 0; rounds && round * kRound < count; ++round, rounds >>= 1) {
-      if (rounds & 1) for_each_octet(round, count, stage_octet);
+#pragma unroll
+      for (int word = 0; word < inputs.kWords; ++word) inputs.words[word] |= loaded.words[word];
     }
+    return inputs;
   }
 
-  // Finishes and writes the results of the tile at `first`, which lie at the start of the buffers.
-  template <Direction kDirection, bool kMayFuse>
-  CC_DEVICE void store(const Operand& sink, int first) const {
-    constexpr bool kBackward = kDirection == Direction::kBackward;
-    constexpr int kRounds = ceil_div(Config::kTokens, kRound);
-    if (kRound > Config::kTokens && own_position() >= Config::kTokens) return;
-    uint32_t left = (1u << kRounds) - 1;
-    if (sink.plain) {
-      const auto packs =
-          find_packs<kRounds, kBackward ? kStoreWithStates : kStore>(sink, first, Config::kTokens);
-      left = packs.ragged;
-      Item items[kRounds];
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        Floats<8> z[kPacks];
-        take(z, own_position(), round_bytes<float>(round));
-#pragma unroll
-        for (int i = 0; i < kPacks; ++i) {
-          const auto activation = kBackward ? Activation::kNone : p.activation;
-          items[round][i] =
-              to_raw<E>(sink.dtype, epilogue<Math>(Fusion::kNone, activation, z[i], {}));
-          put_raw<false>(items[round][i], packs.whole[round * kPacks + i], has_upper_half(),
-                         packs.address[round * kPacks + i], sink.dtype);
-        }
-      }
-      if (!in_any_item(left | packs.edges)) return;
-#pragma unroll
-      for (int round = 0; kAlongTime && round < kRounds; ++round) {
-        if (const uint32_t tokens = packs.edges >> 8 * round & 0xff)
-          put_some_raw(items[round][0], tokens, packs.address[round], sink.dtype);
-      }
-    }
-    if (!kAlongTime) left = warp_or(left);
-#pragma unroll 1
-    for (int round = 0; left; ++round, left >>= 1) {
-      if (!(left & 1)) continue;
-      const bool has_packs = (kMayFuse || !kAlongTime) && sink.packed && !sink.plain;
-      if (has_packs && store_packs<kDirection, kMayFuse>(sink, first, round)) continue;
-      for_each_octet(round, Config::kTokens, [&](int c, int at) CC_INLINE_LAMBDA {
-        store_octet<kDirection, kMayFuse>(sink, first, c, at);
-      });
-    }
-  }
-
- private:
-  // Where this thread's packs of several rounds lie, and which of them can move in one access.
+  // Starts to load the whole packs. The others become zeros.
   template <int kRounds>
-  struct Packs {
-    char* address[kRounds * kPacks];
-    uint32_t whole[kRounds * kPacks];  // not bool, which nvcc would pack into bytes
-    uint32_t ragged = 0;               // the rounds that need the general loop
-    // Along time, a pack at the *edge* of a sequence has only some of its tokens. It is loaded
-    // whole and trimmed in the buffer. This has a byte of those tokens for each round.
-    uint32_t edges = 0;
-  };
-
-  // What packs are found for. A side has neither edges nor states.
-  enum Use { kLoad, kSide, kStore, kStoreWithStates };
-
-  static CC_DEVICE int own_position() { return threadIdx.x / kChannelPacks * kItemPositions; }
-  static CC_DEVICE int own_channel() { return threadIdx.x % kChannelPacks * 8; }
-
-  // Whether this thread's item is among `count` positions, which are never fewer than a tile's.
-  static CC_DEVICE bool is_within(int round, int count) {
-    return (round + 1) * kRound <= Config::kTokens || round * kRound + own_position() < count;
-  }
-
-  template <class T>
-  static CC_DEVICE constexpr int round_bytes(int round) {
-    return padded<Config, T>(round * kRound) * static_cast<int>(sizeof(T));
-  }
-
-  // Whether the tensors have the last four channels of this thread's packs.
-  CC_DEVICE bool has_upper_half() const {
-    return kAlongTime || first_channel + own_channel() + 4 < p.dim;
-  }
-
-  // Branches once for all of `body`'s accesses, so that they are in flight together.
-  template <class F>
-  static CC_DEVICE void with_halves(const Access& view, F body) {
-    if constexpr (!kAlongTime) {
-      if (view.in_halves) return body(std::true_type{});
-    }
-    body(std::false_type{});
-  }
-
-  template <int kRounds>
-  CC_DEVICE void fetch(Item (&items)[kRounds], const Packs<kRounds>& packs,
+  CC_DEVICE void fetch(Item (&items)[kRounds], const Packs<Config, kRounds>& packs,
                        const Access& view) const {
 #pragma unroll
     for (int i = 0; i < kRounds * kPacks; ++i) items[i / kPacks][i % kPacks] = {};
@@ -243,165 +214,18 @@ struct Tile {
     });
   }
 
-  // This thread's channel, at the first token of the first row.
-  CC_DEVICE const char* origin_of(const Access& view) const {
-    const int channel = first_channel + own_channel();
-    const int64_t offset = kAlongTime ? channel * view.channel_stride : channel;
-    return static_cast<char*>(view.data) + offset * (sizeof(E) == 2 ? 2 : size_of(view.dtype));
-  }
-
-  CC_DEVICE bool is_wanted(int round, int position, int count) const {
-    return is_within(round, count) && timeline.holds(position) &&
-           (kAlongTime || first_channel + own_channel() < p.dim);
-  }
-
-  // `operand` must be packed.
-  template <int kRounds, Use kUse>
-  CC_DEVICE Packs<kRounds> find_packs(const Operand& operand, int first, int count) const {
-    const Access& view = kUse == kSide ? operand.side : operand;
-    const char* origin = origin_of(view);
-    Packs<kRounds> packs;
-    const auto aim = [&](int round, int row, int token) CC_INLINE_LAMBDA {
-      char** address = packs.address + round * kPacks;
-      address[0] = offset_by(offset_by(origin, row, view.row_bytes), token, view.token_bytes);
-      if constexpr (kPacks > 1) address[1] = offset_by(address[0], p.dilation, view.token_bytes);
-    };
-    // Makes an edge of a ragged pack with these `tokens`, unless it juts out of the tensor.
-    const auto try_edge = [&](int round, uint32_t tokens) CC_INLINE_LAMBDA {
-      static_assert(!kAlongTime || kRounds <= 4);
-      const auto bytes =
-          static_cast<uint64_t>(packs.address[round] - static_cast<char*>(view.data));
-      if (!(packs.ragged >> round & 1) || !tokens || bytes >= operand.edge_bytes) return;
-      packs.edges |= tokens << 8 * round, packs.ragged ^= 1u << round;
-      if (kUse == kLoad) packs.whole[round] = true;
-    };
-    constexpr bool kHasEdges = kAlongTime && kUse != kSide;
-
-    // ---- With a table, an octet says which of its positions are live ----
-    if (timeline.octets) {
-      const int index = kAlongTime ? 0 : own_position() % 8;
-      uint32_t tokens[kRounds];
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        const int position = first + own_position() + round * kRound;
-        const Octet octet = timeline.look_up(is_wanted(round, position, count) ? position : -1);
-        aim(round, octet.row, octet.token + index * p.dilation);
-#pragma unroll
-        for (int i = 0; i < kPacks; ++i)
-          packs.whole[round * kPacks + i] =
-              kAlongTime ? octet.live == Octet::kAll : octet.live >> (index + i) & 1;
-        if (kAlongTime ? octet.tokens && octet.live != Octet::kAll : octet.tokens != octet.live)
-          packs.ragged |= 1u << round;
-        tokens[round] = octet.live == octet.tokens ? octet.live : 0;
-      }
-      if (kHasEdges && packs.ragged) {
-#pragma unroll
-        for (int round = 0; round < kRounds; ++round) try_edge(round, tokens[round]);
-      }
-      if (kUse == kLoad ? operand.past.data != nullptr
-                        : kUse == kStoreWithStates && timeline.states)
-        find_states<kUse != kLoad>(packs, operand, first, count);
-      return packs;
-    }
-
-    // ---- Without one, a pack is whole if its first token is one of `starts` ----
-    first += own_position() - (kAlongTime ? timeline.shift(first_channel) : 0);
-    const int length = operand.length;
-    const uint32_t starts = kAlongTime ? greater(length - 7, 0) : length;
-    int tokens[kRounds];
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round, first += kRound) {
-      const auto [row, token] = timeline.row_and_token(first & INT32_MAX);
-      const bool wanted = is_wanted(round, first, count);
-      aim(round, row, tokens[round] = token);
-#pragma unroll
-      for (int i = 0; i < kPacks; ++i)
-        packs.whole[round * kPacks + i] = wanted && static_cast<uint32_t>(token + i) < starts;
-      // The octet overlaps the row if its first token is between -7 and the last.
-      const bool touches = static_cast<uint32_t>(token + 7) < static_cast<uint32_t>(length + 7);
-      if (kAlongTime && wanted && touches && !packs.whole[round]) packs.ragged |= 1u << round;
-    }
-    if (kHasEdges && packs.ragged) {
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round)
-        try_edge(round, Octet::in_row(tokens[round], length));
-    }
-    return packs;
-  }
-
-  // Aims the packs that lie in a gap at the operand's past. Where that is not packed, or there is a
-  // final state's gradient to add, it leaves their rounds to the general loop.
-  template <bool kStores, int kRounds>
-  CC_DEVICE void find_states(Packs<kRounds>& packs, const Operand& operand, int first,
-                             int count) const {
-    const Access& past = operand.past;
-    const int index = kAlongTime ? 0 : own_position() % kOctet;
-    first += own_position();
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round, first += kRound) {
-      const StateOctet state = timeline.look_up_state(is_wanted(round, first, count) ? first : -1);
-      const uint32_t bits = (kStores ? state.initial : state.read) >> index;
-      const bool aims = !kAlongTime && past.packed;
-      const uint32_t ragged = (aims ? 0 : bits) | (kStores ? state.final >> index : 0);
-      if (ragged % (1u << kItemPositions)) packs.ragged |= 1u << round;
-      if (!aims) continue;
-      const char* row = offset_by(origin_of(past), state.slot, past.row_bytes);
-#pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        int column = state.column + (index + i) * p.dilation;
-        if (!kStores && column < 0) column += p.states.initial_len;
-        char* address = offset_by(row, column, past.token_bytes);
-        if (bits >> i & 1) packs.address[round * kPacks + i] = address;
-        packs.whole[round * kPacks + i] |= bits >> i & 1;
-      }
-    }
-  }
-
-  // Calls `body(block's channel, position)` for the octets of this warp's items in a round. Lanes
-  // lie along the channels, so that their single elements are adjacent.
-  template <class F>
-  static CC_DEVICE void for_each_octet(int round, int count, F body) {
-    constexpr int kLaneOctets = kWarp / Config::kChannels;
-    const int warp_first = round * kRound + threadIdx.x / kWarp * (kPacks * kLaneOctets * kOctet);
-    if (!kAlongTime) sync_warp();
-#pragma unroll 1
-    for (int i = 0; i < kPacks; ++i) {
-      const int at = warp_first + (i * kLaneOctets + lane_index() / Config::kChannels) * kOctet;
-      if (at < count) body(lane_index() % Config::kChannels, at);
-    }
-  }
-
-  // The positions `bits` of an octet that starts at `token`, in the block's channel `c`.
-  CC_DEVICE StridedPack pack_at(int row, int c, int token, uint32_t bits) const {
-    const bool exists = kAlongTime || first_channel + c < p.dim;
-    return {row, first_channel + c, token, p.dilation, exists ? bits : 0};
-  }
-
   // Writes an item into the buffers, transposing two packs of channels into 8 pairs of positions.
-  CC_DEVICE void put(const Item& item, int at, int offset) const {
+  CC_DEVICE void put(const Item& item, int offset) const {
+    const int index = padded<Config, E>(Own::own_position());
     if constexpr (kAlongTime) {
       // Unless nvcc sees that the offset is aligned, it stores the pack word by word.
-      item[0].store(buffer<E>(0, offset & -16) + padded<Config, E>(at));
+      item[0].store(buffer<E>(0, offset & -16) + index);
     } else {
-      E* start = buffer<E>(own_channel(), offset) + padded<Config, E>(at);
+      E* start = buffer<E>(Own::own_channel(), offset) + index;
 #pragma unroll
       for (int c = 0; c < 8; ++c) {
         const auto pair = Pack<E, 2>::gather([&](int i) { return item[i][c]; });
         pair.store(start + c * (pitch / static_cast<int>(sizeof(E))));
-      }
-    }
-  }
-
-  // The reverse of `put`, for results.
-  CC_DEVICE void take(Floats<8> (&results)[kPacks], int at, int offset = 0) const {
-    const float* start = buffer<float>(own_channel(), offset) + padded<Config, float>(at);
-    if constexpr (kAlongTime) {
-      results[0] = Pack<float, 8>::load(start).widen();
-    } else {
-#pragma unroll
-      for (int c = 0; c < 8; ++c) {
-        const auto pair = Pack<float, 2>::load(start + c * (pitch / 4));
-        results[0][c] = pair[0], results[1][c] = pair[1];
       }
     }
   }
@@ -414,29 +238,49 @@ struct Tile {
     return round_to<E>(is_x ? source.dtype : DType::kFloat, value);
   }
 
-  // What `sink` takes of a result, given its side.
+  // ---- From the buffers into a tensor ----
+
+  // Stores the whole packs of a sink without a side. `items` gets all results, in the sink's dtype.
   template <Direction kDirection>
-  CC_DEVICE Floats<8> fused(const Operand& sink, const Floats<8>& z, const Floats<8>& side) const {
-    if (kDirection == Direction::kBackward) return sink.side ? prologue_gradient(z, side) : z;
-    if (sink.role == Operand::kPreactivationGradient)
-      return epilogue_gradient<Math>(Fusion::kNone, p.activation, z, z, side);
-    return sink.role == Operand::kOutput ? epilogue<Math>(fusion_of(p), p.activation, z, side)
-                                         : out_gate_gradient(z, side);
+  CC_DEVICE void store_whole(const Operand& sink, const Packs<Config, kTileRounds>& packs,
+                             Item (&items)[kTileRounds]) const {
+#pragma unroll
+    for (int round = 0; round < kTileRounds; ++round) {
+      Floats<8> z[kPacks];
+      take(z, Own::own_position(), round_bytes<float>(round));
+#pragma unroll
+      for (int i = 0; i < kPacks; ++i) {
+        const auto activation =
+            kDirection == Direction::kBackward ? Activation::kNone : p.activation;
+        items[round][i] =
+            to_raw<E>(sink.dtype, epilogue<Math>(Fusion::kNone, activation, z[i], {}));
+        put_raw<false>(items[round][i], packs.whole[round * kPacks + i], has_upper_half(),
+                       packs.address[round * kPacks + i], sink.dtype);
+      }
+    }
+  }
+
+  CC_DEVICE void store_edges(const Operand& sink, const Packs<Config, kTileRounds>& packs,
+                             const Item (&items)[kTileRounds]) const {
+#pragma unroll
+    for (int round = 0; round < kTileRounds; ++round) {
+      if (const uint32_t tokens = packs.edges >> 8 * round & 0xff)
+        put_some_raw(items[round][0], tokens, packs.address[round], sink.dtype);
+    }
   }
 
   // Stores a round's item with its side or in halves, and says whether it did. A ragged round is
-  // left whole to the general loop, which reads the side again: that may be the sink's own memory.
+  // left whole to `store_octet`, which reads the side again: that may be the sink's own memory.
   template <Direction kDirection, bool kMayFuse>
   CC_DEVICE bool store_packs(const Operand& sink, int first, int round) const {
-    constexpr Use kUse = kDirection == Direction::kBackward ? kStoreWithStates : kStore;
     first += round * kRound;
     Item sides[1]{};
     if (kMayFuse && sink.side)
-      fetch(sides, find_packs<1, kSide>(sink, first, Config::kTokens), sink.side);
-    const Packs<1> packs = find_packs<1, kUse>(sink, first, Config::kTokens);
+      fetch(sides, find_packs<1, Use::kSide>(sink, first, Config::kTokens), sink.side);
+    const auto packs = find_packs<1, kStoreUse<kDirection>>(sink, first, Config::kTokens);
     if (in_any_item(packs.ragged)) return false;
     Floats<8> z[kPacks];
-    take(z, own_position() + round * kRound);
+    take(z, Own::own_position() + round * kRound);
     Item item;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
@@ -452,6 +296,8 @@ struct Tile {
     return true;
   }
 
+  // Stores the octet `at` positions into the tile, for the block's channel `c`. Backward it takes
+  // in the final state's gradient, and leaves the initial state's.
   template <Direction kDirection, bool kMayFuse>
   CC_DEVICE void store_octet(const Operand& sink, int first, int c, int at) const {
     const Octet octet = timeline.octet(first + at, first_channel, sink.length);
@@ -477,6 +323,65 @@ struct Tile {
       for (int i = 0; i < kOctet; ++i) z[i] = octet.live >> i & 1 ? z[i] : filler;
     }
     pack.store<E>(sink, z);
+  }
+
+  // The reverse of `put`, for the results `at` positions into the tile.
+  CC_DEVICE void take(Floats<8> (&results)[kPacks], int at, int offset = 0) const {
+    const float* start = buffer<float>(Own::own_channel(), offset) + padded<Config, float>(at);
+    if constexpr (kAlongTime) {
+      results[0] = Pack<float, 8>::load(start).widen();
+    } else {
+#pragma unroll
+      for (int c = 0; c < 8; ++c) {
+        const auto pair = Pack<float, 2>::load(start + c * (pitch / 4));
+        results[0][c] = pair[0];
+        results[1][c] = pair[1];
+      }
+    }
+  }
+
+  // The value to store for the sum `z`: what the sink's role makes of it and its side.
+  template <Direction kDirection>
+  CC_DEVICE Floats<8> fused(const Operand& sink, const Floats<8>& z, const Floats<8>& side) const {
+    if (kDirection == Direction::kBackward) return sink.side ? prologue_gradient(z, side) : z;
+    if (sink.role == Operand::kPreactivationGradient)
+      return epilogue_gradient<Math>(Fusion::kNone, p.activation, z, z, side);
+    return sink.role == Operand::kOutput ? epilogue<Math>(fusion_of(p), p.activation, z, side)
+                                         : out_gate_gradient(z, side);
+  }
+
+  // ---- Addresses ----
+
+  template <int kRounds, Use kUse>
+  CC_DEVICE Packs<Config, kRounds> find_packs(const Operand& operand, int first, int count) const {
+    return PackFinder<Config, kRounds, kUse>{p, timeline, operand, first_channel, count}.find(
+        first);
+  }
+
+  // Some `positions` of an octet that starts at `token`, in the block's channel `c`.
+  CC_DEVICE StridedPack pack_at(int row, int c, int token, uint32_t positions) const {
+    const bool exists = kAlongTime || first_channel + c < p.dim;
+    return {row, first_channel + c, token, p.dilation, exists ? positions : 0};
+  }
+
+  // How far into a buffer of `T` a round starts.
+  template <class T>
+  static CC_DEVICE constexpr int round_bytes(int round) {
+    return padded<Config, T>(round * kRound) * static_cast<int>(sizeof(T));
+  }
+
+  // Whether the tensors have the last four channels of this thread's packs.
+  CC_DEVICE bool has_upper_half() const {
+    return kAlongTime || first_channel + Own::own_channel() + 4 < p.dim;
+  }
+
+  // Branches once for all of `body`'s accesses, so that they are in flight together.
+  template <class F>
+  static CC_DEVICE void with_halves(const Access& view, F body) {
+    if constexpr (!kAlongTime) {
+      if (view.in_halves) return body(std::true_type{});
+    }
+    body(std::false_type{});
   }
 };
 
