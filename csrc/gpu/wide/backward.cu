@@ -17,28 +17,6 @@
 namespace causal_conv::gpu::wide {
 namespace {
 
-// ---- Tuning: change one number, and time the suites `wide` and `wide_options` ----
-
-// The filter gradient takes four more registers for each 16 taps, so tensor cores have classes of
-// width. A class ends at 16 * n - 7 taps, which fill n fragments.
-constexpr Tuning kAlongSmall{.channels = 1, .warps = 1, .resident = 20, .blocks = 4096, .taps = 41};
-constexpr Tuning kAlongMid{.channels = 1, .warps = 1, .resident = 16, .blocks = 4096, .taps = 137};
-constexpr Tuning kAlongLarge{.channels = 1, .warps = 1, .resident = 12, .blocks = 4096};
-constexpr Tuning kAcrossSmall{.channels = 16, .warps = 8, .resident = 2, .blocks = 256, .taps = 73};
-constexpr Tuning kAcrossMid{.channels = 16, .warps = 16, .resident = 1, .blocks = 256, .taps = 137};
-constexpr Tuning kAcrossLarge{.channels = 16, .warps = 16, .resident = 1, .blocks = 256};
-constexpr Tuning kRegisterAlong{.channels = 1, .warps = 1, .resident = 16, .blocks = 4096};
-constexpr Tuning kRegisterAcross{.channels = 8, .warps = 4, .resident = 3, .blocks = 768};
-constexpr Tuning kLong{
-    .channels = 1, .warps = 1, .resident = 8, .blocks = 4096, .taps = kMaxLongTaps};
-// A walk ends by adding up and storing its taps. Along time, filters narrower than this can afford
-// that many times more blocks, with shorter walks.
-constexpr int kShortWalkWidth = 48, kShortWalkFactor = 4;
-// The positions of a halo that are prefetched: the fewer where they cover a class's taps.
-constexpr int kShortHalo = 64, kLongHalo = 128;
-// Beyond this width, shared memory has no room for both the pieces of a filter and its sums.
-constexpr int kMaxSplitWidth = 3072;
-
 struct Operands {
   Operand dz, x;
   Operand sinks[2];  // dx, and with gates the gradient of the input gate
@@ -229,7 +207,7 @@ void launch_backward(const Call& p, const DepthwiseGrads& g, Operands operands, 
 
 template <class E>
 auto tensor_core_launcher(const DepthwiseParams& p) {
-  return is_along_time(p) ? &launch_backward<E, kAlongSmall, kAlongMid, kAlongLarge, kLong>
+  return is_along_time(p) ? &launch_backward<E, kAlongSmall, kAlongMid, kAlongLarge, kLongBackward>
                           : &launch_backward<E, kAcrossSmall, kAcrossMid, kAcrossLarge>;
 }
 
@@ -259,11 +237,12 @@ void Tiles::backward(const DepthwiseParams& given, const DepthwiseGrads& g, Cont
     convolve(p, {dz, Operand::kPreactivationGradient, g.dy, p.out_len}, context);
   }
 
-  const auto launcher = !tensor_cores
-                            ? (is_along_time(p) ? &launch_backward<float, kRegisterAlong, kLong>
-                                                : &launch_backward<float, kRegisterAcross>)
-                        : p.x.dtype == DType::kHalf ? tensor_core_launcher<Half>(p)
-                                                    : tensor_core_launcher<BFloat16>(p);
+  const auto launcher =
+      !tensor_cores
+          ? (is_along_time(p) ? &launch_backward<float, kRegisterAlongBackward, kLongBackward>
+                              : &launch_backward<float, kRegisterAcrossBackward>)
+      : p.x.dtype == DType::kHalf ? tensor_core_launcher<Half>(p)
+                                  : tensor_core_launcher<BFloat16>(p);
   launcher(p, g, operands, context);
 }
 

@@ -13,12 +13,11 @@
 // Memory:  no shared memory. The cuts and counts are scratch.
 // Why:     a masked output is summed tap by tap, which is ten to fifty times slower.
 #include "gpu/wide/tables.cuh"
+#include "gpu/wide/tuning.cuh"
 
 namespace causal_conv::gpu::wide {
 namespace {
 
-// Gaps may make the timeline this many times longer, which is still faster than masks.
-constexpr int kMaxGrowth = 16;
 // Every warp reads the counts of all.
 constexpr int kMaxStretches = 1024;
 constexpr int kIdReturns = -1;  // in place of a count

@@ -21,6 +21,7 @@ struct Steps {
   static constexpr const char* kName = "wide_step";
   static constexpr Features kSupports = kFusions | kDilation | kCuSeqlens | kStates | kSlotIndices;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
+  static bool would_lose(const DepthwiseParams& p, const DepthwiseGrads& g);
   static void forward(const DepthwiseParams& p, Context& context);
 };
 

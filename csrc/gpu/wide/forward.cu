@@ -15,20 +15,6 @@
 namespace causal_conv::gpu::wide {
 namespace {
 
-// ---- Tuning: change one number, and time the suites `wide` and `wide_options` ----
-
-constexpr Tuning kTensorAlong{.channels = 1, .warps = 1, .resident = 28, .blocks = 1 << 15};
-constexpr Tuning kTensorAcross{.channels = 32, .warps = 8, .resident = 3, .blocks = 1 << 12};
-constexpr Tuning kTensorAcrossWide{.channels = 16, .warps = 8, .resident = 3, .blocks = 1 << 12};
-constexpr Tuning kRegisterAlong{.channels = 1, .warps = 1, .resident = 20, .blocks = 1 << 15};
-constexpr Tuning kRegisterAcross{.channels = 16, .warps = 4, .resident = 4, .blocks = 1 << 12};
-constexpr Tuning kLong{
-    .channels = 1, .warps = 1, .resident = 20, .blocks = 1 << 13, .taps = kMaxLongTaps};
-// Beyond these taps, whole or in pieces, shared memory has no room for kTensorAcross's channels.
-constexpr int kMaxAcrossTaps = 145, kMaxAcrossSplitTaps = 33;
-// The positions of a halo that are prefetched. More would take more registers.
-constexpr int kPrefetchedHalo = 128;
-
 template <class Config>
 __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
     convolve_tiles_kernel(CC_PARAM DepthwiseParams p, CC_PARAM Plan plan, CC_PARAM Operand x,
@@ -72,7 +58,7 @@ void launch_forward(const Call& p, Operand sink, Context& context) {
 
 template <class E>
 void launch_on_tensor_cores(const Call& p, const Operand& sink, Context& context) {
-  if (is_long(p)) return launch_forward<E, kLong>(p, sink, context);
+  if (is_long(p)) return launch_forward<E, kLongForward>(p, sink, context);
   if (is_along_time(p)) return launch_forward<E, kTensorAlong>(p, sink, context);
   if (padded_taps(p, Direction::kForward) > (splits_taps(p) ? kMaxAcrossSplitTaps : kMaxAcrossTaps))
     return launch_forward<E, kTensorAcrossWide>(p, sink, context);
@@ -101,8 +87,8 @@ void convolve(const Call& p, const Operand& sink, Context& context) {
     if (p.x.dtype == DType::kHalf) return launch_on_tensor_cores<Half>(p, sink, context);
     return launch_on_tensor_cores<BFloat16>(p, sink, context);
   }
-  if (is_along_time(p)) return launch_forward<float, kRegisterAlong>(p, sink, context);
-  launch_forward<float, kRegisterAcross>(p, sink, context);
+  if (is_along_time(p)) return launch_forward<float, kRegisterAlongForward>(p, sink, context);
+  launch_forward<float, kRegisterAcrossForward>(p, sink, context);
 }
 
 void Tiles::forward(const DepthwiseParams& p, Context& context) {

@@ -6,19 +6,12 @@
 #include "gpu/wide/register_core.cuh"
 #include "gpu/wide/strided_pack.cuh"
 #include "gpu/wide/tensor_core.cuh"
+#include "gpu/wide/tuning.cuh"
 
 namespace causal_conv::gpu::wide {
 
 template <class Config>
 using CoreOf = std::conditional_t<Config::kTensorCores, TensorCore<Config>, RegisterCore<Config>>;
-
-// A row of the tables at the top of forward.cu and backward.cu.
-struct Tuning {
-  int channels, warps;  // of a block
-  int resident;         // blocks that share a multiprocessor, which caps their registers
-  int blocks;           // about how many to launch: enough to fill a GPU several times over
-  int taps = kMaxTaps;  // the most that it takes
-};
 
 template <class E, const Tuning& kTuning>
 using ConfigOf =
@@ -82,9 +75,6 @@ struct Plan {
   int inputs_offset, table_offset, sums_offset, pitch;
   Grid grid;
 };
-
-// A block of one warp walks this many tiles at least, if that leaves this many blocks.
-inline constexpr int kLongWalk = 8, kFewestWarps = 1 << 12;
 
 template <class Config>
 Plan make_plan(const Call& p, Direction direction, int blocks, Context& context) {

@@ -393,9 +393,11 @@ Refusal Steps::refuse(const DepthwiseParams& p, const DepthwiseGrads&) {
   if (p.width <= kMaxShortWidth) return "a width of 8 or less";
   if (!p.states.initial && !p.states.final) return "a call without states";
   if (p.seqlen == 0 || p.sequences == 0) return "an empty tensor";
-  if (mean_length(p) > (p.states.final ? kLongestSequence : kLongestWithoutFinal))
-    return "sequences this long";
   return refuse_plan(p, true);
+}
+
+bool Steps::would_lose(const DepthwiseParams& p, const DepthwiseGrads&) {
+  return mean_length(p) > (p.states.final ? kLongestSequence : kLongestWithoutFinal);
 }
 
 void Steps::forward(const DepthwiseParams& p, Context& context) {

@@ -10,6 +10,7 @@
 #include "core/features.h"
 #include "gpu/device/grid_stride.cuh"
 #include "gpu/wide/tables.cuh"
+#include "gpu/wide/tuning.cuh"
 
 namespace causal_conv::gpu::wide {
 namespace {
@@ -23,15 +24,13 @@ struct Extents {
 // decides how its sum is rounded. On tensor cores, that may depend on neither its row nor its
 // address, or a sample would not have the same bits in every batch.
 constexpr int kMmaDepth = 16;
-constexpr int kLongRow = 2048;
 
 Extents extents(const DepthwiseParams& p, Direction direction, bool pinned) {
   const int length = greater(p.seqlen, p.out_len);
   // Backward, each column of an initial state has a gradient, and so needs a position.
   const int columns = direction == Direction::kBackward ? p.states.initial_len : 0;
   const int64_t reach = greater(greater(p.pad_left, p.lead()), columns);
-  // Gaps of 16 positions keep tiles aligned to 32-byte sectors along time. Long rows can afford
-  // gaps that keep them aligned to 128-byte cache lines.
+  // Gaps of 16 positions keep tiles along time aligned to sectors, and gaps of 64 to cache lines.
   const int multiple = length >= kLongRow && !p.cu_seqlens && p.dilation == 1 ? 64
                        : pinned || is_channel_first(p)                        ? kMmaDepth
                                                                               : kOctet;
