@@ -269,16 +269,20 @@ def update(
         return update_and_add(update, a, out)
     sizes = check_update(a, out)
     expect_destination("out", out)
-    (y,) = advance(a, sizes, prefill)
-    return deliver(laid_out_like(y, a.x), out)
+    (y,) = advance(a, sizes, prefill, lambda y: laid_out_like(y, a.x))
+    return deliver(y, out)
 
 
 def advance(
     a: UpdateArguments,
     sizes: StateShape,
     prefill: Callable[[UpdateArguments, Tensor], Sequence[Tensor]],
+    lay_out: Callable[[Tensor], Tensor],
 ) -> list[Tensor]:
-    """Gives `prefill` a call of three dimensions and its states, and stores the next states."""
+    """Gives `prefill` a call of three dimensions and its states, and stores the next states.
+
+    They are stored last, so that a call that finds no memory for its results can be tried again.
+    """
     check_boundaries(a.x, a.cu_seqlens)
     a = _with_copies(a)
     slots, cu_seqlens, is_token = find_states(a, sizes), a.cu_seqlens, a.x.dim() == 2
@@ -289,6 +293,8 @@ def advance(
     # What padding holds must reach no gradient.
     x = slots.overwrite_unserved(a.x, cu_seqlens)
     results = prefill(a._replace(x=x), saved_as_it_is(slots.read(for_reading(a.conv_state))))
+    results = [slots.overwrite_unserved(y, cu_seqlens) for y in results]
+    results = [lay_out(y.squeeze(2) if is_token else y) for y in results]
 
     def store(pool: Tensor, u: Tensor) -> None:
         exact = torch.promote_types(u.dtype, pool.dtype)
@@ -302,8 +308,7 @@ def advance(
         x = x if cu_seqlens is None else _masked(x, live_tokens(x, None, cu_seqlens))
         x = x[:, : sizes[1]] * x[:, 2 * sizes[1] :]
     overwrite(a.conv_state, x, store, a.conv_state.shape[2])
-    results = [slots.overwrite_unserved(y, cu_seqlens) for y in results]
-    return [y.squeeze(2) if is_token else y for y in results]
+    return results
 
 
 def _with_copies(a: UpdateArguments) -> UpdateArguments:

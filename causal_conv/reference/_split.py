@@ -132,5 +132,7 @@ def update(
 
     sizes = check_update(a.unsplit())
     check_parts(a)
-    parts = _causal.advance(a.unsplit(), sizes, prefill)
-    return with_placeholders([y.transpose(1, -1).contiguous().transpose(1, -1) for y in parts])
+    parts = _causal.advance(
+        a.unsplit(), sizes, prefill, lambda y: y.transpose(1, -1).contiguous().transpose(1, -1)
+    )
+    return with_placeholders(parts)
