@@ -42,6 +42,8 @@ class Adapter(ShownAsOurs):
         tuple[str, ...]
     ]  # names of attributes that such a layer has, children as a rule
     replaces: ClassVar[str] = "forward"
+    # Whether `fused` runs the hook of torch's older weight norm on the children that it only reads.
+    applies_weight_norm: ClassVar[bool] = False
 
     # `patch` sets these in the class that joins an adapter and a layer.
     unfused: ClassVar[Any]  # the layer's own class

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch.nn import Module
+from torch.nn.utils.weight_norm import WeightNorm
 
 from . import proof
 from .adapter import ADAPTERS, Adapter
@@ -144,6 +145,7 @@ def _watch(adapter: Any, layer: Any, absorbed: dict[str, Any]) -> Any:
         modules.append((tuple(path.split(".")) if path else (), kind, names))
     attributes = tuple((*place, method) for place, method in methods.items())
     helpers = tuple(variables.values())
+    applied = (WeightNorm,) if adapter.applies_weight_norm else ()
 
     def is_intact(self: Any) -> bool:
         for kind, name, method in attributes:
@@ -156,7 +158,7 @@ def _watch(adapter: Any, layer: Any, absorbed: dict[str, Any]) -> Any:
             module = self
             for step in path:
                 module = None if module is None else module._modules.get(step)
-            if path and not _is_bare(module, kind):
+            if path and not _is_bare(module, kind, applied):
                 return False
             for name in names:
                 if name in module.__dict__ and not runs_own_methods(module, (name,)):
@@ -166,9 +168,13 @@ def _watch(adapter: Any, layer: Any, absorbed: dict[str, Any]) -> Any:
     return is_intact
 
 
-def _is_bare(child: Any, kind: type) -> bool:
+def _is_bare(child: Any, kind: type, applied: tuple[type, ...]) -> bool:
+    """The adapter runs a hook itself if its type is one of `applied`."""
     return (type(child) is kind or plain_class(child) is kind) and not (
-        child._forward_pre_hooks
+        (
+            (hooks := child._forward_pre_hooks)
+            and any(type(h) not in applied for h in hooks.values())
+        )
         or child._forward_hooks
         or child._backward_pre_hooks
         or child._backward_hooks

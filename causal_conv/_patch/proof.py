@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -61,13 +61,16 @@ def miniature(layer: Any, resize: Callable[[int], int]) -> Any:
         if isinstance(value, Tensor):
             shape = getattr(value, "ds_shape", value.shape)  # DeepSpeed empties what it shards
             is_weight = name in layer._parameters or (value.is_floating_point() and value.ndim)
-            setattr(small, name, _room(*map(resize, shape)) if is_weight else value.cpu())
+            # `from_pretrained` leaves a tensor on the meta device if it is no weight or buffer.
+            kept = value if is_weight or value.is_meta else value.cpu()
+            setattr(small, name, _room(*map(resize, shape)) if is_weight else kept)
         elif type(value) is int:
             setattr(small, name, resize(value))
         elif isinstance(value, torch.Size) or name == "normalized_shape":
             setattr(small, name, tuple(map(resize, value)))
         elif name not in {*_TORCHS_OWN, "forward"} and (name[0] != "_" or isinstance(value, _DATA)):
-            setattr(small, name, value)
+            # An LSTM lists its weights, and would write ours into a list that it shared.
+            setattr(small, name, value.copy() if type(value) is list else value)
     for name, child in layer._modules.items():
         if name != "parametrizations":
             small.add_module(name, None if child is None else miniature(child, resize))
@@ -99,14 +102,21 @@ def in_isolation(function: Callable[..., Any], *arguments: Any) -> Any:
         return thread.submit(function, *arguments).result()
 
 
-def compare(theirs: nn.Module, ours: nn.Module, trial: Any) -> tuple[Counter[str], Counter[str]]:
-    """Raises unless two miniatures agree, and returns how often each called each descendant."""
+@contextmanager
+def exact_and_seeded() -> Iterator[None]:
+    """Borrows the CPU's random state and the precision of its products, and puts them back."""
     products: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     with _ONE_AT_A_TIME, torch.random.fork_rng(devices=[]), ExitStack() as undo:
         if products.fp32_precision in ("bf16", "tf32"):
             undo.callback(setattr, products, "fp32_precision", products.fp32_precision)
             products.fp32_precision = "ieee"
-        (expected, their_calls), (got, our_calls) = _observe(theirs, trial), _observe(ours, trial)
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def compare(theirs: nn.Module, ours: nn.Module, trial: Any) -> tuple[Counter[str], Counter[str]]:
+    """Raises unless two miniatures agree, and returns how often each called each descendant."""
+    (expected, their_calls), (got, our_calls) = _observe(theirs, trial), _observe(ours, trial)
     for mine, original in zip(got, expected, strict=True):
         allowed = _TOLERANCE * original.abs().max().item() if original.numel() else 0
         if mine.shape != original.shape or not torch.allclose(mine, original, 0, allowed):
@@ -114,8 +124,8 @@ def compare(theirs: nn.Module, ours: nn.Module, trial: Any) -> tuple[Counter[str
     return their_calls, our_calls
 
 
+@exact_and_seeded()
 def _observe(layer: nn.Module, trial: Any) -> tuple[list[Tensor], Counter[str]]:
-    torch.default_generator.manual_seed(0)
     weights, calls = list(layer.parameters()), Counter[str]()
     with torch.no_grad():
         for weight in weights:
