@@ -24,11 +24,20 @@ from .._runtime.torch_private import (
 )
 from ..reference import _dense as reference
 from . import ops
-from .arguments import NO_PROLOGUE, DenseArguments, Geometry, PassArguments, Pool
+from .arguments import (
+    NO_PROLOGUE,
+    DenseArguments,
+    Geometry,
+    PassArguments,
+    Pool,
+    Prologue,
+    pass_arguments,
+)
 
 _TUNED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _CONVS = (general.conv1d, general.conv2d, general.conv3d)
 _TRANSPOSED_CONVS = (general.conv_transpose1d, general.conv_transpose2d, general.conv_transpose3d)
+_NO_BORDERS = Geometry((), (), ())
 _IS_HOPPER: dict[int, bool] = {}
 
 
@@ -62,6 +71,11 @@ def _run_pass(a: PassArguments) -> Tensor:
     if a.x.dtype not in _TUNED_DTYPES or a.x.numel() == 0:
         return to_channels_last(reference.run_pass(a))
     return ops.run_pass(a)
+
+
+def activate(x: Tensor, prologue: Prologue) -> Tensor:
+    """A prologue with no convolution after it."""
+    return _run_pass(pass_arguments(x, None, [0] * (2 * x.dim() - 4), _NO_BORDERS, prologue))
 
 
 def _torch_product(
@@ -99,6 +113,8 @@ def _fuses(a: DenseArguments, *pool: Tensor | None) -> bool:
         taps = a.weight.shape[2:]
         if max(g.dilation) > 1 or any(n < step for n, step in zip(taps, g.stride, strict=True)):
             return False
+        if (x.shape[2] - 1) * g.stride[0] + taps[0] <= g.padding[0] + g.padding[len(taps)]:
+            return False  # all of the result is cropped
     return (
         x.dtype in _TUNED_DTYPES
         and x.numel() > 0
