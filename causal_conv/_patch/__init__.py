@@ -14,7 +14,7 @@ from .bytecode import uncalled_children
 
 # isort: off
 # Each package of adapters registers them as it is imported.
-from . import language, video  # noqa: F401
+from . import audio, language, video  # noqa: F401
 
 # isort: on
 

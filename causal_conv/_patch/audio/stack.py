@@ -1,0 +1,193 @@
+"""Runs a tree of modules as one op for each convolution.
+
+Each kind of module has a *walk*, which tells a `Stack` what the module does. A convolution waits
+until the next step is known, so that it can take in the residual and the activation that follow it.
+Short calls are bound by the host, so this code avoids `Module.__getattr__`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.weight_norm import WeightNorm
+
+from ..._dense import routes
+from ..._dense.arguments import DenseArguments, Geometry, Prologue
+from ..._runtime.checks import refuse
+from ...nn._conv import Conv1d, ConvTranspose1d
+from ..bytecode import is_from
+from ..retype import plain_class
+
+Walk = Callable[[Any, "Stack"], None]
+
+# The adapters of transformers' layers. Each has a `walk`.
+KINDS: list[Any] = []
+ELU, SILU = Prologue(activation="elu"), Prologue(activation="silu")
+
+
+class Stack:
+    """One whole call, with no states."""
+
+    has_states = False
+
+    def __init__(self, dense: bool) -> None:
+        self.dense = dense
+        # What is still to be applied to `x`, in this order.
+        self.x: Tensor
+        self.waiting: tuple[Any, Geometry, Prologue | None, Any] | None = None
+        self.residual: Tensor | None = None
+        self.activation: Prologue | None = None
+
+    def run(self, module: nn.Module, x: Tensor) -> Tensor:
+        """The result of `module`. A walk may call this straight after `result`, for a branch."""
+        self.x = x
+        self.add(module)
+        return self.result()
+
+    def add(self, module: nn.Module) -> None:
+        walk = _WALKS.get(type(module).forward) or walk_of(module)
+        walk(module, self) if walk else self.call(module)
+
+    def call(self, module: nn.Module) -> None:
+        self.x = module(self.result())
+
+    def activate(self, activation: Prologue) -> None:
+        if self.activation is not None:
+            self.result()
+        self.activation = activation
+
+    def convolve(self, conv: Any, g: Geometry, padder: Any = None) -> None:
+        """A `padder` is a module around `conv` that also pads the end, to fill the last window."""
+        prologue, self.activation = self.activation, None
+        if self.waiting is not None:
+            # An activation is free in a pass that runs anyway. Otherwise an epilogue saves one.
+            has_pass = (g.time_border != "zeros" and g.padding[0] > 0) or (
+                self.has_states and (g.transposed or g.padding[0] > 0)
+            )
+            if has_pass or self.waiting[1].transposed:
+                self._finish(None)
+            else:
+                self._finish(prologue)
+                prologue = None
+        self.waiting = conv, g, prologue, padder
+
+    def add_residual(self, residual: Tensor) -> None:
+        if self.waiting is not None and self.residual is None and self.activation is None:
+            self.residual = residual
+        else:
+            self.x = self.result() + residual
+
+    def result(self) -> Tensor:
+        activation, self.activation = self.activation, None
+        if self.waiting is not None:
+            self._finish(activation)
+        elif activation is not None:
+            self.x = routes.activate(self.x, activation)
+        return self.x
+
+    def launch(self, a: DenseArguments, padder: Any) -> Tensor:
+        if padder is not None and (a.geometry.stride[0] > 1 or a.geometry.time_border != "zeros"):
+            a = _fill_last_window(a)
+        y = routes.convolve(a, dense=self.dense)[0]
+        if not (y.shape[2] or a.geometry.transposed):
+            got = f"{a.x.shape[2]} tokens before a filter of {a.weight.shape[2]} taps"
+            raise refuse("the input", "be long enough to give each layer an output", got)
+        return y
+
+    def _finish(self, epilogue: Prologue | None) -> None:
+        conv, g, prologue, padder = self.waiting  # type: ignore[misc]
+        apply_weight_norm(conv)
+        weight, bias = tensor_of(conv, "weight"), tensor_of(conv, "bias")
+        a = DenseArguments(self.x, weight, bias, g, prologue, self.residual, None, 0, epilogue)
+        self.waiting = self.residual = None
+        self.x = self.launch(a, padder)
+
+
+def apply_weight_norm(conv: Any) -> None:
+    """Torch's older kind is a hook that sets `weight`. The newer one runs when that is read."""
+    for hook in conv._forward_pre_hooks.values():
+        if type(hook) is WeightNorm:
+            hook(conv, ())
+
+
+def tensor_of(module: Any, name: str) -> Any:
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def span_of(conv: Any) -> int:
+    return (conv.kernel_size[0] - 1) * conv.dilation[0] + 1  # type: ignore[no-any-return]
+
+
+def geometry(conv: Any, before: int, after: int, border: str = "zeros") -> Geometry:
+    padding = before, after
+    return Geometry(
+        conv.stride, conv.dilation, padding, conv.groups, border, "zeros", conv.transposed
+    )
+
+
+def _fill_last_window(a: DenseArguments) -> DenseArguments:
+    x, g = a.x, a.geometry
+    (before, after), tokens = g.padding, x.shape[2]
+    after += -tokens % g.stride[0]
+    missing = max(before, after) + 1 - tokens if g.time_border == "reflect" else 0
+    if missing <= 0 and g.time_border != "circular":
+        return (
+            a if after == g.padding[1] else a._replace(geometry=g._replace(padding=(before, after)))
+        )
+    # An input that is too short to reflect is lengthened by zeros, which every activation keeps.
+    x = F.pad(F.pad(x, (0, missing)), (before, after), g.time_border)
+    unpadded = g._replace(padding=(0, 0), time_border="zeros")
+    return a._replace(x=x[:, :, : before + tokens + after], geometry=unpadded)
+
+
+# ---- The walks of torch's modules ----
+
+
+def walk_children(module: Any, stack: Stack) -> None:
+    for child in module._modules.values():
+        stack.add(child)
+
+
+def _walk_conv(conv: Any, stack: Stack) -> None:
+    if conv.padding_mode != "zeros" or isinstance(conv.padding, str):
+        return stack.call(conv)
+    padding = conv.padding[0]
+    return stack.convolve(conv, geometry(conv, padding, padding - conv.output_padding[0]))
+
+
+def _walk_elu(elu: Any, stack: Stack) -> None:
+    stack.activate(ELU) if elu.alpha == 1 and not elu.inplace else stack.call(elu)
+
+
+def _walk_silu(silu: Any, stack: Stack) -> None:
+    stack.call(silu) if silu.inplace else stack.activate(SILU)
+
+
+# A module is known by its `forward`, which a parametrisation leaves as it is.
+_WALKS: dict[Any, Walk] = {
+    **{k.forward: _walk_conv for k in (nn.Conv1d, nn.ConvTranspose1d, Conv1d, ConvTranspose1d)},
+    nn.ELU.forward: _walk_elu,
+    nn.SiLU.forward: _walk_silu,
+    nn.Identity.forward: lambda *_: None,
+    nn.Sequential.forward: walk_children,
+}
+
+
+def register(kind: type[nn.Module], walk: Walk) -> None:
+    _WALKS[kind.forward] = walk
+
+
+def walk_of(module: nn.Module) -> Walk | None:
+    """None for a module that has to be called."""
+    forward = type(module).forward
+    if forward in _WALKS:
+        return _WALKS[forward]
+    if type(module) is nn.ModuleList:
+        return walk_children
+    if forward.__module__.startswith("transformers."):
+        for kind in KINDS:
+            if kind.matches(module) and is_from(plain_class(module).forward, "transformers"):
+                return _WALKS.setdefault(forward, kind.walk)
+    return None
