@@ -32,6 +32,7 @@ from ._general.modules import pinned_conv
 from ._light.functions import dynamicconv1d, lightconv1d
 from ._patch import patch, unpatch
 from ._split.functions import split_conv1d_fn, split_conv1d_update
+from ._stream import Stream
 from ._tree.functions import tree_conv1d
 from .reference._causal import causal_conv1d_ref, causal_conv1d_update_ref
 
@@ -49,6 +50,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Explanation",
     "Prologue",
+    "Stream",
     "causal_conv1d_fn",
     "causal_conv1d_ref",
     "causal_conv1d_update",

@@ -2,6 +2,7 @@
 
 from ._causal import CausalConv1d
 from ._conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from ._dense import DenseConv1d, TransposedConv1d
 from ._light import DynamicConv, LightweightConv
 
 __all__ = [
@@ -12,6 +13,8 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "DenseConv1d",
     "DynamicConv",
     "LightweightConv",
+    "TransposedConv1d",
 ]
