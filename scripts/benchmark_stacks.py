@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 import torch
-from benchmarks import report, stack_figures, stacks, video
+from benchmarks import audio, report, stack_figures, stacks, video
 
-FAMILIES = {"video": video}
+FAMILIES = {"video": video, "audio": audio}
 DOCS = Path(__file__).parents[1] / "docs"
 CASES = {case.name: case for family in FAMILIES.values() for case in family.CASES}
 

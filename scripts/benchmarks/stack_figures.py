@@ -57,7 +57,7 @@ def table(results: Results, cases: Sequence[Case]) -> str:
         if m is None:
             return ""
         memory = "" if m["peak_bytes"] is None else f" ({m['peak_bytes'] / 1e9:.2f})"
-        return f"{m['ms']:.{0 if m['ms'] >= 100 else 1}f}{memory}"
+        return f"{m['ms']:.{(m['ms'] < 100) + (m['ms'] < 10)}f}{memory}"
 
     def speedup(row: dict[str, Measurement], peer: str) -> str:
         return f"{row[peer]['ms'] / row[PATCHED]['ms']:.2f}x" if {peer, PATCHED} <= {*row} else ""
