@@ -1,19 +1,27 @@
-"""Puts our `_conv_forward` in the place of torch's, in its convolution modules and subclasses."""
+"""Switches torch's convolution modules and their subclasses to our kernels.
+
+Ours takes the place of torch's `_conv_forward`, or of the `forward` of a transposed module.
+"""
 
 import functools
+import inspect
 import math
 from typing import Any
 
-import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from .._general.modules import TORCH_MODULES, is_replaced_in_torch
-from ..nn._conv import Conv1d, Conv2d, Conv3d, ShownAsOurs
+from .._general.modules import TORCH_MODULES, TORCH_TRANSPOSED_MODULES, is_replaced_in_torch
+from ..nn import _conv
+from ..nn._conv import ShownAsOurs
 from .bytecode import ends_in
 from .retype import own_class, plain_class, retype, runs_own_methods
 
-_OURS = {torch.nn.Conv1d: Conv1d, torch.nn.Conv2d: Conv2d, torch.nn.Conv3d: Conv3d}
-_TRANSPOSED = (torch.nn.ConvTranspose1d, torch.nn.ConvTranspose2d, torch.nn.ConvTranspose3d)
+_RANKS = {
+    theirs: rank
+    for modules in (TORCH_MODULES, TORCH_TRANSPOSED_MODULES)
+    for rank, theirs in modules.items()
+}
+_OURS = {theirs: getattr(_conv, theirs.__name__) for theirs in _RANKS}
 # It tells a patched module from one that was built as ours, and travels with a copy or a pickle.
 _MARK = "_causal_conv_patched"
 
@@ -26,38 +34,42 @@ class _PatchedSubclass(ShownAsOurs):
         return new_patched, (plain_class(self),), self.__getstate__()  # type: ignore[attr-defined]
 
 
-def is_filter(module: Any) -> bool:
-    return isinstance(module, tuple(_OURS))
-
-
 def is_on_torch(module: Any) -> bool:
     """Whether `module` is a convolution, and not yet ours."""
-    is_ours = isinstance(module, tuple(_OURS.values()))
-    return (is_filter(module) or isinstance(module, _TRANSPOSED)) and not is_ours
+    return isinstance(module, tuple(_OURS)) and not isinstance(module, tuple(_OURS.values()))
 
 
 def obstacle(module: Any, dense: bool, pointwise: bool) -> str | None:
     """Why this convolution is not one to take, or None if it is."""
-    if isinstance(module, _TRANSPOSED):
-        return "it is transposed"
     if isinstance(module, LazyModuleMixin):
         return "it is lazy: call it once, and patch again"
-    rank = next(rank for rank, base in TORCH_MODULES.items() if isinstance(module, base))
-    if is_replaced_in_torch(rank):
-        return f"torch's Conv{rank}d._conv_forward or F.conv{rank}d has been replaced"
-    if not runs_own_methods(module, ("forward", "_conv_forward")):
+    layer, base = own_class(module), next(base for base in _RANKS if isinstance(module, base))
+    transposed = base in TORCH_TRANSPOSED_MODULES.values()
+    method = "forward" if transposed else "_conv_forward"
+    if is_replaced_in_torch(_RANKS[base], transposed):
+        return f"torch's {base.__name__}.{method}, or the function that it calls, has been replaced"
+    if not runs_own_methods(module, ("forward", method)):
         return "its forward or _conv_forward has been replaced"
-    if not ends_in(own_class(module), TORCH_MODULES[rank], "_conv_forward"):
-        return "its forward is not seen to end in torch's _conv_forward"
+    if not ends_in(layer, base, method) or (transposed and not _goes_by_super(layer, base)):
+        return f"its forward is not seen to end in torch's {method}, by way of super() or self"
     # Reading a parametrised weight would run its parametrisation, which may change its state.
     weight = dict(module.named_parameters(recurse=False)).get("weight")
     if weight is not None and not weight.is_floating_point():
         return f"its weight is {weight.dtype}"
+    if transposed and not dense:
+        return "it is transposed, and dense=False"
     if module.in_channels == module.groups:
         return None
     if math.prod(module.kernel_size) == 1:
         return None if pointwise else "it is a dense 1x1 filter, and pointwise=False"
     return None if dense else "it is dense or grouped, and dense=False"
+
+
+def _goes_by_super(layer: type, base: type) -> bool:
+    """`ConvTranspose1d.forward(self, x)` would pass over our class, which goes in between."""
+    subclasses = layer.__mro__[: layer.__mro__.index(base)]
+    forwards = [vars(kind)["forward"] for kind in subclasses if "forward" in vars(kind)]
+    return all("super" in inspect.unwrap(forward).__code__.co_names for forward in forwards)
 
 
 def switch(module: Any) -> None:

@@ -367,7 +367,7 @@ def test_patch_takes_the_dense_convolutions_only_when_asked(device):
     original, parameters, seen = copy.deepcopy(model), list(model.parameters()), []
     assert patch(model) == ["0", "1", "2", "4"]
     assert patch(model) == []
-    assert patch(model, dense=True) == ["3"]
+    assert patch(model, dense=True) == ["3", "5"]
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert model.state_dict().keys() == original.state_dict().keys()
     assert type(pickle.loads(pickle.dumps(model))[3]) is causal_conv.nn.Conv2d
@@ -375,7 +375,8 @@ def test_patch_takes_the_dense_convolutions_only_when_asked(device):
     with kernels_run() as kernels:
         close(model(x), original(x))
     assert seen == [True]
-    assert len(kernels) == (7 if runs_gpu_kernels(device) else 0)
+    convolutions = [name for name in kernels if name.startswith(("gemm", "strips", "direct"))]
+    assert len(convolutions) == (6 if runs_gpu_kernels(device) else 0)
 
 
 def test_patch_leaves_a_replaced_forward_alone():

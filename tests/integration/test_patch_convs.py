@@ -33,13 +33,14 @@ REWEIGHTINGS = {
 
 @pytest.mark.parametrize("name", REWEIGHTINGS)
 @pytest.mark.parametrize("patched_first", [False, True])
-def test_computed_weights(device, name, patched_first):
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_computed_weights(device, name, patched_first, kind):
     def make(is_patched):
         torch.manual_seed(0)
-        module = nn.Conv2d(4, 4, 3, groups=4, device=device)
-        names = patch(module) if is_patched and patched_first else []
+        module = kind(4, 4, 3, groups=4, device=device)
+        names = patch(module, dense=True) if is_patched and patched_first else []
         REWEIGHTINGS[name](module)
-        assert not is_patched or names + patch(module) == [""]
+        assert not is_patched or names + patch(module, dense=True) == [""]
         return module
 
     plain, patched = make(False), make(True)
@@ -125,6 +126,65 @@ def test_a_subclass_that_ends_in_torchs_method_is_taken(device, kind):
         assert patch(module) == []
         assert unpatch(module) == [""]
         assert (type(module), vars(module).keys()) == (kind, vars(plain).keys())
+
+
+class EmptyUpsampler(nn.ConvTranspose2d):
+    pass
+
+
+class CausalUpsampler(nn.ConvTranspose2d):
+    def forward(self, x, output_size=None):
+        return super().forward(x, output_size)[..., :-1]
+
+
+class ExplicitUpsampler(nn.ConvTranspose2d):
+    def forward(self, x):
+        return nn.ConvTranspose2d.forward(self, x)
+
+
+class FunctionalUpsampler(nn.ConvTranspose2d):
+    def forward(self, x):
+        return F.conv_transpose2d(x, self.weight)
+
+
+@pytest.mark.parametrize("kind", [nn.ConvTranspose2d, EmptyUpsampler, CausalUpsampler])
+def test_a_transposed_module_is_taken_with_the_dense_ones(device, kind):
+    plain, patched = twins(kind(4, 2, 3, 2), device)
+    assert patch(plain) == []
+    x = image(device)
+    for module in (patched, copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))):
+        assert isinstance(module, kind)
+        assert repr(module) == f"causal_conv.{plain!r}"
+        assert_same_on_our_kernels(plain, module, x)
+        close(module(x, output_size=(10, 11)), plain(x, output_size=(10, 11)))
+        assert patch(module, dense=True) == []
+        assert unpatch(module) == [""]
+        assert (type(module), vars(module).keys()) == (kind, vars(plain).keys())
+
+
+def test_a_decoder_of_transposed_layers_in_torchs_tools(device):
+    layers = parametrizations.weight_norm(nn.ConvTranspose2d(4, 4, 2, 2)), CausalUpsampler(4, 2, 3)
+    plain, patched = twins(nn.Sequential(*layers), device)
+    compiled = torch.compile(patched, backend="aot_eager", fullgraph=True)
+    for made in (compiled, torch.fx.symbolic_trace(patched)):
+        assert_same_on_our_kernels(plain, made, image(device))
+
+
+def test_which_transposed_modules_are_left(caplog):
+    replaced = nn.ConvTranspose2d(4, 4, 3)
+    replaced.forward = F.relu
+    left = [
+        (nn.ConvTranspose1d(4, 4, 1), "pointwise=False"),
+        (nn.LazyConvTranspose2d(4, 3), "lazy"),
+        (replaced, "has been replaced"),
+        (ExplicitUpsampler(4, 4, 3), "not seen to end in"),
+        (FunctionalUpsampler(4, 4, 3), "not seen to end in"),
+    ]
+    model = nn.Sequential(*(module for module, _ in left), nn.ConvTranspose3d(4, 4, 2))
+    caplog.set_level(logging.INFO, "causal_conv")
+    assert patch(model, dense=True, pointwise=False) == ["5"]
+    for line, (_, reason) in zip(caplog.messages, left, strict=True):
+        assert reason in line
 
 
 def test_subclasses_and_parametrised_layers_compile_into_one_graph(device):
