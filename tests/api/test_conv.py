@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import EMULATED, assert_same_bits, kernels_run, randn, runs_gpu_kernels, with_gradients
-from support.conv_calls import Conv, arrange, tf32
+from support.conv_calls import Conv, TransposedConv, arrange, tf32
 from torch._subclasses import FakeTensorMode
 
 import causal_conv
@@ -255,8 +255,9 @@ def test_one_compiled_graph_serves_every_length(device):
         close(*results)
 
 
-def test_a_cuda_graph_replays_forward_and_backward(gpu):
-    call = Conv((2, 8, 9, 9), 8, (3, 3), 2, 1)
+@pytest.mark.parametrize("kind", [Conv, TransposedConv])
+def test_a_cuda_graph_replays_forward_and_backward(gpu, kind):
+    call = kind((2, 8, 9, 9), 8, (3, 3), 2, 1)
     inputs, dy = call.tensors(gpu)
     graph = torch.cuda.CUDAGraph()
     with_gradients(call.function(), inputs, dy)
@@ -277,6 +278,7 @@ def digest(device):
         Conv((batch, 4, 20, 20), 4, (7, 7), padding=3, groups=4),
         Conv((batch, 8, 20, 20), 16, (3, 3), 2, 1, layout="channels_last"),
         Conv((batch, 3, 4, 9, 9), 8, (2, 2, 2), dtype=torch.float32),
+        TransposedConv((batch, 8, 40), 8, (4,), 2),
     ):
         with tf32(False):
             for tensor in with_gradients(call.function(), *call.tensors(device)):

@@ -284,19 +284,6 @@ def test_opcheck(gpu_kernels, channels_last, stride):
         torch.library.opcheck(op.default, arguments, test_utils=checks)
 
 
-def test_a_cuda_graph_replays_forward_and_backward(gpu):
-    call = CALLS["GAN"][1]
-    inputs, dy = call.tensors(gpu)
-    graph = torch.cuda.CUDAGraph()
-    with_gradients(call.function(), inputs, dy)
-    with torch.cuda.graph(graph):
-        captured = with_gradients(call.function(), inputs, dy)
-    inputs[0].normal_()
-    graph.replay()
-    for replayed, eager in zip(captured, with_gradients(call.function(), inputs, dy), strict=True):
-        assert_same_bits(replayed, eager)
-
-
 def test_explain(device):
     x, weight = randn(2, 8, 5, device=device), randn(8, 16, 4, device=device)
     found = explain(conv_transpose1d, x, weight, stride=2)
