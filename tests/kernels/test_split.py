@@ -117,7 +117,7 @@ def test_decode_variants(gpu_kernels, dtype, width, spare):
     call = SplitUpdate(
         sizes=(64, 8), l2norm=(32, None), dtype=dtype, width=width, state_spare=spare
     )
-    assert call.check(gpu_kernels) == ["split_decode"]
+    assert call.check(gpu_kernels) == ["split_decode" if width == 4 else "split_update"]
 
 
 @each_head

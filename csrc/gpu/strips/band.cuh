@@ -31,11 +31,13 @@ class Band {
   CC_DEVICE Band(const Volume& v, int sample, int channel, int planes, int begin, int end, int size,
                  const Room& room, char* shared)
       : pitch_(static_cast<int>(v.strides[1])), room_(room) {
-    begin = clamp(begin, 0, size), end = clamp(end, begin, size);
+    begin = clamp(begin, 0, size);
+    end = clamp(end, begin, size);
     global_ = v.at<T>(sample, channel, 0, begin, 0);
     const int offset = reinterpret_cast<uintptr_t>(global_) % kWordBytes;
     shared_ = reinterpret_cast<T*>(shared + offset);
-    skipped_ = begin * pitch_, count_ = ((planes - 1) * size + end - begin) * pitch_;
+    skipped_ = begin * pitch_;
+    count_ = ((planes - 1) * size + end - begin) * pitch_;
     // A gap must not cut a word.
     gap_ = offset == 0 && planes > 1 ? Room::gap(room.plane_bytes.value()) / sizeof(T) : 0;
     plane_ = size * pitch_ + gap_;

@@ -8,7 +8,7 @@
 // Memory:  the chunk's filters, and in planes a band of the input and one of the output.
 // Why:     a kernel that loads and widens an input for each row of the filter is bound by
 //          instructions.
-#include "core/polyphase.h"
+#include "core/batch_pieces.h"
 #include "gpu/strips/plan.cuh"
 
 namespace causal_conv::gpu::strips {
@@ -111,7 +111,10 @@ __global__ void CC_BOUNDS(kThreads, V::template resident_blocks<T>(false))
     biases[c] = Pack<T, 1>::load_if(p.bias && strip.rows > 0, address);
   }
   filters.fill(p.weight, strip.first_channel, strip.channels);
-  if (V::kPlanes) commit_copies(), await_copies();
+  if (V::kPlanes) {
+    commit_copies();
+    await_copies();
+  }
   __syncthreads();
 
   // ---- Walk ----
@@ -151,7 +154,10 @@ __global__ void CC_BOUNDS(kThreads, V::template resident_blocks<T>(false))
       if (unsigned(steps_with_input - 1 - age) < unsigned(strip.rows)) store(open[age]);
     }
   }
-  if (V::kPlanes) __syncthreads(), strip.output_band().store();
+  if (V::kPlanes) {
+    __syncthreads();
+    strip.output_band().store();
+  }
 }
 
 template <bool kSpread>
@@ -221,7 +227,9 @@ void Strips::forward(const GeneralParams& p, Context& context) {
 // This is a convolution of the spread dy with the filters reversed.
 void Strips::input_gradient(const GeneralParams& p, const GeneralGrads& g, Context& context) {
   GeneralParams q = p;
-  q.x = g.dy, q.y = g.dx, q.bias = {};
+  q.x = g.dy;
+  q.y = g.dx;
+  q.bias = {};
   for (const int i : {1, 2}) {
     const Axis& a = p.axes[i];
     q.axes[i] = {.in = a.out, .out = a.in, .taps = a.taps, .pad = a.taps - 1 - a.pad};

@@ -16,7 +16,8 @@ struct Cells {
   int first_input, first_output;  // of cell 0; either may lie before the image
 
   Cells(const Axis& a, int spread) : first_output(spread == 1 ? 0 : -(a.pad & 1)) {
-    count = ceil_div(a.out - first_output, spread), first_input = (first_output - a.pad) / spread;
+    count = ceil_div(a.out - first_output, spread);
+    first_input = (first_output - a.pad) / spread;
   }
 };
 
@@ -56,15 +57,23 @@ struct Plan {
       const int filter_bytes = s.channels * V::kSide * V::kSide * sizeof(float);
       const int bytes = Room::needed(s.channels, s.x_bytes) + Room::needed(s.channels, s.y_bytes);
       if (V::kPlanes && height > 1 && bytes + filter_bytes > kMostBytes) continue;
-      if (cost < least) least = cost, best = s, rows = height;
+      if (cost < least) {
+        least = cost;
+        best = s;
+        rows = height;
+      }
     }
-    channels = best.channels, units = best.units;
+    channels = best.channels;
+    units = best.units;
     if (V::kPlanes) {
       x = {Divisor(best.x_bytes), Room::needed(channels, best.x_bytes)};
       y = {Divisor(best.y_bytes), Room::needed(channels, best.y_bytes)};
     }
-    chunks = Divisor(ceil_div(p.groups, channels)), packs = Divisor(channels / V::kChannels);
-    tiles = Divisor(width), strips = Divisor(best.strips), bands = Divisor(best.bands);
+    chunks = Divisor(ceil_div(p.groups, channels));
+    packs = Divisor(channels / V::kChannels);
+    tiles = Divisor(width);
+    strips = Divisor(best.strips);
+    bands = Divisor(best.bands);
   }
 
  private:
@@ -120,9 +129,11 @@ class Strip {
     const auto [line, tile] = plan.tiles.divide(item);
     const auto [image, strip] = plan.strips.divide(line);
     const auto [sample, band] = plan.bands.divide(unit);
-    sample_ = V::kPlanes ? sample : image, channel = V::kPlanes ? image : pack * V::kChannels;
+    sample_ = V::kPlanes ? sample : image;
+    channel = V::kPlanes ? image : pack * V::kChannels;
     band_ = V::kPlanes ? band * band_rows() : 0;
-    row_ = band_ + strip * plan.rows, column_ = tile * V::kColumns;
+    row_ = band_ + strip * plan.rows;
+    column_ = tile * V::kColumns;
     const bool exists = sample_ < p.batch && channel < channels;
     rows = exists ? clamp(plan.down.count - row_, 0, plan.rows) : 0;
   }

@@ -99,7 +99,8 @@ class Cursor {
       f(i, V::kPlanes ? columns >> i & 1 : opaque(columns & 1 << i), address);
       address += V::kPlanes ? 1 : step_;
     }
-    ++row_, first_ += pitch_;
+    ++row_;
+    first_ += pitch_;
   }
 
   T* first_;

@@ -53,7 +53,8 @@ CC_DEVICE void add_strip(FilterSums<V>& sums, const Strip<T, V>& strip) {
   using Values = typename V::Values;
   Reader<T, V, V::kSpan, V::kAhead * V::kStride> x(strip.input());
   Reader<T, V, V::kColumns, V::kAhead> dy(strip.output());
-  x.start(), dy.start();
+  x.start();
+  dy.start();
   Values open[V::kOpen][V::kColumns]{};  // rows of dy
   walk<V::kOpen>(strip.rows + V::kOpen - 1, [&](int step, auto turn) CC_INLINE_LAMBDA {
     if (dy.next(turn.value, open[turn.value])) {
@@ -95,8 +96,10 @@ __global__ void CC_BOUNDS(kThreads, V::template resident_blocks<T>(true))
   for (int unit = part; unit < plan.units; unit += static_cast<int>(partial.parts)) {
     const Strip<T, V> strip(p, plan, chunk, unit, shared_memory<char>());
     if (V::kPlanes) {
-      strip.input_band().load(), strip.output_band().load();
-      commit_copies(), await_copies();
+      strip.input_band().load();
+      strip.output_band().load();
+      commit_copies();
+      await_copies();
       __syncthreads();
     }
     if (strip.rows > 0) add_strip(sums, strip);

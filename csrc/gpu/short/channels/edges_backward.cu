@@ -4,13 +4,16 @@
 // Grid:    a thread for each pack of channels and part of the sums. It takes every `parts`-th
 //          phase of a sequence, and lanes lie along the channels.
 // Thread:  finishes a *run* of `kTaps - 1` tokens of a phase at a time. It loads the run with a
-//          halo on both sides, all at once, and computes the dz of every output that reads it.
+//          halo on both sides, all at once, and walks over every output that reads it.
 // Why:     packed chunks may be so short that most of their tokens lie next to a state.
 #include "gpu/device/grid_stride.cuh"
+#include "gpu/short/channels/backward_walk.cuh"
 #include "gpu/short/channels/walk.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {
+
+// ---- Tuning ----
 
 // Parts times channels. With packs, that is one wave of blocks on a large GPU: a thread's sequences
 // follow each other, so a second wave, however small, would double the time.
@@ -22,123 +25,180 @@ constexpr int kResidentBlocks = kTaps > 4       ? 2
                                 : kChannels > 1 ? 3
                                                 : 4;
 
-// Loads columns of a state, and zeros for the negative ones. A state usually has x's dtype, and its
-// loads are then in flight together. Only a single channel may have another.
-template <class T, int kChannels, int N, class Column>
-CC_DEVICE void load_columns(Floats<kChannels> (&values)[N], const View& state, int slot,
-                            int channel, Column column) {
-  if (kChannels > 1 || state.dtype == kDTypeOf<T>) {
-    Pack<T, kChannels> raw[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const int at = column(i);
-      raw[i] = raw[i].load_if(at >= 0, element<T>(state, slot, channel, at));
-    }
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = raw[i].widen();
-  } else {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const int at = column(i);
-      values[i][0] = at < 0 ? 0 : load_any<Math, float>(state, slot, channel, at);
-    }
-  }
+// ---- The kernel ----
+
+CC_RARE float load_foreign(const View& state, int slot, int channel, int column) {
+  return load_any<Math, float>(state, slot, channel, column);
 }
 
+CC_RARE void store_foreign(const View& state, int slot, int channel, int column, float value) {
+  store_any<Math>(state, slot, channel, column, value);
+}
+
+// A thread's channels of one sequence's state. A state usually has x's dtype, and its loads are
+// then in flight together. Only a single channel may have a *foreign* one.
 template <class T, int kChannels>
-CC_DEVICE void store_column(const View& state, int slot, int channel, int column,
-                            const Floats<kChannels>& values) {
-  if (kChannels == 1) return store_any<Math>(state, slot, channel, column, values[0]);
-  Pack<T, kChannels>::narrow(values).store(element<T>(state, slot, channel, column));
-}
-
-// The run starts at token `first`. Arrays count from the start of the halo before it, which for a
-// prefix is the initial state.
-template <class T, int kTaps, int kChannels>
-CC_DEVICE void finish_run(const DepthwiseParams& p, const DepthwiseGrads& g, const Sequence& s,
-                          int channel, int first, bool is_prefix,
-                          const Filter<kTaps, kChannels>& filter,
-                          Floats<kChannels> (&dfilter)[kTaps + 1]) {
-  using Channels = Pack<T, kChannels>;
+struct StateColumns {
   using Values = Floats<kChannels>;
-  constexpr int kRun = kTaps - 1;
-  const bool gated = kChannels == 1 && p.gated();  // packs have no registers for gates
-  const auto token = [&](int i) { return first + (i - kRun) * p.dilation; };
-  const auto along = [&](const View& view) {
-    return PhaseView<T, kChannels>(view, s.row, channel, token(0), p.dilation);
-  };
-  const auto initial_column = [&](int i) {
-    return kRun - i < p.width ? token(i) - s.begin + p.states.initial_len : -1;
-  };
 
-  // ---- Load ----
-  Input<T, kChannels, true> inputs[3 * kRun];
-  Channels dy[3 * kRun], out_gate[3 * kRun];
-#pragma unroll
-  for (int i = 0; i < 3 * kRun; ++i) {
-    const bool inside = i < kRun ? token(i) >= s.begin : token(i) < s.end;
-    inputs[i] = {along(p.x).load(i, inside),
-                 kChannels == 1 ? along(p.in_gate).load(i, gated && inside) : Channels{}};
-    if (i < kRun) continue;
-    dy[i] = along(g.dy).load(i, inside);
-    out_gate[i] = kChannels == 1 ? along(p.out_gate).load(i, gated && inside) : Channels{};
-  }
-  Values past[kRun]{}, du[2 * kRun]{}, u[3 * kRun];
-  if (is_prefix) load_columns<T>(past, p.states.initial, s.index, channel, initial_column);
-  if (g.dfinal && token(2 * kRun - 1) >= s.end - p.states.final_len) {
-    load_columns<T>(du, g.dfinal, s.index, channel,
-                    [&](int i) { return kept_column(p, s, token(i)); });
-  }
-#pragma unroll
-  for (int i = 0; i < 3 * kRun; ++i)
-    u[i] = i < kRun && is_prefix ? past[i % kRun] : gated ? inputs[i].widen() : inputs[i].x.widen();
+  const View& state;
+  int slot, channel;
 
-  // ---- Scatter each output's dz to the inputs and the taps ----
-  const auto is_ours = [&](int i) {
-    return token(i) < s.end && (!is_prefix || i - kRun < p.width - 1);
-  };
-  uint32_t live = 0;
+  // Loads column `first + i * step` where `wanted` has bit `i`, and zeros elsewhere.
+  template <int N>
+  CC_DEVICE void load(Values (&values)[N], int first, int step, uint32_t wanted) const {
+    if (kChannels > 1 || state.dtype == kDTypeOf<T>) {
+      Pack<T, kChannels> raw[N];
 #pragma unroll
-  for (int i = kRun; i < 3 * kRun; ++i) {
-    const uint32_t mask = token(i) >= s.end ? 0
-                          : p.seq_idx       ? mask_in_row(p, s.row, token(i))
-                                            : all_taps(p.width);
-    live |= uint32_t{is_live(mask)} << i;
-    Values z = filter.bias;
+      for (int i = 0; i < N; ++i)
+        raw[i] =
+            raw[i].load_if(wanted >> i & 1, element<T>(state, slot, channel, first + i * step));
 #pragma unroll
-    for (int lag = kRun; lag >= 0; --lag)
-      z = fma_if(counts(mask, lag), filter.taps[lag], u[i - lag], z);
-    const Values dz = epilogue_gradient<Math>(gated ? Fusion::kGate : Fusion::kNone, p.activation,
-                                              z, out_gate[i].widen(), dy[i].widen());
+      for (int i = 0; i < N; ++i) values[i] = raw[i].widen();
+    } else {
 #pragma unroll
-    for (int lag = greater(i + 1 - 2 * kRun, 0); lag < kTaps; ++lag)
-      du[i - lag] = fma_if(counts(mask, lag), dz, filter.taps[lag], du[i - lag]);
-    if (i >= 2 * kRun || !is_prefix || !is_ours(i)) continue;
-    dfilter[kTaps] = dfilter[kTaps] + keep_if(is_live(mask), dz);
-#pragma unroll
-    for (int lag = 0; lag < kTaps; ++lag)
-      dfilter[lag] = fma_if(counts(mask, lag), dz, u[i - lag], dfilter[lag]);
-    if constexpr (kChannels == 1)
-      along(g.dout_gate)
-          .store(i, gated,
-                 Channels::narrow(keep_if(is_live(mask), out_gate_gradient(z, dy[i].widen()))));
+      for (int i = 0; i < N; ++i)
+        values[i][0] = wanted >> i & 1 ? load_foreign(state, slot, channel, first + i * step) : 0;
+    }
   }
 
-  // ---- Store ----
+  CC_DEVICE void store(int column, const Values& values) const {
+    if (kChannels == 1 && state.dtype != kDTypeOf<T>)
+      return store_foreign(state, slot, channel, column, values[0]);
+    Pack<T, kChannels>::narrow(values).store(element<T>(state, slot, channel, column));
+  }
+};
+
+// One run. Its arrays count from the start of the halo before it, which for a prefix is the initial
+// state. The run follows, and then the halo after it.
+template <class T, int kTaps, int kChannels>
+class Run {
+ public:
+  using Values = Floats<kChannels>;
+  using Walk = BackwardWalk<kTaps, kChannels>;
+  static constexpr int kLength = kTaps - 1;
+
+  // The run starts at token `first`.
+  CC_DEVICE Run(const DepthwiseParams& p, const DepthwiseGrads& g, const Sequence& s, int channel,
+                int first, bool is_prefix)
+      : p_(p), g_(g), s_(s), channel_(channel), first_(first), is_prefix_(is_prefix) {}
+
+  CC_DEVICE void load_tokens() {
 #pragma unroll
-  for (int i = kRun; i < 2 * kRun; ++i) {
-    const auto store = [&](const View& to, const Channels& other) {
-      const Values value = gated ? prologue_gradient(du[i], other.widen()) : du[i];
+    for (int i = 0; i < 3 * kLength; ++i) {
+      const bool inside = i < kLength ? token(i) >= s_.begin : token(i) < s_.end;
+      inputs_[i] = {along(p_.x).load(i, inside), load_gate(p_.in_gate, i, inside)};
+      if (i < kLength) continue;
+      dy_[i] = along(g_.dy).load(i, inside);
+      out_gate_[i] = load_gate(p_.out_gate, i, inside);
+    }
+  }
+
+  // Loads the initial state, and the gradients of the inputs that the final state keeps.
+  CC_DEVICE void load_states() {
+    if (is_prefix_) {
+      const uint32_t read = ~0u << (kTaps - p_.width);
+      columns_of(p_.states.initial).load(past_, initial_column(0), p_.dilation, read);
+    }
+    const int final_begin = s_.end - p_.states.final_len;
+    if (!g_.dfinal || token(2 * kLength - 1) < final_begin) return;
+    uint32_t kept = 0;
+#pragma unroll 1
+    for (int i = 0; i < 2 * kLength; ++i) kept |= uint32_t{kept_column(p_, s_, token(i)) >= 0} << i;
+    columns_of(g_.dfinal).load(dfinal_, token(0) - final_begin, p_.dilation, kept);
+  }
+
+  // Only a prefix adds to the filter's gradient: the other kernels have summed all other tokens.
+  CC_DEVICE void finish(Walk& walk, const Filter<kTaps, kChannels>& filter) const {
+#pragma unroll
+    for (int i = 0; i < kLength; ++i) walk.push(is_prefix_ ? past_[i] : input(i), dfinal_[i]);
+    uint32_t masks[3 * kLength];
+#pragma unroll
+    for (int i = kLength; i < 3 * kLength; ++i) {
+      masks[i] = token(i) >= s_.end ? 0
+                 : p_.seq_idx       ? mask_in_row(p_, s_.row, token(i))
+                                    : all_taps(p_.width);
+      const bool in_run = i < 2 * kLength, in_prefix = in_run && is_prefix_ && is_ours(i);
+      const auto to_dz = [&](Values(&z)[1]) CC_INLINE_LAMBDA {
+        const Values dy = dy_[i].widen();
+        if (kChannels == 1 && in_run) {
+          const Values gradient = keep_if(is_live(masks[i]), out_gate_gradient(z[0], dy));
+          along(g_.dout_gate).store(i, gated() && in_prefix, Channels::narrow(gradient));
+        }
+        z[0] = epilogue_gradient<Math>(gated() ? Fusion::kGate : Fusion::kNone, p_.activation, z[0],
+                                       out_gate_[i].widen(), dy);
+      };
+      const auto store = [&](int, const Values& du) CC_INLINE_LAMBDA {
+        const int done = i - kLength;
+        in_run ? store_initial(done, du) : store_token(done, is_live(masks[done]), du);
+      };
+      const Values du = in_run ? dfinal_[i] : Values{};
+      walk.take(filter, {{input(i), masks[i], in_prefix ? masks[i] : 0, du}}, to_dz, store);
+    }
+  }
+
+ private:
+  using Channels = Pack<T, kChannels>;
+
+  // Packs have no registers for gates.
+  CC_DEVICE bool gated() const { return kChannels == 1 && p_.gated(); }
+  CC_DEVICE int token(int i) const { return first_ + (i - kLength) * p_.dilation; }
+  CC_DEVICE int initial_column(int i) const { return token(i) - s_.begin + p_.states.initial_len; }
+  CC_DEVICE Values input(int i) const {
+    return gated() ? inputs_[i].widen() : inputs_[i].x.widen();
+  }
+
+  CC_DEVICE bool is_ours(int i) const {
+    return token(i) < s_.end && (!is_prefix_ || i - kLength < p_.width - 1);
+  }
+
+  CC_DEVICE PhaseView<T, kChannels> along(const View& view) const {
+    return PhaseView<T, kChannels>(view, s_.row, channel_, token(0), p_.dilation);
+  }
+
+  CC_DEVICE StateColumns<T, kChannels> columns_of(const View& state) const {
+    return {state, s_.index, channel_};
+  }
+
+  CC_DEVICE Channels load_gate(const View& gate, int i, bool inside) const {
+    return kChannels == 1 ? along(gate).load(i, gated() && inside) : Channels{};
+  }
+
+  CC_DEVICE void store_initial(int i, const Values& du) const {
+    if (is_prefix_ && kLength - i < p_.width) columns_of(g_.dinitial).store(initial_column(i), du);
+  }
+
+  CC_DEVICE void store_token(int i, bool live, const Values& du) const {
+    const auto store = [&](const View& to, bool wanted, const Channels& other) {
+      const Values value = gated() ? prologue_gradient(du, other.widen()) : du;
       // Padding may hold NaN, which its du of 0 would not hide.
-      along(to).store(i, is_ours(i), Channels::narrow(keep_if(live >> i & 1, value)));
+      along(to).store(i, wanted, Channels::narrow(keep_if(live, value)));
     };
-    store(g.dx, inputs[i].gate);
-    if (gated) store(g.din_gate, inputs[i].x);
+    store(g_.dx, is_ours(i), inputs_[i].gate);
+    if constexpr (kChannels == 1) store(g_.din_gate, gated() && is_ours(i), inputs_[i].x);
   }
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    if (is_prefix && initial_column(i) >= 0)
-      store_column<T>(g.dinitial, s.index, channel, initial_column(i), du[i]);
+
+  const DepthwiseParams& p_;
+  const DepthwiseGrads& g_;
+  const Sequence& s_;
+  int channel_, first_;
+  bool is_prefix_;
+  Input<T, kChannels, true> inputs_[3 * kLength];
+  Channels dy_[3 * kLength], out_gate_[3 * kLength];
+  Values past_[kLength]{}, dfinal_[2 * kLength]{};
+};
+
+// Columns of the initial state that no tap reads have a gradient only if the final state keeps
+// them.
+template <class T, int kChannels>
+CC_DEVICE void finish_spare_columns(const DepthwiseParams& p, const DepthwiseGrads& g,
+                                    const Sequence& s, int channel, int phase) {
+#pragma unroll 1
+  for (int column = phase; column < p.states.initial_len - p.history(); column += p.dilation) {
+    const int kept = g.dfinal ? kept_column(p, s, s.begin - p.states.initial_len + column) : -1;
+    Floats<kChannels> gradient[1];
+    StateColumns<T, kChannels>{g.dfinal, s.index, channel}.load(gradient, kept, 0, kept >= 0);
+    StateColumns<T, kChannels>{g.dinitial, s.index, channel}.store(column, gradient[0]);
   }
 }
 
@@ -150,38 +210,33 @@ __global__ void CC_BOUNDS(kItemThreads, (kResidentBlocks<kTaps, kChannels>))
   box.for_each([&](int part, int pack, int64_t) CC_INLINE_LAMBDA {
     const int channel = pack * kChannels;
     const Filter<kTaps, kChannels> filter(p, channel);
-    Floats<kChannels> dfilter[kTaps + 1]{};
+    BackwardWalk<kTaps, kChannels> walk;
 #pragma unroll 1
     for (int64_t item = part; item < int64_t{p.sequences} * p.dilation; item += box.rows) {
       const int index = static_cast<int>(p.dilation == 1 ? item : item / p.dilation);
       const int phase = static_cast<int>(item - int64_t{index} * p.dilation);
       const Sequence s = sequence_at(p, index);
+      finish_spare_columns<T, kChannels>(p, g, s, channel, phase);
 
-      // Columns that no tap reads have a gradient only if the final state keeps them.
-#pragma unroll 1
-      for (int column = phase; column < p.states.initial_len - p.history(); column += p.dilation) {
-        const int t = s.begin - p.states.initial_len + column;
-        Floats<kChannels> gradient[1]{};
-        if (g.dfinal)
-          load_columns<T>(gradient, g.dfinal, index, channel,
-                          [&](int) { return kept_column(p, s, t); });
-        store_column<T>(g.dinitial, index, channel, column, gradient[0]);
-      }
-
+      // The prefix comes first, and then the tokens that the final state keeps.
       const int suffix =
           !g.dfinal ? s.end : greater(s.end - p.states.final_len, s.begin + prefix_length(p));
       bool is_prefix = static_cast<bool>(p.states.initial);
 #pragma unroll 1
       for (int next = suffix + phase; is_prefix || next < s.end; is_prefix = false) {
-        finish_run<T, kTaps, kChannels>(p, g, s, channel, is_prefix ? s.begin + phase : next,
-                                        is_prefix, filter, dfilter);
-        if (!is_prefix) next += (kTaps - 1) * p.dilation;
+        Run<T, kTaps, kChannels> run(p, g, s, channel, is_prefix ? s.begin + phase : next,
+                                     is_prefix);
+        run.load_tokens();
+        run.load_states();
+        run.finish(walk, filter);
+        if (!is_prefix) next += run.kLength * p.dilation;
       }
     }
 #pragma unroll
     for (int i = 0; i < (kTaps + 1) * kChannels; ++i) {
       const int lag = i / kChannels, c = i % kChannels;
-      sums.store_by_lag(sums.parts - box.rows + part, lag, kTaps, channel + c, dfilter[lag][c]);
+      sums.store_by_lag(sums.parts - box.rows + part, lag, kTaps, channel + c,
+                        walk.dfilter[lag][c]);
     }
   });
 }

@@ -61,7 +61,7 @@ Refusal Decode::refuse(const DepthwiseParams& p, const DepthwiseGrads&) {
 void Decode::forward(const DepthwiseParams& p, Context& context) {
   const DecodeParams params = decode_params(p);
   const Grid grid{ceil_div(int64_t{p.batch} * params.packs.value(), kThreads), kThreads};
-  dispatch_decode(p, [&]<class Shape>(Shape) {
+  dispatch_decode<2, 3, 4>(p, [&]<class Shape>(Shape) {
     launch(context, "decode", decode_kernel<Shape>, grid, params);
   });
 }

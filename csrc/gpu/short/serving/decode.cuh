@@ -76,12 +76,12 @@ struct DecodeShape {
   static constexpr bool kByColumn = kStateByColumn;
 };
 
-// Calls `f` with the call's DecodeShape.
-template <class F>
+// Calls `f` with the call's DecodeShape, whose width is one of `kWidths`.
+template <int... kWidths, class F>
 void dispatch_decode(const DepthwiseParams& p, F&& f) {
   const View& pool = p.states.initial;
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
-    dispatch_value<2, 3, 4>(p.width, [&](auto width) {
+    dispatch_value<kWidths...>(p.width, [&](auto width) {
       dispatch_value<width.value - 1, width.value>(columns_in_use(p), [&](auto columns) {
         dispatch_value<false, true>(pool.channel_stride == 1, [&](auto by_column) {
           if (pool.dtype == DType::kFloat)
@@ -130,8 +130,8 @@ CC_DEVICE Decoded decode_token(const DecodeParams& p, int row, uint32_t channel,
     input.gate = Channels::load_if(p.in_gate.data, p.in_gate.at(row, bytes));
   }
   if (slot == p.null_slot) slot = -1;
-  const bool live = static_cast<uint64_t>(slot) < static_cast<uint64_t>(p.slots),
-             reads = live && !fresh;
+  const bool live = static_cast<uint64_t>(slot) < static_cast<uint64_t>(p.slots);
+  const bool reads = live && !fresh;
   char* state =
       p.pool.at(static_cast<int>(slot), channel * sizeof(S) * (Shape::kByColumn ? 1 : kColumns));
   const auto column = [&](int i) { return i ? offset_by(state, i, p.column_stride) : state; };

@@ -19,8 +19,6 @@ constexpr int kChannels = 4, kRowFloats = kWarp * kChannels;
 constexpr int kWarpTokens = 4, kMaxTokens = 64;
 constexpr int kMaxThreads = kMaxTokens / kWarpTokens * kWarp;
 
-constexpr int kMaxSharedBytes = 64 << 10;  // what every GPU has
-
 using Values = Floats<kChannels>;
 
 // In shared memory this follows the rows and the staged blocks. A chain has none, which lets more
@@ -47,8 +45,8 @@ struct TreePlan {
   int64_t window_token_bytes;
   Divisor groups;
   int warps;
-  int pool_staging, window_staging, nodes,
-      shared_bytes;  // offsets into shared memory, and its size
+  int pool_staging, window_staging, nodes;  // offsets into shared memory
+  int shared_bytes;
 
   TreePlan(const TreeParams& tree, const DepthwiseParams& p)
       : indices(p),
@@ -133,20 +131,27 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
   admit_next_kernel();
   const auto entry = own_tensor.load(index);
   IndexTensor::Entry link{}, sibling{};
-  if (has_node) link = plan.links.load(index, node), sibling = plan.next_sibling.load(index, node);
+  if (has_node) {
+    link = plan.links.load(index, node);
+    sibling = plan.next_sibling.load(index, node);
+  }
   plan.filter.prefetch(warp.own());
   const Columns<kChannels> x(plan.x, warp, index);
   int tokens[kWarpTokens];
 #pragma unroll
-  for (int i = 0; i < kWarpTokens; ++i)
-    x.prefetch(tokens[i] = first + i < p.seqlen ? first + i : -1);
+  for (int i = 0; i < kWarpTokens; ++i) {
+    tokens[i] = first + i < p.seqlen ? first + i : -1;
+    x.prefetch(tokens[i]);
+  }
   const SequenceTensors::Values indices(p.states, entry);
   Sequence s = sequence_from(p, index, indices.sequence());
 
   // ---- The second: the history ----
   const Columns<kChannels> slot(plan.pool, warp, s.read_slot, plan.pool_staging);
-  if (warp_index == 0 && s.read_slot >= 0)
-    slot.stage(), slot.prefetch_newest(p.states, s, p.width - 1);
+  if (warp_index == 0 && s.read_slot >= 0) {
+    slot.stage();
+    slot.prefetch_newest(p.states, s, p.width - 1);
+  }
   if (has_node) shared.nodes[node] = node_from(tree, node, link.get(), link.get(), sibling.get());
   Values values[kWarpTokens];
   x.load(tokens, values);

@@ -1,33 +1,51 @@
 // Convolution of channel-last input with split and normalised outputs, backward. It computes y
-// again, and takes each part's gradient through the norm and the activation to dz. Then
+// again, and takes each part's gradient through the norm and the activation to dz. The rest is the
+// walk of channels/backward_walk.cuh.
 //
-//   dx[t, c] = sum_lag tap[c, lag] * dz[t + lag, c]
-//   dtap[c, lag] = sum_t dz[t, c] * x[t - lag, c]
-//
-// Grid:    a block for each tile of up to 128 tokens and column of channels (see split_heads.cuh).
+// Grid:    a block for each tile of up to 128 tokens and column of channels (see heads.cuh).
 // Thread:  walks each sequence's piece of its tile, with the window, its dx and the taps' sums in
 //          registers. It leaves one part of the partial sums.
 // Memory:  a ring of asynchronous copies, and a byte of masks for each token of the walk.
 // Why:     x and the parts' gradients are read once and dx is written once. A walk stays within
 //          one sequence, so it can start from the initial state and end in the final one.
+#include "gpu/short/channels/backward_walk.cuh"
 #include "gpu/short/channels/walk.cuh"
 #include "gpu/short/split/heads.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {
 
-using Values = HeadWarp::Values;
+// ---- Tuning ----
 
-constexpr int kHalo = kSplitTaps - 1;
-// After a *group* of this many tokens, the window is back in the registers where it began.
-constexpr int kGroup = kSplitTaps;
-// The tokens whose sums over a head are taken together.
-constexpr int kBatch = 4;
 constexpr int kResidentBlocks = 3;
 // Groups in the ring: one in use, and the others in flight.
 template <class T>
 constexpr int kStages = sizeof(T) == 2 ? 4 : 3;
-constexpr int kMinTileTokens = 16, kMaxTileTokens = 128;
+constexpr int kMinTileTokens = 16, kShorterTileTokens = 96, kMaxTileTokens = 128;
+
+// Long tiles spend least on their halo and their sums, and short ones fill the GPU. Tiles of over
+// 128 tokens lose more at the end, where columns with a norm run on after the others have finished.
+int choose_tile_tokens(const DepthwiseParams& p, int columns, const Context& context) {
+  const int wave = multiprocessors(context) * kResidentBlocks;
+  const auto blocks = [&](int tokens) {
+    return int64_t{p.batch} * columns * ceil_div(p.seqlen, tokens);
+  };
+  int tokens = kMaxTileTokens;
+  while (tokens > kMinTileTokens && blocks(tokens) < wave / 2) tokens /= 2;
+  // A last wave that is nearly empty takes a whole tile's time, so the tiles are then cut shorter.
+  const bool sparse_end = blocks(tokens) > wave && blocks(tokens) % wave < wave / 3;
+  return tokens == kMaxTileTokens && sparse_end ? kShorterTileTokens : tokens;
+}
+
+// ---- The kernel ----
+
+using Values = HeadWarp::Values;
+using Walk = BackwardWalk<kSplitTaps, kSplitChannels>;
+
+constexpr int kHalo = kSplitTaps - 1;
+// A *group* of this many tokens takes its sums over a head together. After it, the window is back
+// in the registers where it began.
+constexpr int kGroup = kSplitTaps;
 constexpr int kMaxGroups = ceil_div(kMaxTileTokens + kHalo, kGroup);
 
 // A token's mask has bit `lag` set where that tap counts. If the token is the tile's own, and so
@@ -42,27 +60,22 @@ struct Piece {
 
   // Later tokens are walked too, for what they add to the last ones' dx.
   CC_DEVICE int reach() const { return lesser(end + kHalo, sequence.end); }
+  CC_DEVICE int groups() const { return ceil_div(end - begin + kHalo, kGroup); }
 };
 
 // The masks of the group that starts at token `first`.
 CC_DEVICE uint32_t group_masks(const DepthwiseParams& p, const Piece& piece, int first) {
-  int64_t ids[kHalo + kGroup]{};
-  if (p.seq_idx) {
-#pragma unroll
-    for (int i = -kHalo; i < kGroup; ++i) {
-      const Sequence& s = piece.sequence;
-      ids[kHalo + i] = p.seq_idx.integer(s.row, clamp(first + i, s.begin, p.seqlen - 1));
-    }
-  }
+  const Sequence& s = piece.sequence;
+  constexpr int kSpan = kHalo + kGroup;
+  const int last = first + kGroup - 1;
+  // Nearly every group lies in one document with its halo, and needs no mask for each token.
+  const bool in_one_document =
+      !p.seq_idx || (last < s.end && document_mask(p, s, last, last, -1, kSpan) == all_taps(kSpan));
   uint32_t masks = 0;
-#pragma unroll
-  for (int i = 0; i < kGroup; ++i) {
-    uint32_t mask = 0;
-#pragma unroll
-    for (int lag = 0; lag < kSplitTaps; ++lag)
-      mask |= (ids[kHalo + i - lag] == ids[kHalo + i]) << lag;
-    mask &= ids[kHalo + i] >= 0 && first + i < piece.reach() ? all_taps(p.width) : 0;
-    masks |= (first + i < piece.end ? mask | mask << kOwnBit : mask) << 8 * i;
+#pragma unroll 1
+  for (int t = first; t <= last && t < piece.reach(); ++t) {
+    const uint32_t mask = in_one_document ? all_taps(p.width) : tap_mask(p, s, t);
+    masks |= (t < piece.end ? mask | mask << kOwnBit : mask) << 8 * (t - first);
   }
   return masks;
 }
@@ -88,8 +101,7 @@ CC_RARE Values through_states(const DepthwiseParams& p, const DepthwiseGrads& g,
   return dx;
 }
 
-// One thread's walks. Each token's dz is scattered to the taps and to the inputs of its window,
-// which completes the oldest of those.
+// One thread's walks, each along one piece.
 template <class T>
 class Walker {
   using Channels = Pack<T, kSplitChannels>;
@@ -101,8 +113,6 @@ class Walker {
  public:
   static constexpr int kSharedBytes =
       HeadWarp::kExchangeBytes + kRingBytes + kSplitWarps * kMaxGroups * sizeof(uint32_t);
-
-  Values dfilter[kSplitTaps + 1]{};  // by lag, then the bias
 
   CC_DEVICE Walker(const DepthwiseParams& p, const DepthwiseGrads& g, const View& dy,
                    const HeadWarp& warp)
@@ -116,74 +126,47 @@ class Walker {
   }
 
   CC_DEVICE void walk(const Piece& piece) {
-    const Sequence& s = piece.sequence;
-    const int groups = ceil_div(piece.end - piece.begin + kHalo, kGroup);
-
-    // ---- Request the halo and the first groups, and meanwhile work out the masks ----
-    Tokens x(p_.x, s.row, channel_, piece.begin, 1),
-        dy(dy_, s.row, warp_.own_in_part(), piece.begin, 1);
+    Source source = source_of(piece);
     Channels halo[kHalo];
 #pragma unroll
-    for (int i = 0; i < kHalo; ++i) halo[i] = x.load(i - kHalo, piece.begin + i - kHalo >= s.begin);
-    int x_left = warp_.active() ? piece.reach() - piece.begin : 0, dy_left = dy_ ? x_left : 0;
-    const auto request_group = [&](int stage) CC_INLINE_LAMBDA {
+    for (int i = 0; i < kHalo; ++i)
+      halo[i] = source.x.load(i - kHalo, piece.begin + i - kHalo >= piece.sequence.begin);
+#pragma unroll 1
+    for (int stage = 0; stage < kStages<T> - 1; ++stage) source.request_group(stage);
+    find_masks(piece);
+    fill_window(piece, halo);
+    walk_groups(piece, source);
+    // The last copies only write zeros, but those must not land on the next walk's tokens.
+    await_copies();
+  }
+
+  CC_DEVICE void store_sums(const PartialSums<float>& sums, int part) const {
+#pragma unroll
+    for (int lag = 0; lag <= kSplitTaps; ++lag) {
+      if (!warp_.active() || (lag < kSplitTaps && lag >= p_.width)) continue;
+      const int tap = lag == kSplitTaps ? p_.width : p_.width - 1 - lag;
+      Pack<float, kSplitChannels>::narrow(walk_.dfilter[lag]).store(&sums.at(part, tap, channel_));
+    }
+  }
+
+ private:
+  // The tokens of a piece that have yet to be requested. Beyond them, the ring fills with zeros.
+  struct Source {
+    Tokens x, dy;
+    int x_left, dy_left;
+
+    CC_DEVICE void request_group(int stage) {
 #pragma unroll
       for (int i = 0; i < kGroup; ++i, x.move(1), dy.move(1)) {
         x.copy_to(slot(stage, i, kX), 0, i < x_left);
         dy.copy_to(slot(stage, i, kDy), 0, i < dy_left);
       }
       commit_copies();
-      x_left -= kGroup, dy_left -= kGroup;
-    };
-#pragma unroll 1
-    for (int stage = 0; stage < kStages<T> - 1; ++stage) request_group(stage);
-    sync_warp();
-#pragma unroll 1
-    for (int group = lane_index(); group < groups; group += kWarp) {
-      masks()[group] = group_masks(p_, piece, piece.begin + group * kGroup);
+      x_left -= kGroup;
+      dy_left -= kGroup;
     }
-    sync_warp();
-#pragma unroll
-    for (int i = 0; i < kHalo; ++i) x_[i] = halo[i].widen(), dx_[i] = {};
-    if (p_.states.initial && piece.begin - kHalo < s.begin) {
-      const Halo past = load_past(p_, s.index, channel_, piece.begin);
-#pragma unroll
-      for (int i = 0; i < kHalo; ++i) {
-        if (piece.begin + i - kHalo < s.begin) x_[i] = past.inputs[i];
-      }
-    }
+  };
 
-    // ---- Walk. Steps count from the piece's first token, and step `i` completes `i - kHalo` ----
-    Tokens dx(g_.dx, s.row, channel_, piece.begin - kHalo, 1);
-    const int length = piece.end - piece.begin;
-    const int first_owned = p_.states.initial && piece.begin == s.begin ? -kHalo : 0;
-    const int first_final = g_.dfinal ? s.end - p_.states.final_len - piece.begin : length;
-    const auto store = [&](bool regular, int step, Values sum) CC_INLINE_LAMBDA {
-      const bool owned = warp_.active() && (regular || (step >= first_owned && step < length));
-      if (!regular && owned && (step < 0 || step >= first_final)) {
-        sum = through_states(p_, g_, s.index, channel_, piece.begin + step, sum);
-      }
-      dx.store(0, owned && step >= 0, Channels::narrow(sum));
-      dx.move(1);
-    };
-    int stage = 0, free_stage = kStages<T> - 1;
-#pragma unroll 1
-    for (int group = 0; group < groups; ++group) {
-      request_group(free_stage);
-      await_copies<kStages<T> - 1>();
-      const uint32_t bits = masks()[group];
-      const int step = group * kGroup;
-      const bool regular = bits == kRegularGroup && (group > 0 || first_owned == 0) &&
-                           step < first_final && p_.activation == Activation::kSilu;
-      regular ? run<true>(stage, kRegularGroup, step, store) : run<false>(stage, bits, step, store);
-      free_stage = stage;
-      stage = stage + 1 == kStages<T> ? 0 : stage + 1;
-    }
-    // The last copies only write zeros, but those must not land on the next walk's tokens.
-    await_copies();
-  }
-
- private:
   static CC_DEVICE T* slot(int stage, int i, Tensor tensor) {
     char* first = shared_memory<char>() + HeadWarp::kExchangeBytes + stage * kStageBytes;
     return reinterpret_cast<T*>(first) +
@@ -196,52 +179,89 @@ class Walker {
     return reinterpret_cast<uint32_t*>(first) + threadIdx.x / kWarp * kMaxGroups;
   }
 
-  // Walks one group. A regular one has all its taps, SiLU, and nothing to do with a state.
-  template <bool kRegular, class Store>
-  CC_DEVICE void run(int stage, uint32_t bits, int step, Store store) {
-    const Activation activation = kRegular ? Activation::kSilu : p_.activation;
-    const auto is_set = [&](int i, int bit) { return kRegular || counts(bits, 8 * i + bit); };
-#pragma unroll
-    for (int first = 0; first < kGroup; first += kBatch) {
-      Values y[kBatch], slope[kBatch], dy[kBatch];
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const int i = first + b;
-        x_[kHalo + i] = Channels::load(slot(stage, i, kX)).widen();
-        dy[b] = Channels::load(slot(stage, i, kDy)).widen();
-        Values z = filter_.bias;
-#pragma unroll
-        for (int lag = kHalo; lag >= 0; --lag) {
-          z = add_if<kRegular>(is_set(i, lag), filter_.taps[lag], x_[kHalo + i - lag], z);
-        }
-        y[b] = activate<Math>(activation, z);
-        slope[b] = activation_gradient<Math>(activation, z, splat<kSplitChannels>(1));
-      }
-
-      warp_.normalize_backward(y, dy);
-
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const int i = first + b;
-        const Values dz = dy[b] * slope[b];
-        dx_[kHalo + i] = {};
-        dfilter[kSplitTaps] = dfilter[kSplitTaps] + keep_if(is_set(i, kOwnBit), dz);
-#pragma unroll
-        for (int lag = 0; lag < kSplitTaps; ++lag) {
-          const int from = kHalo + i - lag;
-          dfilter[lag] = add_if<kRegular>(is_set(i, kOwnBit + lag), dz, x_[from], dfilter[lag]);
-          dx_[from] = add_if<kRegular>(is_set(i, lag), dz, filter_.taps[lag], dx_[from]);
-        }
-        store(kRegular, step + i - kHalo, dx_[i]);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kHalo; ++i) x_[i] = x_[kGroup + i], dx_[i] = dx_[kGroup + i];
+  CC_DEVICE Source source_of(const Piece& piece) const {
+    const int row = piece.sequence.row, tokens = warp_.active() ? piece.reach() - piece.begin : 0;
+    return {Tokens(p_.x, row, channel_, piece.begin, 1),
+            Tokens(dy_, row, warp_.own_in_part(), piece.begin, 1), tokens, dy_ ? tokens : 0};
   }
 
-  template <bool kAlways>
-  static CC_DEVICE Values add_if(bool wanted, const Values& a, const Values& b, const Values& sum) {
-    return kAlways ? Math::fma(a, b, sum) : fma_if(wanted, a, b, sum);
+  CC_DEVICE void find_masks(const Piece& piece) const {
+    sync_warp();
+#pragma unroll 1
+    for (int group = lane_index(); group < piece.groups(); group += kWarp)
+      masks()[group] = group_masks(p_, piece, piece.begin + group * kGroup);
+    sync_warp();
+  }
+
+  // Puts the inputs before the piece into the window: tokens, or columns of the initial state.
+  CC_DEVICE void fill_window(const Piece& piece, const Channels (&halo)[kHalo]) {
+    const Sequence& s = piece.sequence;
+    Halo past{};
+    if (p_.states.initial && piece.begin - kHalo < s.begin)
+      past = load_past(p_, s.index, channel_, piece.begin);
+#pragma unroll
+    for (int i = 0; i < kHalo; ++i)
+      walk_.push(piece.begin + i - kHalo < s.begin ? past.inputs[i] : halo[i].widen());
+  }
+
+  // Steps count from the piece's first token, and step `i` completes the input at `i - kHalo`.
+  CC_DEVICE void walk_groups(const Piece& piece, Source& source) {
+    const Sequence& s = piece.sequence;
+    const int length = piece.end - piece.begin;
+    const int first_owned = p_.states.initial && piece.begin == s.begin ? -kHalo : 0;
+    const int first_final = g_.dfinal ? s.end - p_.states.final_len - piece.begin : length;
+    Tokens dx(g_.dx, s.row, channel_, piece.begin - kHalo, 1);
+    const auto store = [&](bool regular, int step, Values sum) CC_INLINE_LAMBDA {
+      const bool owned = warp_.active() && (regular || (step >= first_owned && step < length));
+      if (!regular && owned && (step < 0 || step >= first_final))
+        sum = through_states(p_, g_, s.index, channel_, piece.begin + step, sum);
+      dx.store(0, owned && step >= 0, Channels::narrow(sum));
+      dx.move(1);
+    };
+    int stage = 0, free_stage = kStages<T> - 1;
+#pragma unroll 1
+    for (int group = 0; group < piece.groups(); ++group) {
+      source.request_group(free_stage);
+      await_copies<kStages<T> - 1>();
+      const uint32_t bits = masks()[group];
+      const int step = group * kGroup;
+      // A regular group has all its taps, SiLU, and nothing to do with a state.
+      const bool regular = bits == kRegularGroup && (group > 0 || first_owned == 0) &&
+                           step < first_final && p_.activation == Activation::kSilu;
+      if (regular) {
+        take_group(stage, kRegularGroup, Activation::kSilu,
+                   [&](int i, const Values& du) { store(true, step + i - kHalo, du); });
+      } else {
+        take_group(stage, bits, p_.activation,
+                   [&](int i, const Values& du) { store(false, step + i - kHalo, du); });
+      }
+      free_stage = stage;
+      stage = stage + 1 == kStages<T> ? 0 : stage + 1;
+    }
+  }
+
+  template <class Store>
+  CC_DEVICE void take_group(int stage, uint32_t bits, Activation activation, Store store) {
+    Walk::Step steps[kGroup];
+    Values dy[kGroup];
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      const Values u = Channels::load(slot(stage, i, kX)).widen();
+      steps[i] = {u, bits >> 8 * i, bits >> (8 * i + kOwnBit)};
+      dy[i] = Channels::load(slot(stage, i, kDy)).widen();
+    }
+    const auto through_norm = [&](Values(&z)[kGroup]) CC_INLINE_LAMBDA {
+      Values y[kGroup], slope[kGroup];
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) {
+        y[i] = activate<Math>(activation, z[i]);
+        slope[i] = activation_gradient<Math>(activation, z[i], splat<kSplitChannels>(1));
+      }
+      warp_.normalize_backward(y, dy);
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) z[i] = dy[i] * slope[i];
+    };
+    walk_.take(filter_, steps, through_norm, store);
   }
 
   const DepthwiseParams& p_;
@@ -250,7 +270,7 @@ class Walker {
   const HeadWarp& warp_;
   int channel_;
   Filter<kSplitTaps, kSplitChannels> filter_;
-  Values x_[kHalo + kGroup], dx_[kHalo + kGroup];  // the halo, then the group
+  Walk walk_;
 };
 
 // The first sequence that has a token from `t` on, or that is empty and lies there.
@@ -294,28 +314,7 @@ __global__ void CC_BOUNDS(kSplitThreads, kResidentBlocks)
     walker.walk({s, first, done});
   }
   walker.store_zeros(row, done, end);
-
-  if (!warp.active()) return;
-#pragma unroll
-  for (int lag = 0; lag <= kSplitTaps; ++lag) {
-    if (lag < kSplitTaps && lag >= p.width) continue;
-    const int tap = lag == kSplitTaps ? p.width : p.width - 1 - lag;
-    Pack<float, kSplitChannels>::narrow(walker.dfilter[lag]).store(&sums.at(tile, tap, warp.own()));
-  }
-}
-
-// Long tiles spend least on their halo and their sums, and short ones fill the GPU. Tiles of over
-// 128 tokens lose more at the end, where columns with a norm run on after the others have finished.
-int choose_tile_tokens(const DepthwiseParams& p, int columns, const Context& context) {
-  const int wave = multiprocessors(context) * kResidentBlocks;
-  const auto blocks = [&](int tokens) {
-    return int64_t{p.batch} * columns * ceil_div(p.seqlen, tokens);
-  };
-  int tokens = kMaxTileTokens;
-  while (tokens > kMinTileTokens && blocks(tokens) < wave / 2) tokens /= 2;
-  // A last wave that is nearly empty takes a whole tile's time, so the tiles are then cut shorter.
-  const bool sparse_end = blocks(tokens) > wave && blocks(tokens) % wave < wave / 3;
-  return tokens == kMaxTileTokens && sparse_end ? tokens * 3 / 4 : tokens;
+  walker.store_sums(sums, tile);
 }
 
 }  // namespace

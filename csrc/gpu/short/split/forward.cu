@@ -3,7 +3,7 @@
 //   y[t, c] = activation(bias[c] + sum_lag tap[c, lag] * x[t - lag, c])
 //   part[t, c] = y[t, c], or y[t, c] / sqrt(eps + the sum of y[t, .]^2 over c's head)
 //
-// Grid:    a block for each tile of 8 tokens and column of channels (see split_heads.cuh).
+// Grid:    a block for each tile of 8 tokens and column of channels (see heads.cuh).
 // Thread:  issues all its loads, computes its tokens, and adds their squares with its head's lanes.
 // Memory:  the halo that the next tile reads again comes from L2.
 // Why:     y never leaves the registers, and each part is written dense.

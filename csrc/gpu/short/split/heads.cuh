@@ -69,7 +69,10 @@ class HeadWarp : public WarpChannels<kSplitChannels> {
     if (!has_norm()) return;
     Floats<2 * N> sums;
 #pragma unroll
-    for (int i = 0; i < N; ++i) sums[2 * i] = dot(y[i], y[i]), sums[2 * i + 1] = dot(y[i], dy[i]);
+    for (int i = 0; i < N; ++i) {
+      sums[2 * i] = dot(y[i], y[i]);
+      sums[2 * i + 1] = dot(y[i], dy[i]);
+    }
     sums = sum(sums, [&](int i, float total) {
       const float scale = norm_scale<Math>(total, eps_);
       return i % 2 ? total : scale;
@@ -142,7 +145,9 @@ class HeadColumns {
       layout.first_column = columns;
       if (i >= p.parts) continue;
       const Part& part = p.part[i];
-      layout.y = ByteView(part.y), layout.first = part.first, layout.size = part.size;
+      layout.y = ByteView(part.y);
+      layout.first = part.first;
+      layout.size = part.size;
       const int head = part.head_size;
       const bool fills_warp =
           head == 0 || (head >= kMaxHeadSums * kSplitChannels && kSplitWarpChannels % head == 0);

@@ -1,5 +1,5 @@
 // A forward call with states and with split and normalised outputs, in one launch. The formula is
-// that of split_forward.cu, with a sequence's state before its first token.
+// that of forward.cu, with a sequence's state before its first token.
 //
 // Grid:    a block for each job of decode.cuh or update.cuh, and each column of channels.
 // Thread:  does that job, but keeps its tokens in registers until their norms are known.
@@ -101,6 +101,8 @@ __global__ void CC_BOUNDS(kSplitThreads, kResidentBlocks<T>)
 
 Refusal SplitDecode::refuse(const SplitParams& p, const SplitGrads&) {
   if (const Refusal refusal = Decode::refuse(p.conv, {})) return refusal;
+  // Every delta net has this width, and each other would add 20 kernels to the build.
+  if (p.conv.width != kSplitTaps) return "a width other than 4";
   return refuse_split(p, p.conv.batch);
 }
 
@@ -108,7 +110,7 @@ void SplitDecode::forward(const SplitParams& p, Context& context) {
   const HeadColumns columns(p);
   const Grid grid{int64_t{p.conv.batch} * columns.count.value(), kSplitThreads,
                   HeadWarp::kExchangeBytes};
-  dispatch_decode(p.conv, [&]<class Shape>(Shape) {
+  dispatch_decode<kSplitTaps>(p.conv, [&]<class Shape>(Shape) {
     launch(context, "split_decode", split_decode_kernel<Shape>, grid, decode_params(p.conv),
            columns);
   });
