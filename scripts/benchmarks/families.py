@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from . import cliffs, decode, delta, general, serving, short, wide
+from . import cliffs, decode, delta, general, neighbours, serving, short, wide
 from .harness import Row, Suite
 from .results import OURS, WITHOUT, Result
 from .steps import Step
@@ -34,6 +34,16 @@ def _both_ways(suite: Suite, name: str) -> list[Row]:
     return _rows(suite, f"{name} forward", f"{name} backward")
 
 
+def _layer(name: str, layer: general.Layer) -> list[Row]:
+    build = partial(general.workload, layer)
+    return [
+        Row(f"{name} {layout} {way}", partial(build, layout == "CL", way == "backward"))
+        for layout in ("CF", "CL")
+        for way in ("forward", "backward")
+    ]
+
+
+_MOBILENET = general.Layer((128, 384, 14, 14), (384, 1, 3, 3), 1, 1, 384, has_bias=False)
 _WIDE_CHUNKS = Step(64, 512, dim=512, width=31)
 
 FAMILIES = [
@@ -68,7 +78,7 @@ FAMILIES = [
         "channel_first_flat",
         "short/rows/flat_*",
         "Vision Mamba",
-        _rows(short.SUITE, "vision197 forward"),
+        _rows(short.SUITE, "vision197 forward") + _rows(neighbours.SWEEP, "CF length 63 forward"),
     ),
     Family(
         "channel_first_phases",
@@ -135,7 +145,8 @@ FAMILIES = [
         "strips",
         "strips/*",
         "MobileNetV2, EfficientNet, ConvNeXt",
-        _rows(general.FORWARD, "convnext 7x7 CF", "convnext 7x7 CL"),
+        _layer("convnext 7x7", general.LAYERS["convnext 7x7"])
+        + _layer("mobilenet 3x3", _MOBILENET),
     ),
     Family(
         "direct",

@@ -71,9 +71,8 @@ FLAT = ("channel_first_flat", ALIGNED[1])
         ({**CF, "seqlen": 4097}, ALIGNED),
         ({**CF, "width": 1}, ALIGNED),
         ({**CF, "width": 5}, ALIGNED),
-        ({**CF, "gated": True}, ALIGNED),
+        ({**CF, "gated": True}, ANY),
         ({**CF, "residual": True}, ALIGNED),
-        ({**CF, "width": 5, "gated": True}, ANY),
         ({**CF, "width": 5, "residual": True}, (ANY[0], ALIGNED[1])),
         ({**CF, "dilation": 2}, ANY),
         ({**CF, "width": 2}, FLAT),
@@ -141,7 +140,7 @@ def test_a_tensor_that_ends_within_a_pack(device, dtype, width):
 
 @each_family
 @pytest.mark.parametrize(
-    "shape", [(1, 264, 70), (70, 8, 19), (3, 8, 1500), (5, 135, 9), (5, 23, 2)]
+    "shape", [(1, 264, 70), (70, 8, 19), (3, 8, 1500), (5, 135, 17), (5, 23, 2)]
 )
 def test_several_blocks(device, layout, shape):
     call = Prefill(batch=shape[0], dim=shape[1], seqlen=shape[2], layout=layout)
@@ -163,6 +162,26 @@ def test_short_rows(device, width, dtype):
         sizes = {"batch": 5, "dim": 40, "seqlen": seqlen, "width": width}
         call = Prefill(**sizes, **CF, dtype=dtype, activation=activation)
         check(call, device, ALIGNED[1])
+
+
+@each_fusion
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("width", "dilation"), [(3, 1), (8, 1), (5, 8), (2, 33)])
+def test_short_rows_share_a_warp(device, width, dilation, dtype, fusion):
+    """Up to 256 tokens and a history of 32. The last warp has teams without a row."""
+    options = {"dim": 3, "width": width, "dilation": dilation, "dtype": dtype, **SLICE, **fusion}
+    for sizes in [
+        {"batch": 7, "seqlen": 33},
+        {"batch": 3, "seqlen": 256},
+        {"batch": 1, "seqlen": 257},
+        {"batch": 2, "seqlen": 200, "seq_idx": [[0] * 200, [0] * 70 + [-1] + [1] * 129]},
+    ]:
+        check(Prefill(**options, **sizes), device, *ANY)
+
+
+@pytest.mark.not_emulated
+def test_short_rows_in_several_rounds(gpu):
+    check(Prefill(batch=131, dim=1024, seqlen=19, dilation=2, **CF), gpu, *ANY)
 
 
 each_pair_of_states = pytest.mark.parametrize(
@@ -330,7 +349,7 @@ def test_packing(device, packing, layout, family, states, dilation, fusion):
         batch=1, seqlen=600, layout=layout, dilation=dilation, **packing, **states, **fusion
     )
     forward, backward = both_ways(
-        "channel_first_any" if "masked" in family and dilation > 1 else family
+        "channel_first_any" if "masked" in family and (dilation > 1 or call.gated) else family
     )
     check(call, device, "update" if states and "cu_seqlens" in packing else forward, backward)
 
@@ -343,7 +362,9 @@ def test_masks_at_every_offset_in_a_pack(device, width, dtype, fusion):
     seq_idx = [-1 if n % 5 == 4 else n % 3 for n in range(168) for _ in range(n % 12 + 1)][:1045]
     sizes = {"batch": 1, "dim": 8, "seqlen": 1045, "width": width}
     call = Prefill(**sizes, seq_idx=seq_idx, layout="channel_first", dtype=dtype, **fusion)
-    check(call, device, *both_ways("channel_first[masked]") if width <= 4 else ANY)
+    check(
+        call, device, *both_ways("channel_first[masked]") if width <= 4 and not call.gated else ANY
+    )
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,8 @@ def test_seq_idx(gpu_kernels, index_dtype, states):
     ids = [first, second, third]
     call = Split(**SMALL, **states, batch=3, seqlen=50, seq_idx=ids, index_dtype=index_dtype)
     for_states = ("generic_edges", "count_padding")
-    assert [k for k in call.check(gpu_kernels) if k not in for_states] == PACKED
+    kernels = [k for k in call.check(gpu_kernels) if k not in for_states]
+    assert kernels == ["tap_masks", "split_forward", "tap_masks", *BACKWARD]
 
 
 @pytest.mark.parametrize("seqlen", [1, 2, 3, 4, 40])

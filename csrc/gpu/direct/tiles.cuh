@@ -84,11 +84,14 @@ void dispatch_variant(const GeneralParams& p, const Volume& y, const F& f) {
   try_each(Variant<3, 2, kAlongRows, kMultiplied>{},  //
            Variant<1, 1, kScalar, kMultiplied>{},     //
            Variant<3, 1, kAcrossChannels, kQuad>{},   //
+           Variant<3, 2, kAcrossChannels, kQuad>{},   //
            Variant<7, 1, kAcrossChannels, kQuad>{},   //
            Variant<3, 1, kAlongRows, 1>{},            //
+           Variant<3, 2, kAlongRows, 1>{},            //
            Variant<7, 1, kAlongRows, 1>{},            //
            Variant<1, 1, kAcrossChannels, kQuad>{},   //
            Variant<3, 1, kScalar, 1>{},               //
+           Variant<3, 2, kScalar, 1>{},               //
            Variant<kPiece, 1, kScalar, 1>{},          //
            Variant<1, 1, kScalar, 1>{});
 }

@@ -51,8 +51,8 @@ struct ChannelFirstFlat {
 // Rows along time whose tensors are aligned alike.
 struct ChannelFirst {
   static constexpr const char* kName = "channel_first";
-  static constexpr Features kSupports =
-      kFusions | kSharedFilters | kPacking | kStates | kSlotIndices | kEngineSlots | kAccepted;
+  static constexpr Features kSupports = kActivation | kResidual | kSharedFilters | kPacking |
+                                        kStates | kSlotIndices | kEngineSlots | kAccepted;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
   static bool would_lose(const DepthwiseParams& p, const DepthwiseGrads& g);
   static void forward(const DepthwiseParams& p, Context& context);
@@ -102,13 +102,17 @@ inline bool Update::would_lose(const DepthwiseParams& p, const DepthwiseGrads& g
          int64_t{p.batch} * p.dim >= kLargeElements / p.seqlen && !ChannelFirstAny::refuse(p, g);
 }
 
-// On rows shorter than a pack, a thread for each row beats lanes along time, but only forward.
+// On the shortest rows, a thread for each row beats lanes along time, but only forward.
+inline bool suits_a_thread_a_row(const DepthwiseParams& p, const DepthwiseGrads& g, int below) {
+  return !g.dy && p.seqlen < below && p.dim >= kWarp && !ChannelLast::refuse(p, g);
+}
+
 inline bool ChannelFirst::would_lose(const DepthwiseParams& p, const DepthwiseGrads& g) {
-  return !g.dy && p.seqlen < 8 && p.dim >= kWarp && !ChannelLast::refuse(p, g);
+  return suits_a_thread_a_row(p, g, 8);
 }
 
 inline bool ChannelFirstAny::would_lose(const DepthwiseParams& p, const DepthwiseGrads& g) {
-  return ChannelFirst::would_lose(p, g);
+  return suits_a_thread_a_row(p, g, 16);
 }
 
 // Runs after any of those backward kernels. It writes the gradients of the initial states,

@@ -288,19 +288,24 @@ CC_DEVICE void walk_tile(const DepthwiseParams& p, const DepthwiseGrads& g,
                          Floats<kChannels> (&dfilter)[kTaps + 1]) {
   const int steps_left = ceil_div(walk_length(p) - tile.first_token, p.dilation);
   const int groups = ceil_div(lesser(tiling.tile_steps, steps_left), kTaps);
-  const auto masks_at = [&](int group) {
-    return load_masks<kTaps>(masks, tile.row_phase, tile.first_step + group * kTaps, p.width);
+  const uint8_t* unread_masks = masks.of(tile.row_phase) + tile.first_step;
+  int masks_left = masks.pitch - tile.first_step;
+  const auto read_masks = [&]() CC_INLINE_LAMBDA {
+    const auto group = load_masks<kTaps>(masks_left > 0, unread_masks, p.width);
+    unread_masks += kTaps;
+    masks_left -= kTaps;
+    return group;
   };
   BackwardTile<T, kTaps, kChannels, kGated, kAlongTime> ours(p, g, tile, groups * kTaps, channel);
   ours.start(groups);
-  auto next_masks = masks_at(0);
+  auto next_masks = read_masks();
   const Filter<kTaps, kChannels> filter{Filter<kTaps, (kAlongTime ? 1 : kChannels)>(p, channel)};
   ours.unpack_halo();
 
 #pragma unroll 1
   for (int group = 0; group < groups; ++group) {
     const auto group_masks = next_masks;
-    next_masks = masks_at(group + 1);
+    next_masks = read_masks();
     ours.advance(filter, group_masks, groups - group);
   }
 #pragma unroll

@@ -11,6 +11,8 @@
 namespace causal_conv::gpu::short_filter {
 namespace {
 
+// ---- Tuning ----
+
 constexpr int kThreads = 128;
 constexpr int kPackBytes = 8;
 constexpr int kBlocksAt64Registers = 8;
@@ -25,6 +27,8 @@ constexpr int kTileSteps = kTaps > 4 && kFusion == Fusion::kNone ? 16 : 8;
 // for the common *interior* tile: one inside its sequence, with all taps and SiLU.
 template <int kTaps, Fusion kFusion>
 constexpr bool kHasInteriorPath = kTaps == 4 && kFusion == Fusion::kNone;
+
+// ---- The kernel ----
 
 // A thread's pack of channels along its tile, in each tensor.
 template <class T, int kChannels, Fusion kFusion, int kSteps>
@@ -83,8 +87,9 @@ __global__ void CC_BOUNDS(kThreads, (kHasInteriorPath<kTaps, kFusion> ? kBlocksA
   const bool inside =
       kInteriorPath && ours.readable.holds(-kHalo) && ours.readable.holds(kSteps - 1);
   inside ? load(true) : load(false);
-  const auto tile_masks =
-      load_masks<kSteps>(masks, ours.tile.row_phase, ours.tile.first_step, p.width);
+  const int first_step = ours.tile.first_step;
+  const auto tile_masks = load_masks<kSteps>(masks.data && first_step < masks.pitch,
+                                             masks.of(ours.tile.row_phase) + first_step, p.width);
   const Filter<kTaps, kChannels> filter(p, pack * kChannels);
 
   // ---- Compute the tokens whose taps all count: nearly all, so only the stores are masked ----

@@ -104,14 +104,13 @@ class PhaseView {
   int step_bytes_;
 };
 
-// The masks of `kSteps` tokens from `step` on, which is a multiple of `kSteps`.
+// The masks of `kSteps` tokens. Where none `exist`, every tap counts.
 template <int kSteps>
-CC_DEVICE Pack<uint8_t, kSteps> load_masks(const TapMasks& masks, int row_phase, int step,
-                                           int width) {
+CC_DEVICE Pack<uint8_t, kSteps> load_masks(bool exist, const uint8_t* address, int width) {
   Pack<uint8_t, kSteps> pack;
 #pragma unroll
   for (uint32_t& word : pack.words) word = all_taps(width) * 0x01010101u;
-  load_global_if<kSteps>(masks.data && step < masks.pitch, masks.of(row_phase) + step, pack.words);
+  load_global_if<kSteps>(exist, address, pack.words);
   return pack;
 }
 

@@ -1,8 +1,8 @@
-// Convolution of the channel-first rows that forward.cu does not take, forward: those with
-// a dilation or a lookahead, or whose tensors are not aligned alike. The formula is the same.
+// Convolution of the channel-first rows that forward.cu does not take, forward: those with gates, a
+// dilation or a lookahead, or whose tensors are not aligned alike. The formula is the same.
 //
-// Grid:    a warp for each tile of one row.
-// Thread:  takes every 32nd token, so a tap is one address and the steps are constant offsets.
+// Grid:    a team of lanes (see row.cuh) for each tile of one row.
+// Thread:  takes every `kLanes`-th token, so a tap is one address, and steps are constant offsets.
 // Memory:  the tile's inputs with their halo, as they lie in memory. Where the taps are further
 //          apart than a tile is long, each has a tile of inputs of its own.
 // Why:     in shared memory a tap can lie at any distance, and a row can start anywhere.
@@ -13,11 +13,10 @@ namespace {
 
 // ---- Tuning ----
 
-constexpr int kWarps = 4, kThreads = kWarps * kWarp;
-// Longer tiles spend less on their set-up and their halo, and leave fewer warps resident.
+constexpr int kThreads = 128;
+// Of a warp's tiles together. Longer ones spend less on their set-up and their halo, and leave
+// fewer warps resident.
 constexpr int kMostTokens = 1024, kMostWarpBytes = 7 << 10;
-// A lane takes this many steps together. They make a *group* of the warp's tokens.
-constexpr int kGroupSteps = 4, kGroupTokens = kGroupSteps * kWarp;
 
 // ---- The kernel ----
 
@@ -25,13 +24,13 @@ struct ForwardPlan {
   int tokens;  // of a tile
   // The inputs are staged as one excerpt, or as one for each tap, oldest first.
   int excerpts, halo, excerpt_pitch;
-  int gates, side, masks, warp_bytes;  // offsets into a warp's shared memory, and its size
+  int gates, side, masks, team_bytes;  // offsets into a team's shared memory, and its size
   const void *x_end, *gate_end, *side_end;
   Divisor tiles_per_row, channels;
 
-  explicit ForwardPlan(const DepthwiseParams& p) : channels(p.dim) {
-    const int size = size_of(p.x.dtype);
-    for (tokens = kMostTokens;; tokens /= 2) {
+  ForwardPlan(const DepthwiseParams& p, int lanes) : channels(p.dim) {
+    const int size = size_of(p.x.dtype), teams = kWarp / lanes;
+    for (tokens = kMostTokens / teams;; tokens /= 2) {
       const bool apart = p.dilation >= tokens;
       excerpts = apart ? p.width : 1;
       halo = apart ? 0 : p.history();
@@ -39,8 +38,8 @@ struct ForwardPlan {
       gates = excerpts * excerpt_pitch;
       side = gates * (p.gated() ? 2 : 1);
       masks = side + (fusion_of(p) == Fusion::kNone ? 0 : excerpt_bytes(tokens, size));
-      warp_bytes = masks + (needs_tap_masks(p, {}) ? tokens : 0);
-      if (warp_bytes <= kMostWarpBytes || tokens == kGroupTokens) break;
+      team_bytes = masks + (needs_tap_masks(p, {}) ? tokens : 0);
+      if (team_bytes <= kMostWarpBytes / teams || tokens == kGroupSteps * lanes) break;
     }
     const auto end = [&](const View& view, int length) {
       return view ? static_cast<const char*>(view.data) + span_of(p, view, length) * size : nullptr;
@@ -52,28 +51,20 @@ struct ForwardPlan {
   }
 };
 
-template <class T>
-CC_DEVICE Floats<kGroupSteps> load_group(const T* first) {
-  Floats<kGroupSteps> values;
-#pragma unroll
-  for (int step = 0; step < kGroupSteps; ++step)
-    values[step] = Pack<T, 1>::load(first + step * kWarp).widen()[0];
-  return values;
-}
-
-// A warp's tile of one row, in shared memory. The kernel calls its stages in order.
-template <class T, int kTaps>
+// A team's tile of one row, in shared memory. The kernel calls its stages in order.
+template <class T, int kTaps, int kLanes>
 class RowTile {
  public:
-  CC_DEVICE RowTile(const DepthwiseParams& p, const ForwardPlan& plan, int warp, int row,
+  // Beyond the last row, a tile is empty.
+  CC_DEVICE RowTile(const DepthwiseParams& p, const ForwardPlan& plan, int team, int row,
                     int channel, int place)
       : p_(p),
         plan_(plan),
-        shared_(shared_memory<char>() + warp * plan.warp_bytes),
-        row_(row),
+        shared_(shared_memory<char>() + team * plan.team_bytes),
+        row_(lesser(row, p.batch - 1)),
         channel_(channel),
         first_(place * plan.tokens),
-        tokens_(lesser(p.out_len - first_, plan.tokens)) {}
+        tokens_(row < p.batch ? lesser(p.out_len - first_, plan.tokens) : 0) {}
 
   CC_DEVICE void request(const TapMasks& masks) {
 #pragma unroll 1
@@ -81,14 +72,15 @@ class RowTile {
       inputs(p_.x, i).request(staged(0, i), plan_.x_end);
       if (p_.gated()) inputs(p_.in_gate, i).request(staged(plan_.gates, i), plan_.gate_end);
     }
-    side_ = staged(plan_.side) + lane_index();
+    side_ = staged(plan_.side) + lane();
     if (fusion_ != Fusion::kNone) {
-      const Excerpt<T, kWarp> excerpt(row_of(side_input(p_, fusion_)), p_.out_len, first_, tokens_);
+      const Excerpt<T, kLanes> excerpt(row_of(side_input(p_, fusion_)), p_.out_len, first_,
+                                       tokens_);
       excerpt.request(staged(plan_.side), plan_.side_end);
       side_ += excerpt.skew();
     }
 #pragma unroll 1
-    for (int i = lane_index() * 16; masks.data && i < tokens_; i += kWarp * 16)
+    for (int i = lane() * 16; masks.data && i < tokens_; i += kLanes * 16)
       copy_async(shared_ + plan_.masks + i, masks.of(row_) + first_ + i);
     commit_copies();
   }
@@ -106,7 +98,7 @@ class RowTile {
       T* values = staged(0, i) + inputs(p_.x, i).skew();
       const T* gates = staged(plan_.gates, i) + inputs(p_.in_gate, i).skew();
 #pragma unroll 4
-      for (int t = lane_index(); t < tokens_ + plan_.halo; t += kWarp) {
+      for (int t = lane(); t < tokens_ + plan_.halo; t += kLanes) {
         const Input<T, 1, true> input{Pack<T, 1>::load(values + t), Pack<T, 1>::load(gates + t)};
         Pack<T, 1>::narrow(input.widen()).store(values + t);
       }
@@ -121,20 +113,19 @@ class RowTile {
       // A tap that the filter lacks reads the oldest input again, and is then left out.
       const int tap = greater(p_.width - 1 - lag, 0), excerpt = plan_.halo ? 0 : tap;
       const T* oldest = staged(0, excerpt) + inputs(p_.x, excerpt).skew();
-      under_tap_[lag] = oldest + (tap - excerpt) * p_.dilation + lane_index();
+      under_tap_[lag] = oldest + (tap - excerpt) * p_.dilation + lane();
     }
-    y_ = row_of(p_.y) + first_ + lane_index();
+    y_ = row_of(p_.y) + first_ + lane();
   }
 
   template <bool kMasked>
   CC_DEVICE void convolve(const Filter<kTaps, 1>& filter) {
-    const int lane = lane_index();
 #pragma unroll 1
     for (int done = 0; done < tokens_; done += kGroupTokens, y_ += kGroupTokens) {
       uint32_t masks[kGroupSteps]{};
 #pragma unroll
       for (int step = 0; kMasked && step < kGroupSteps; ++step)
-        masks[step] = static_cast<uint8_t>(shared_[plan_.masks + done + step * kWarp + lane]);
+        masks[step] = static_cast<uint8_t>(shared_[plan_.masks + done + step * kLanes + lane()]);
       auto z = splat<kGroupSteps>(filter.bias[0]);
 #pragma unroll
       for (int lag = kTaps - 1; lag >= 0; --lag) {
@@ -150,20 +141,32 @@ class RowTile {
 #pragma unroll
       for (int step = 0; step < kGroupSteps; ++step) {
         const uint32_t mask = kMasked ? masks[step] : all_taps(1);
-        const bool wanted = (step * kWarp < tokens_ - lane - done) & (mask != kPrefixToken);
-        masked_output<T>(mask, Floats<1>{z[step]}).store_if(wanted, y_ + step * kWarp);
+        const bool wanted = (step * kLanes < tokens_ - lane() - done) & (mask != kPrefixToken);
+        masked_output<T>(mask, Floats<1>{z[step]}).store_if(wanted, y_ + step * kLanes);
       }
     }
   }
 
  private:
+  static constexpr int kGroupTokens = kGroupSteps * kLanes;
+
+  static CC_DEVICE int lane() { return threadIdx.x % kLanes; }
+
+  static CC_DEVICE Floats<kGroupSteps> load_group(const T* first) {
+    Floats<kGroupSteps> values;
+#pragma unroll
+    for (int step = 0; step < kGroupSteps; ++step)
+      values[step] = Pack<T, 1>::load(first + step * kLanes).widen()[0];
+    return values;
+  }
+
   CC_DEVICE T* row_of(const View& view) const { return element<T>(view, row_, channel_); }
 
   CC_DEVICE T* staged(int offset, int excerpt = 0) const {
     return reinterpret_cast<T*>(shared_ + offset + excerpt * plan_.excerpt_pitch);
   }
 
-  CC_DEVICE Excerpt<T, kWarp> inputs(const View& view, int excerpt) const {
+  CC_DEVICE Excerpt<T, kLanes> inputs(const View& view, int excerpt) const {
     const int oldest = first_ - p_.pad_left + excerpt * p_.dilation;
     return {row_of(view), p_.seqlen, oldest, tokens_ + plan_.halo};
   }
@@ -177,16 +180,15 @@ class RowTile {
   T* y_;
 };
 
-template <class T, int kTaps>
+template <class T, int kTaps, int kLanes>
 __global__ void CC_BOUNDS(kThreads, 8)
     channel_first_any_forward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM ForwardPlan plan,
                                      CC_PARAM TapMasks masks) {
-  // The shuffle shows the compiler that the warp agrees on its tile.
-  const int warp = shuffle<int>(threadIdx.x / kWarp, 0);
-  const auto [line, place] = plan.tiles_per_row.divide(blockIdx.x * kWarps + warp);
+  const int team = team_index<kLanes>();
+  const auto [line, place] = plan.tiles_per_row.divide(blockIdx.x * (kThreads / kLanes) + team);
   const auto [row, channel] = plan.channels.divide(line);
-  if (row >= p.batch) return;
-  RowTile<T, kTaps> tile(p, plan, warp, row, channel, place);
+  if (kLanes == kWarp && row >= p.batch) return;
+  RowTile<T, kTaps, kLanes> tile(p, plan, team, row, channel, place);
 
   await_prior_kernels();
   tile.request(masks);
@@ -200,13 +202,16 @@ __global__ void CC_BOUNDS(kThreads, 8)
 
 void ChannelFirstAny::forward(const DepthwiseParams& p, Context& context) {
   const TapMasks masks = build_tap_masks(p, {}, 1, context);
-  const ForwardPlan plan(p);
-  const Grid grid{ceil_div(int64_t{p.batch} * p.dim * plan.tiles_per_row.value(), kWarps), kThreads,
-                  kWarps * plan.warp_bytes};
+  const int lanes = p.out_len <= kShortRow ? kSmallTeam : kWarp, teams = kThreads / lanes;
+  const ForwardPlan plan(p, lanes);
+  const Grid grid{ceil_div(int64_t{p.batch} * p.dim * plan.tiles_per_row.value(), teams), kThreads,
+                  teams * plan.team_bytes};
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
-      launch(context, "channel_first_any_forward", channel_first_any_forward_kernel<T, taps.value>,
-             grid, p, plan, masks);
+      const auto kernel = lanes == kWarp
+                              ? channel_first_any_forward_kernel<T, taps.value, kWarp>
+                              : channel_first_any_forward_kernel<T, taps.value, kSmallTeam>;
+      launch(context, "channel_first_any_forward", kernel, grid, p, plan, masks);
     });
   });
 }

@@ -20,10 +20,10 @@ namespace {
 constexpr int kThreads = 128;
 
 // As many blocks as fit a multiprocessor before registers spill.
-template <class T, int kTaps, bool kGated, bool kMasked>
+template <class T, int kTaps, bool kMasked>
 constexpr int resident_blocks() {
   if (kTaps == 8) return sizeof(T) == 4 ? 3 : 6;
-  return kGated ? 4 : kMasked ? 6 : 8;
+  return kMasked ? 6 : 8;
 }
 
 // Long segments spend least on their sums, which counts where instructions bound the kernel. Short
@@ -45,9 +45,9 @@ int choose_warp_packs(const DepthwiseParams& p, const DepthwiseGrads& g) {
 // ---- The kernel ----
 
 // One lane's pack in one step.
-template <class T, int kTaps, bool kGated, bool kMasked>
+template <class T, int kTaps, bool kMasked>
 struct PackGradients {
-  using Ring = PackRing<T, kTaps, kGated>;
+  using Ring = PackRing<T, kTaps>;
   using Window = typename Ring::Window;
   static constexpr int kTokens = Ring::kTokens, kHalo = kTaps - 1;
   using Values = Floats<kTokens>;
@@ -60,15 +60,13 @@ struct PackGradients {
   Pack<uint8_t, kTokens + kHalo> masks;
   typename Window::Values u = loaded.window.widen(loaded.position.token, p.seqlen);
 
-  // The gradient before the epilogue. If the pack is `ours`, this stores the output gate's.
-  CC_DEVICE Values compute_dz(bool ours) const {
+  // The gradient before the activation.
+  CC_DEVICE Values compute_dz() const {
     Values dz = loaded.dy.widen();
-    if (kGated || p.activation != Activation::kNone) {
+    if (p.activation != Activation::kNone) {
       const Values z = kMasked ? Window::convolve(filter, masks, u)
                                : Window::template convolve<false>(filter, p.width, u);
-      if (kGated && ours) store(g.dout_gate, keep_live(out_gate_gradient(z, dz)));
-      dz = epilogue_gradient<Math>(kBackwardFusion<kGated>, p.activation, z,
-                                   loaded.out_gate.widen(), dz);
+      dz = activation_gradient<Math>(p.activation, z, dz);
     }
     if constexpr (kMasked) return keep_live(dz);
     const int token = loaded.position.token;
@@ -90,12 +88,7 @@ struct PackGradients {
         if (lag == 0) dfilter[kTaps] += dz[i];
       }
     }
-    if constexpr (kGated) {
-      store(g.dx, keep_live(prologue_gradient(du, loaded.window.own.gate.widen())));
-      store(g.din_gate, keep_live(prologue_gradient(du, loaded.window.own.x.widen())));
-    } else {
-      store(g.dx, du);
-    }
+    store_in_row(ChannelRows<T>(g.dx, channel).at(loaded.position), loaded.position, p.seqlen, du);
   }
 
   CC_DEVICE bool counted(int i, int lag) const {
@@ -107,11 +100,6 @@ struct PackGradients {
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) values[i] = counted(i, 0) ? values[i] : 0;
     return values;
-  }
-
-  CC_DEVICE void store(const View& view, const Values& values) const {
-    const PackGrid::Position& position = loaded.position;
-    store_in_row(ChannelRows<T>(view, channel).at(position), position, p.seqlen, values);
   }
 };
 
@@ -128,12 +116,12 @@ CC_DEVICE Floats<kCount> from_next_lane(const Floats<kTokens>& dz, Floats<kCount
   return after;
 }
 
-template <class T, int kTaps, bool kGated, bool kMasked>
-__global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kGated, kMasked>()))
+template <class T, int kTaps, bool kMasked>
+__global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kMasked>()))
     channel_first_backward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g,
                                   CC_PARAM PackGrid packs, CC_PARAM TapMasks masks,
                                   CC_PARAM PartialSums<float> sums) {
-  using Ring = PackRing<T, kTaps, kGated>;
+  using Ring = PackRing<T, kTaps>;
   constexpr int kTokens = Ring::kTokens, kHalo = kTaps - 1;
   const int lane = lane_index();
   // The shuffle shows the compiler that the warp agrees on its job.
@@ -177,12 +165,11 @@ __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kGated, kMasked>(
     if constexpr (kMasked) step_masks = only_live(next_masks.get(loaded.position));
     request_masks(first - kWarp);
 
-    const PackGradients<T, kTaps, kGated, kMasked> pack{p,           g,      filter,
-                                                        job.channel, loaded, step_masks};
-    const bool ours = first + lane < end;
-    const auto dz = pack.compute_dz(ours);
+    const PackGradients<T, kTaps, kMasked> pack{p, g, filter, job.channel, loaded, step_masks};
+    const auto dz = pack.compute_dz();
     const auto after = from_next_lane(dz, carried);
-    if (ours) pack.finish(dz, keep_if(loaded.position.token + kTokens < p.seqlen, after), dfilter);
+    if (first + lane < end)
+      pack.finish(dz, keep_if(loaded.position.token + kTokens < p.seqlen, after), dfilter);
   }
   await_copies();  // None may land after the block has given up its memory.
 
@@ -200,14 +187,10 @@ PartialSums<float> ChannelFirst::backward(const DepthwiseParams& p, const Depthw
   const char* name = masks.data ? "channel_first_backward[masked]" : "channel_first_backward";
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
-      constexpr bool kHasVariants = taps.value == 4;
-      dispatch_value<false, kHasVariants>(p.gated(), [&](auto gated) {
-        dispatch_value<false, kHasVariants>(masks.data != nullptr, [&](auto masked) {
-          const int bytes = kThreads / kWarp * PackRing<T, taps.value, gated.value>::kWarpBytes;
-          launch(context, name,
-                 channel_first_backward_kernel<T, taps.value, gated.value, masked.value>,
-                 packs.grid(kThreads, bytes), p, g, packs, masks, sums);
-        });
+      dispatch_value<false, taps.value == 4>(masks.data != nullptr, [&](auto masked) {
+        const int bytes = kThreads / kWarp * PackRing<T, taps.value>::kWarpBytes;
+        launch(context, name, channel_first_backward_kernel<T, taps.value, masked.value>,
+               packs.grid(kThreads, bytes), p, g, packs, masks, sums);
       });
     });
   });

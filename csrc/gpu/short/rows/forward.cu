@@ -18,7 +18,7 @@ template <class T, int kTaps, Fusion kFusion, bool kMasked>
 __global__ void CC_BOUNDS(kThreads, 1)
     channel_first_forward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM PackGrid packs,
                                  CC_PARAM TapMasks masks) {
-  using Window = PackWindow<T, kTaps, kFusion == Fusion::kGate>;
+  using Window = PackWindow<T, kTaps>;
   constexpr int kTokens = Window::kTokens;
   const auto [channel, segment, exists] = packs.job((blockIdx.x * kThreads + threadIdx.x) / kWarp);
   if (!exists) return;
@@ -26,7 +26,7 @@ __global__ void CC_BOUNDS(kThreads, 1)
   await_prior_kernels();
   PackGrid::Position positions[kSteps];
   Window windows[kSteps];
-  Pack<T, kTokens> sides[kSteps]{};
+  Pack<T, kTokens> residuals[kSteps]{};
   [[maybe_unused]] PackMasks<kTokens> pack_masks[kSteps];
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
@@ -35,8 +35,8 @@ __global__ void CC_BOUNDS(kThreads, 1)
     windows[step].load(p, channel, position);
     if constexpr (kMasked) pack_masks[step].load(masks, position, p.seqlen);
     if constexpr (kFusion != Fusion::kNone) {
-      const T* side = token_address<T>(side_input(p, kFusion), channel, position);
-      sides[step] = sides[step].load_if(position.token < p.seqlen, side);
+      const T* residual = token_address<T>(p.residual, channel, position);
+      residuals[step] = residuals[step].load_if(position.token < p.seqlen, residual);
     }
   }
   const Filter<kTaps, 1> filter(p, channel);
@@ -44,14 +44,14 @@ __global__ void CC_BOUNDS(kThreads, 1)
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     const auto u = windows[step].widen(positions[step].token, p.seqlen);
-    const auto side = sides[step].widen();
+    const auto residual = residuals[step].widen();
     Floats<kTokens> y;
     if constexpr (kMasked) {
       const auto own = pack_masks[step].get(positions[step]);
-      y = epilogue<Math>(kFusion, p.activation, Window::convolve(filter, own, u), side);
-      y = masked_outputs(own, y, side);
+      y = epilogue<Math>(kFusion, p.activation, Window::convolve(filter, own, u), residual);
+      y = masked_outputs(own, y, residual);
     } else {
-      y = epilogue<Math>(kFusion, p.activation, Window::convolve(filter, p.width, u), side);
+      y = epilogue<Math>(kFusion, p.activation, Window::convolve(filter, p.width, u), residual);
     }
     store_in_row(token_address<T>(p.y, channel, positions[step]), positions[step], p.seqlen, y);
   }
@@ -64,8 +64,8 @@ Refusal ChannelFirst::refuse(const DepthwiseParams& p, const DepthwiseGrads& g) 
   if (!lies_along_time(p, g)) return "this layout";
   if (!packs_line_up(p, g)) return "this alignment";
   // No model has such calls, and their kernels would take long to build.
-  if (p.width > 4 && (p.gated() || p.residual || needs_tap_masks(p, g)))
-    return "over 4 taps with a gate, a residual, packing or states";
+  if (p.width > 4 && (p.residual || needs_tap_masks(p, g)))
+    return "over 4 taps with a residual, packing or states";
   const auto rows_are_near = [](const View& view) { return view.batch_stride <= kMaxStride; };
   if (is_backward(g) && !all_token_views(p, g, rows_are_near)) return "a stride this large";
   const int64_t packs = int64_t{p.batch} * PackGrid::count_packs(p, g);
@@ -84,7 +84,7 @@ void ChannelFirst::forward(const DepthwiseParams& p, Context& context) {
   };
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     if (p.width > 4) return run(channel_first_forward_kernel<T, 8, Fusion::kNone, false>);
-    dispatch_fusion(p, [&](auto fusion) {
+    dispatch_value<Fusion::kNone, Fusion::kResidual>(fusion_of(p), [&](auto fusion) {
       run(masks.data ? channel_first_forward_kernel<T, 4, fusion.value, true>
                      : channel_first_forward_kernel<T, 4, fusion.value, false>);
     });

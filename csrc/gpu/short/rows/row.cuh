@@ -35,7 +35,7 @@ inline bool lies_along_time(const DepthwiseParams& p, const DepthwiseGrads& g) {
 // Whether packs fall on the same tokens in every tensor, and no input ends within one.
 inline bool packs_line_up(const DepthwiseParams& p, const DepthwiseGrads& g) {
   const int tokens = pack_tokens(p);
-  for (const View* input : {&p.x, &p.in_gate, &p.out_gate, &p.residual, &g.dy}) {
+  for (const View* input : {&p.x, &p.residual, &g.dy}) {
     if (*input && span_of(p, *input, p.seqlen) % tokens != 0) return false;
   }
   const View& result = result_of(p, g);
@@ -43,6 +43,18 @@ inline bool packs_line_up(const DepthwiseParams& p, const DepthwiseGrads& g) {
     return is_aligned(view.data, 16) && (view.batch_stride - result.batch_stride) % tokens == 0 &&
            (view.channel_stride - result.channel_stride) % tokens == 0;
   });
+}
+
+// The kernels for any rows give each tile to a *team*: a warp, or on short rows this many lanes of
+// one. Setting a tile up costs as much as a thousand tokens, and the teams of a warp share that.
+inline constexpr int kSmallTeam = 8, kShortRow = 256;
+// A lane takes this many steps together. They make a *group* of its team's tokens.
+inline constexpr int kGroupSteps = 4;
+
+// In the block. The shuffle shows the compiler that a whole warp agrees on it.
+template <int kLanes>
+CC_DEVICE int team_index() {
+  return kLanes == kWarp ? shuffle<int>(threadIdx.x / kWarp, 0) : threadIdx.x / kLanes;
 }
 
 // Shares the packs out among warps. A warp's *job* is one segment of one channel's packs.
@@ -203,20 +215,19 @@ class PackMasks {
 };
 
 // A pack of inputs and those before it, which the neighbouring lanes' loads bring into L1.
-template <class T, int kTaps, bool kGated>
+template <class T, int kTaps>
 struct PackWindow {
   static constexpr int kTokens = kPackTokens<T, kTaps>, kBefore = kTaps;
   using Values = Floats<kBefore + kTokens>;
 
-  Input<T, kBefore, kGated> before;
-  Input<T, kTokens, kGated> own;
+  Pack<T, kBefore> before;
+  Pack<T, kTokens> own;
 
   CC_DEVICE void load(const DepthwiseParams& p, int channel, const PackGrid::Position& position) {
     const T* x = token_address<T>(p.x, channel, position);
-    const T* gate = token_address<T>(p.in_gate, channel, position);
     const bool inside = position.token < p.seqlen;
-    own = own.load_if(inside, x, gate);
-    before = before.load_if(inside && position.token > 0, x - kBefore, gate - kBefore);
+    own = own.load_if(inside, x);
+    before = before.load_if(inside && position.token > 0, x - kBefore);
   }
 
   CC_DEVICE Values widen(int token, int seqlen) const {

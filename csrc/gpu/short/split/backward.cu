@@ -63,19 +63,21 @@ struct Piece {
   CC_DEVICE int groups() const { return ceil_div(end - begin + kHalo, kGroup); }
 };
 
-// The masks of the group that starts at token `first`.
-CC_DEVICE uint32_t group_masks(const DepthwiseParams& p, const Piece& piece, int first) {
-  const Sequence& s = piece.sequence;
-  constexpr int kSpan = kHalo + kGroup;
-  const int last = first + kGroup - 1;
-  // Nearly every group lies in one document with its halo, and needs no mask for each token.
-  const bool in_one_document =
-      !p.seq_idx || (last < s.end && document_mask(p, s, last, last, -1, kSpan) == all_taps(kSpan));
-  uint32_t masks = 0;
-#pragma unroll 1
-  for (int t = first; t <= last && t < piece.reach(); ++t) {
-    const uint32_t mask = in_one_document ? all_taps(p.width) : tap_mask(p, s, t);
-    masks |= (t < piece.end ? mask | mask << kOwnBit : mask) << 8 * (t - first);
+// The masks of the group that starts at token `first`. Only `seq_idx` needs `documents`, since a
+// piece lies within one sequence.
+CC_DEVICE uint32_t group_masks(const DepthwiseParams& p, const TapMasks& documents,
+                               const Piece& piece, int first) {
+  const int row = piece.sequence.row;
+  uint32_t own[kGroup], masks = 0;
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) {
+    const int t = first + i;
+    own[i] = t >= piece.reach() ? 0 : documents.data ? documents.of(row)[t] : all_taps(p.width);
+  }
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) {
+    const uint32_t mask = own[i] == kPrefixToken ? mask_in_row(p, row, first + i) : own[i];
+    masks |= (first + i < piece.end ? mask | mask << kOwnBit : mask) << 8 * i;
   }
   return masks;
 }
@@ -125,7 +127,7 @@ class Walker {
     for (int i = 0; i < end - begin; ++i) dx.store(i, warp_.active(), Channels{});
   }
 
-  CC_DEVICE void walk(const Piece& piece) {
+  CC_DEVICE void walk(const Piece& piece, const TapMasks& documents) {
     Source source = source_of(piece);
     Channels halo[kHalo];
 #pragma unroll
@@ -133,7 +135,7 @@ class Walker {
       halo[i] = source.x.load(i - kHalo, piece.begin + i - kHalo >= piece.sequence.begin);
 #pragma unroll 1
     for (int stage = 0; stage < kStages<T> - 1; ++stage) source.request_group(stage);
-    find_masks(piece);
+    find_masks(piece, documents);
     fill_window(piece, halo);
     walk_groups(piece, source);
     // The last copies only write zeros, but those must not land on the next walk's tokens.
@@ -185,11 +187,11 @@ class Walker {
             Tokens(dy_, row, warp_.own_in_part(), piece.begin, 1), tokens, dy_ ? tokens : 0};
   }
 
-  CC_DEVICE void find_masks(const Piece& piece) const {
+  CC_DEVICE void find_masks(const Piece& piece, const TapMasks& documents) const {
     sync_warp();
 #pragma unroll 1
     for (int group = lane_index(); group < piece.groups(); group += kWarp)
-      masks()[group] = group_masks(p_, piece, piece.begin + group * kGroup);
+      masks()[group] = group_masks(p_, documents, piece, piece.begin + group * kGroup);
     sync_warp();
   }
 
@@ -291,7 +293,8 @@ template <class T>
 __global__ void CC_BOUNDS(kSplitThreads, kResidentBlocks)
     split_backward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM SplitGrads g,
                           CC_PARAM HeadColumns columns, CC_PARAM Divisor tiles_per_row,
-                          int tile_tokens, CC_PARAM PartialSums<float> sums) {
+                          int tile_tokens, CC_PARAM TapMasks documents,
+                          CC_PARAM PartialSums<float> sums) {
   const auto [tile, column] = columns.count.divide(blockIdx.x);
   const auto [row, place] = tiles_per_row.divide(tile);
   const int begin = place * tile_tokens, end = lesser(begin + tile_tokens, p.seqlen);
@@ -311,7 +314,7 @@ __global__ void CC_BOUNDS(kSplitThreads, kResidentBlocks)
     const int first = clamp(s.begin, done, end);
     walker.store_zeros(row, done, first);
     done = clamp(s.end, first, end);
-    walker.walk({s, first, done});
+    walker.walk({s, first, done}, documents);
   }
   walker.store_zeros(row, done, end);
   walker.store_sums(sums, tile);
@@ -327,10 +330,11 @@ void Split::backward(const SplitParams& p, const SplitGrads& g, Context& context
   const Divisor tiles_per_row(ceil_div(p.conv.seqlen, tile_tokens));
   const int64_t tiles = int64_t{p.conv.batch} * tiles_per_row.value();
   const auto sums = PartialSums<float>::allocate(tiles, p.conv.width, p.conv.dim, context);
+  const TapMasks documents = p.conv.seq_idx ? build_tap_masks(p.conv, {}, 1, context) : TapMasks{};
   dispatch_element(p.conv.x.dtype, [&]<class T>(Tag<T>) {
     const Grid grid{tiles * columns.count.value(), kSplitThreads, Walker<T>::kSharedBytes};
     launch(context, "split_backward", split_backward_kernel<T>, grid, p.conv, g, columns,
-           tiles_per_row, tile_tokens, sums);
+           tiles_per_row, tile_tokens, documents, sums);
   });
   sums.reduce(g.conv.dweight, g.conv.dbias, 1, context);
 }
