@@ -184,7 +184,7 @@ def _evident_fault(layer: Any) -> str | None:
     if isinstance(layer, (nn.RNNBase, nn.RNNCellBase)) or type(layer).__name__.endswith(
         "Attention"
     ):
-        return "remembers by other means than a convolution"
+        return "remembers by other means than a convolution: stream the parts around it"
     hooks = (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values())
     if any(type(hook) is not WeightNorm for hook in hooks) or hasattr(layer, "_hf_hook"):
         return "has a hook, which a stream would not run"

@@ -54,6 +54,10 @@ def whole_vocoder():
     return nn.Sequential(*vocoder.upsample[0], *vocoder.decoder)
 
 
+def part_of(model, name):
+    return next(module for path, module in model.named_modules() if path.endswith(name))
+
+
 def patched(module):
     assert causal_conv.patch(module)
     return module
@@ -71,7 +75,9 @@ def weight_normed(module):
 STACKS = {
     "mimi-decoder": (lambda: decoder_of(codecs.mimi()), 1, 0),
     "mimi-encoder": (lambda: encoder_of(codecs.mimi(pad_mode="replicate")), 6, 0),
-    "mimi-patched": (lambda: patched(encoder_of(codecs.mimi(use_conv_shortcut=False))), 6, 0),
+    "mimi-patched": (lambda: patched(encoder_of(codecs.mimi(use_conv_shortcut=True))), 6, 0),
+    "mimi-upsample": (lambda: part_of(codecs.mimi(), "upsample"), 1, 0),
+    "mimi-downsample": (lambda: part_of(codecs.mimi(), "downsample"), 2, 0),
     "pocket": (lambda: decoder_of(codecs.pocket_tts()), 1, 0),
     "qwen": (lambda: decoder_of(codecs.vocoder()), 1, 8),
     "qwen-upsampling": (lambda: patched(whole_vocoder()), 1, 8),
