@@ -20,7 +20,8 @@ def plan(a: DenseArguments, *, symmetric: bool) -> Plan:
     """Zeros are left to the convolution. Torch's takes them only if they are `symmetric`."""
     g, weight, rank, tokens = a.geometry, a.weight, a.x.dim() - 2, a.x.shape[2]
     columns = 0 if a.initial_states is None else a.initial_states.shape[2]
-    front = max(columns, a.kept - tokens)
+    # With dynamic shapes `max` would nest from layer to layer, until compiling never ended.
+    front = a.kept - tokens if a.kept - tokens > columns else columns
     borders, padding = [0] * (2 * rank), list(g.padding)
     if g.transposed:
         borders[0] = front

@@ -127,7 +127,7 @@ def compose(
     y = product(u, weight, a.bias, g, both_sides)
     for i in range(rank):
         if y.shape[2 + i] != shape[2 + i]:
-            y = y.narrow(2 + i, padding[i] - both_sides[i], max(shape[2 + i], 0))
+            y = y.narrow(2 + i, padding[i] - both_sides[i], shape[2 + i] if shape[2 + i] > 0 else 0)
     if a.residual is not None:
         y = y + a.residual
     if a.epilogue is not None:

@@ -211,6 +211,19 @@ def test_pickle_compile_and_autocast(device):
 
 
 @not_emulated
+@torch.no_grad()
+def test_one_compiled_graph_serves_every_length():
+    stack, original = with_original(encoder_of(codecs.mimi()))
+    graphs = []
+    compiled = torch.compile(stack, backend=lambda g, _: graphs.append(g) or g, dynamic=True)
+    for tokens in (50, 51, 64):
+        x = input_for(stack, 1, tokens)
+        assert_near(compiled(x), original(x.double()))
+    assert len(graphs) == 1
+    assert "sym_max" not in graphs[0].code
+
+
+@not_emulated
 def test_a_model_on_the_meta_device():
     with torch.device("meta"):
         stack = encoder_of(codecs.mimi(use_causal_conv=False))

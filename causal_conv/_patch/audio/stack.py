@@ -130,13 +130,14 @@ def geometry(conv: Any, before: int, after: int, border: str = "zeros") -> Geome
 def _fill_last_window(a: DenseArguments) -> DenseArguments:
     x, g = a.x, a.geometry
     (before, after), tokens = g.padding, x.shape[2]
-    after += -tokens % g.stride[0]
-    missing = max(before, after) + 1 - tokens if g.time_border == "reflect" else 0
-    if missing <= 0 and g.time_border != "circular":
-        return (
-            a if after == g.padding[1] else a._replace(geometry=g._replace(padding=(before, after)))
-        )
+    # The most that any length needs. No window meets the rest, so one compiled graph serves all.
+    most = after + g.stride[0] - 1
+    can_reflect = g.time_border == "reflect" and tokens > max(before, most)
+    if can_reflect or g.time_border in ("zeros", "replicate"):
+        return a if most == after else a._replace(geometry=g._replace(padding=(before, most)))
     # An input that is too short to reflect is lengthened by zeros, which every activation keeps.
+    after += -tokens % g.stride[0]
+    missing = max(before + 1 - tokens, after + 1 - tokens, 0) if g.time_border == "reflect" else 0
     x = F.pad(F.pad(x, (0, missing)), (before, after), g.time_border)
     unpadded = g._replace(padding=(0, 0), time_border="zeros")
     return a._replace(x=x[:, :, : before + tokens + after], geometry=unpadded)
