@@ -112,7 +112,8 @@ def pass_arguments(
     modes = BORDERS.index(g.time_border), BORDERS.index(g.space_border)
     affine = NORMS.index(norm), scale, shift, eps, gain
     pointwise = ACTIVATIONS.index(activation), alpha, beta, log_scale
-    return PassArguments(x, states, borders, *modes, *affine, *pointwise)
+    values = (x, states, borders, *modes, *affine, *pointwise)
+    return PassArguments(*values)
 
 
 def output_shape(a: DenseArguments) -> tuple[int, ...]:
