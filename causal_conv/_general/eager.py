@@ -42,9 +42,7 @@ class Convolution(torch.autograd.Function):
             or has_torch_function((x, weight))
         ):
             wanted = list(compress(_INPUTS, ctx.needs_input_grad))
-            # No gradient depends on the bias's value, so it was not saved.
-            bias = weight.new_zeros(weight.shape[0]) if "bias" in wanted else None
-            a = ConvArguments._make((x, weight, *ctx.options, bias))
+            a = ConvArguments._make((x, weight, *ctx.options, None))
             found = find_gradients(ops.gradients, ops.reference, a, [dy], wanted)
             return *[found.get(name) if name in wanted else None for name in _INPUTS], None
 

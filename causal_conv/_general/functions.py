@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
 from .._runtime.allocation import raise_if_allocation
-from .._runtime.autograd import needs_gradient, needs_reference
+from .._runtime.autograd import needs_reference
 from .._runtime.checks import FLOATS
 from .._runtime.extension import _C, HAS_GPU_KERNELS
 from .._runtime.tools import PLAIN_TYPES, needs_torch_function
@@ -341,9 +341,6 @@ def _route(
 
         y = (convolve_complex if x.is_complex() else convolve_integers)(in_fp64, x, weight)
         return (y if bias is None else y + bias.view(-1, *[1] * (weight.dim() - 2))).to(x.dtype)
-    # An op saves its bias, which torch lets the caller change before backward.
-    if bias is not None and needs_gradient(x, weight, bias) and not is_compiling():
-        bias = bias.clone()
     if x.dim() == weight.dim():
         return on_kernels(x, weight, bias)
     return on_kernels(x.unsqueeze(0), weight, bias).squeeze(0)

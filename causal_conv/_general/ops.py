@@ -113,5 +113,10 @@ def reference(a: ConvArguments) -> Tensor:
 
 _backward = register("conv_backward", ConvArguments, fake=fake_backward)
 forward = register(
-    "conv_forward", ConvArguments, fake=_fake_forward, gradient=gradients, reference=reference
+    "conv_forward",
+    ConvArguments,
+    fake=_fake_forward,
+    gradient=gradients,
+    reference=reference,
+    unsaved=("bias",),
 )

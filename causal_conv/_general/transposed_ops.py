@@ -149,5 +149,6 @@ forward = register(
     TransposedArguments,
     fake=_fake_forward,
     gradient=_gradients,
+    unsaved=("bias",),
     reference=_reference,
 )

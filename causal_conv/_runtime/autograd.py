@@ -106,7 +106,8 @@ def differentiate(
     for name in wanted:
         if name not in primals and 0 in given:  # an unsaved addend: any value will do
             dy = given[0]
-            primals[name] = torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)
+            shape = dy.shape[1:2] if name == "bias" else dy.shape
+            primals[name] = torch.zeros(shape, dtype=dy.dtype, device=dy.device)
 
     def function(*values: Tensor) -> list[Tensor]:
         results = reference(a._replace(**dict(zip(primals, values, strict=True))))
