@@ -24,7 +24,7 @@ from .._dense.arguments import (
 )
 from .._dense.plan import plan
 from .._general.arguments import Sizes
-from .._runtime.history import for_reading, overwrite
+from .._runtime.history import for_reading, overwrite, saved_as_it_is
 from ._slots import find_states
 
 Pass = Callable[[PassArguments], Tensor]
@@ -140,8 +140,10 @@ def advance(
 ) -> Tensor:
     """An update, as a call on the states that it takes from the pool."""
     if torch.is_grad_enabled():  # backward needs these, which a caller may refill for its next step
-        a = a._replace(x=a.x.clone())
-        pool = Pool(pool.conv_state, *[t if t is None else t.clone() for t in pool[1:]])
+        a = a._replace(x=saved_as_it_is(a.x.clone()))
+        pool = Pool(
+            pool.conv_state, *[t if t is None else saved_as_it_is(t.clone()) for t in pool[1:]]
+        )
     conv_state, indices, has_initial = pool
     update = UpdateArguments(
         a.x, conv_state, a.weight, conv_state_indices=indices, has_initial_state=has_initial
@@ -163,7 +165,7 @@ def advance(
         line = torch.cat([past(states, lambda: newest[:, :, :1]), newest], 2)
         slots.write(states, line[:, :, -a.kept :], tokens)
 
-    initial_states = past(for_reading(conv_state), lambda: inputs(x[:, :, :1]))
+    initial_states = saved_as_it_is(past(for_reading(conv_state), lambda: inputs(x[:, :, :1])))
     y, _ = compose(a._replace(x=x, initial_states=initial_states, kept=0), run_pass, product)
     if a.kept:
         overwrite(conv_state, inputs(x[:, :, -a.kept :]), store, a.kept)
