@@ -150,7 +150,7 @@ void general_forward(const GeneralParams& p, Context& context) {
 
 bool try_fused_forward(const GeneralParams& p, const Epilogue& epilogue, Context& context) {
   return !is_depthwise_1d(p) && !refusal_of<Gemm>(p, GeneralGrads{}, context) &&
-         Gemm::try_by_tma(p, {}, epilogue, context);
+         Gemm::try_fused(p, epilogue, context);
 }
 
 void general_transposed(const GeneralParams& p, Context& context) {

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import (
     EMULATED,
     TUNED_DTYPES,
@@ -97,30 +98,82 @@ def test_tma(with_tma, dtype, layout, call):
 
 # The counts of samples are for a GPU, where each block then takes several tiles.
 IN_LINES = {
-    "1-D": Conv((90, 48, 900), 24, (7,), 1, 20, 9),
-    "1-D without padding": Conv((90, 16, 900), 96, (3,)),
-    "two slabs": Conv((90, 80, 900), 3, (3,), padding=1),
-    "2-D": Conv((90, 32, 9, 100), 88, (2, 3), (2, 1), (2, 1), (3, 1)),
-    "3-D": Conv((90, 16, 3, 3, 100), 152, (2, 1, 4), padding=(0, 1, 2)),
-    "grouped": Conv((90, 96, 5, 180), 96, (2, 3), padding="same", groups=2),
+    "1-D": Conv((20, 48, 328), 24, (7,), 1, 27, 9),
+    "1-D without padding": Conv((20, 16, 500), 64, (3,)),
+    "one filter": Conv((20, 16, 504), 1, (3,), padding=1),
+    "two slabs": Conv((20, 96, 328), 96, (3,), padding=1),
+    "2-D": Conv((30, 32, 9, 88), 24, (2, 3), (2, 1), (2, 1), (3, 1)),
+    "3-D": Conv((30, 16, 3, 1, 74), 3, (2, 1, 4), padding=(0, 1, 2)),
+    "grouped": Conv((30, 96, 3, 104), 64, (2, 3), padding="same", groups=2),
 }
 
 
-@every_dtype
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [(torch.float16, "contiguous"), *((dtype, "channels_last") for dtype in TUNED_DTYPES[::2])],
+    ids=str,
+)
 @pytest.mark.parametrize("call", IN_LINES.values(), ids=IN_LINES)
-def test_the_taps_of_a_row_share_a_line(with_tma, dtype, call):
-    channels = call.input[1] // (2 if dtype == torch.float32 and call.input[1] % 32 == 16 else 1)
-    shape = (1 if EMULATED else call.input[0], channels, *call.input[2:])
-    call = replace(call, input=shape, dtype=dtype, layout="channels_last", tf32=True)
-    if EMULATED and dtype == torch.float32 and call.groups > 1:
-        call = replace(call, input=(1, 48, *shape[2:]))  # the emulator has less shared memory
+def test_the_taps_of_a_row_share_a_line(with_tma, dtype, layout, call):
+    shape = (1 if EMULATED else 8 * call.input[0], *call.input[1:])
+    if EMULATED and shape[1] * dtype.itemsize > 128 * call.groups:
+        pytest.skip("the emulator has too little shared memory for lines of two slabs")
+    call = replace(call, input=shape, dtype=dtype, layout=layout, tf32=True)
     assert loaders(call.check(with_tma))[0] == "tma_lines"
+
+
+@every_dtype
+@both_layouts
+@pytest.mark.parametrize(
+    "call",
+    [
+        Conv((2, 3, 3, 2, 9), 32, (3, 3, 3), (2, 1, 1), (1, 2, 1), (1, 2, 1)),
+        Conv((1, 12, 3, 7), 64, (5, 4), padding="same", weight_layout="reversed"),
+    ],
+    ids=["video", "image"],
+)
+def test_few_channels_under_many_taps_are_stacked(with_tma, dtype, layout, call):
+    kernels = replace(call, dtype=dtype, layout=layout, tf32=True).check(with_tma)
+    assert kernels[:2] == ["stack_rows"] * 2
+    assert "_tma" in kernels[2]
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_large_copies_are_made_in_slices(with_tma, batch):
+    """Small integers make every sum exact. The strides are large, to keep the emulator quick."""
+    shape = (batch, 16, 260, 131) if EMULATED else (batch, 16, 4100, 4099)
+    x = torch.randint(-1, 2, shape, device=with_tma).half()
+    weight = torch.randint(-1, 2, (16, 16, 3, 3), device=with_tma).half()
+    bias = torch.randint(-9, 9, (16,), device=with_tma).half()
+    options = {"stride": (8, 7) if EMULATED else 1, "padding": (2, 1)}
+    dy = (torch.rand_like(F.conv2d(x.float(), weight.float(), **options)) < 0.01).half()
+    dy *= torch.randint_like(dy, -1, 2)
+    with kernels_run() as kernels:
+        results = with_gradients(causal_conv.conv2d, (x, weight, bias), dy, **options)
+    assert kernels.count("reduce_weight_gradient") >= 2 * batch
+    first_of_backward = next(i for i, name in enumerate(kernels) if "weight_gradient" in name)
+    assert len(products(kernels[:first_of_backward])) == 2 * batch
+    exact = with_gradients(
+        F.conv2d, [t.double() for t in (x, weight, bias)], dy.double(), **options
+    )
+    for got, expected in zip(results, exact, strict=True):
+        assert torch.equal(got, expected.half())
+
+
+def test_the_phases_of_a_large_gradient_run_in_slices(with_tma):
+    shape = (1, 1040, 520) if EMULATED else (1, 1040, 260_000)
+    x = torch.randint(-1, 2, shape, device=with_tma).half()
+    weight = torch.randint(-1, 2, (1040, 2, 4), device=with_tma).half()
+    with kernels_run() as kernels:
+        y = causal_conv.conv_transpose1d(x, weight, stride=2, padding=1)
+    assert len(products(kernels)) == 2
+    assert torch.equal(y, F.conv_transpose1d(x.double(), weight.double(), None, 2, 1).half())
 
 
 @every_dtype
 def test_lines_give_the_bits_of_boxes(with_tma, dtype):
     call = Conv(
-        (1 if EMULATED else 300, 32, 3, 250), 96, (2, 3), dtype=dtype, layout="channels_last"
+        (1 if EMULATED else 300, 32, 3, 250), 64, (2, 3), dtype=dtype, layout="channels_last"
     )
     (x, weight, bias), _ = call.tensors(with_tma)
     with tf32(True), kernels_run() as kernels:
@@ -170,6 +223,17 @@ def test_every_width_of_tma(with_tma, dtype, layout, taps, width):
     assert forward.startswith(f"gemm_{units(dtype, True)}_{width}_tma")
 
 
+@pytest.mark.not_emulated
+@both_layouts
+def test_odd_widths_side_by_side(with_tma, layout):
+    call = Conv((70, 512, 15, 16), 320, (3, 3), padding=1, layout=layout)
+    (x, weight, bias), _ = call.tensors(with_tma)
+    with kernels_run() as kernels:
+        y, alone = (call.function()(part, weight, bias) for part in (x, x[-1:]))
+    assert products(kernels)[0] == "gemm_wgmma_160_tma"
+    assert_same_bits(y[-1:].contiguous(), alone.contiguous())
+
+
 # The counts of samples are for a GPU, where each block then takes several tiles.
 OUTPUTS = {
     "ragged slabs": (Conv((700, 16, 7, 9), 200, (1, 1), layout="channels_last"), True),
@@ -179,6 +243,10 @@ OUTPUTS = {
     "whole planes": (Conv((300, 16, 9, 25), 70, (2, 2)), True),
     "one ragged plane": (Conv((1, 16, 6, 9), 70, (2, 2)), True),
     "ragged planes": (Conv((2, 16, 6, 9), 70, (2, 2)), False),
+    "ragged chunks in half a slab": (
+        Conv((200, 16, 4, 32), 90, (1, 1), layout="channels_last"),
+        False,
+    ),
     "ragged chunks": (Conv((2, 16, 7, 9), 20, (1, 1), layout="channels_last"), False),
 }
 

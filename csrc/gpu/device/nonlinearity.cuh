@@ -37,23 +37,32 @@ CC_DEVICE float elu(float x) {
   constexpr float kLog2E = 1.4426950408889634f;
   float series = 1.0f / 24;
   for (const float next : {1.0f / 6, 0.5f, 1.0f}) series = Math::fma(series, x, next);
-  return x > 0 ? x : x > -0.125f ? series * x : fast_exp2(kLog2E * x) - 1;
+  // Both are computed first, or the choice would become a branch for each element.
+  const float near = series * x, far = fast_exp2(kLog2E * x) - 1;
+  const float negative = x > -0.125f ? near : far;
+  return x > 0 ? x : negative;
 }
 
-// Snake's coefficients for the N channels lie in two arrays, and are read only for it.
-template <int N>
-CC_DEVICE Floats<N> activate(Nonlinearity kind, const Floats<N>& x, const float* half_turns,
-                             const float* amplitudes) {
+// Calls `f(activate)` with the function of N channels, unless there is none. A loop inside `f` then
+// tests nothing. Snake's coefficients lie in two arrays.
+template <int N, class F>
+CC_DEVICE void with_nonlinearity(Nonlinearity kind, const float* half_turns,
+                                 const float* amplitudes, F f) {
   switch (kind) {
-    case Nonlinearity::kNone: return x;
-    case Nonlinearity::kSilu: return causal_conv::activate<Math>(Activation::kSilu, x);
-    case Nonlinearity::kElu: return Math::map([](float value) { return elu(value); }, x);
-    case Nonlinearity::kSnake:
-      return Math::map([](float value, float a, float b) { return snake(value, a, b); }, x,
-                       Pack<float, N>::load(half_turns).widen(),
-                       Pack<float, N>::load(amplitudes).widen());
+    case Nonlinearity::kNone: return;
+    case Nonlinearity::kSilu:
+      return f([](const Floats<N>& x) { return activate<Math>(Activation::kSilu, x); });
+    case Nonlinearity::kElu:
+      return f([](const Floats<N>& x) { return Math::map([](float v) { return elu(v); }, x); });
+    case Nonlinearity::kSnake: {
+      const Floats<N> a = Pack<float, N>::load(half_turns).widen();
+      const Floats<N> b = Pack<float, N>::load(amplitudes).widen();
+      return f([&](const Floats<N>& x) {
+        return Math::map([](float v, float turns, float size) { return snake(v, turns, size); }, x,
+                         a, b);
+      });
+    }
   }
-  __builtin_unreachable();
 }
 
 }  // namespace causal_conv::gpu

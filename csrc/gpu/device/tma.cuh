@@ -134,10 +134,12 @@ CC_DEVICE void sync_named() {
 #endif
 }
 
-// Waits until this thread's stores have read their boxes, whose shared memory is then free.
+// Waits until this thread's stores, but for the newest `kRunning`, have read their boxes. Their
+// shared memory is then free.
+template <int kRunning>
 CC_DEVICE void await_stores() {
 #if CC_WGMMA
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kRunning) : "memory");
 #endif
 }
 

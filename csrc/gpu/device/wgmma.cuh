@@ -28,6 +28,16 @@ CC_DEVICE uint64_t complete(uint32_t low) {
 // follow the next barrier.
 CC_DEVICE void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Moves registers between a block's warpgroups. All must call one of these, on entering their role.
+template <int kCount>
+CC_DEVICE void keep_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+CC_DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 // Products are issued between these two, and make a group.
 CC_DEVICE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 CC_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -122,6 +132,10 @@ CC_DEVICE void multiply(FragmentC (&c)[kCount], uint32_t a, uint32_t b) {
 
 __device__ uint32_t describe(const void* matrix, int slab_bytes);
 __device__ void publish_writes();
+template <int kCount>
+__device__ void keep_registers();
+template <int kCount>
+__device__ void claim_registers();
 __device__ void begin();
 __device__ void commit();
 template <int kPending>

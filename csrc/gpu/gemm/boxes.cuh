@@ -62,6 +62,28 @@ std::optional<Boxed> as_planes(GeneralParams p) {
   return Boxed{p, true};
 }
 
+// A few channels under many taps, as in a video's first layer, would be gathered element by element
+// for each tap. They are gathered once for each row of taps instead. That changes the order of the
+// sum, so it follows from the filter alone.
+template <class T>
+bool stacks_rows(const Im2col<T>& x, const PhaseGroup& phases) {
+  const GeneralParams& p = x.p;
+  return p.groups == 1 && phases.count() == 1 && p.in_channels % kMmaDepth<T> != 0 &&
+         p.axes[kLastAxis].stride == 1 && p.axes[kLastAxis].taps > 1 &&
+         p.taps() > p.axes[kLastAxis].taps && x.chunks > 2 * kSwizzleChunks &&
+         stacked_channels(p) <= 128 && p.out_channels >= stacked_channels(p) && fits_a_map(p);
+}
+
+// At most this much is copied to give TMA the input.
+template <class T>
+int64_t copy_bytes(const Im2col<T>& x, bool is_stacked) {
+  const GeneralParams& p = x.p;
+  const int64_t lines = int64_t{p.batch} * p.axes[0].out * p.axes[1].out;
+  if (is_stacked) return lines * p.axes[kLastAxis].in * stacked_channels(p) * sizeof(T);
+  if (x.has_chunks() || as_planes<T>(p)) return 0;
+  return p.batch * p.in_pixels() * p.groups * round_up(p.in_channels, kChunk<T>) * sizeof(T);
+}
+
 // Gives TMA the im2col matrix of `x`, by way of a copy where it must. Returns nothing where a
 // block's own threads should load it. For floats the two differ in their rounding, so there the
 // answer follows from the filter alone, and a chunk of a sample keeps its bits.

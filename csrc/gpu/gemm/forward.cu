@@ -11,6 +11,7 @@
 #include "gpu/gemm/boxes.cuh"
 #include "gpu/gemm/output.cuh"
 #include "gpu/gemm/plan.cuh"
+#include "gpu/gemm/slices.cuh"
 
 namespace causal_conv::gpu::gemm {
 namespace {
@@ -143,6 +144,16 @@ void launch_forward(const GeneralParams& given, const GeneralParams& p, const Ph
   });
 }
 
+bool may_load_by_tma(const GeneralParams& p, const Context& context) {
+  return merge_groups(p, context).groups == p.groups && uses_tensor_cores(p, context) &&
+         tma::is_available(context);
+}
+
+int64_t input_copy_bytes(const GeneralParams& p, const PhaseGroup& phases) {
+  const auto of = [&](const auto& x) { return copy_bytes(x, stacks_rows(x, phases)); };
+  return p.dtype == DType::kFloat ? of(Im2col<float>{p}) : of(Im2col<Half>{p});
+}
+
 }  // namespace
 
 Refusal Gemm::refuse(const GeneralParams& p, const GeneralGrads& g) {
@@ -165,16 +176,22 @@ Refusal Gemm::refuse(const GeneralParams& p, const GeneralGrads& g) {
   return fits ? nullptr : "an output this large";
 }
 
-bool Gemm::try_by_tma(const GeneralParams& p, const PhaseGroup& phases, const Epilogue& epilogue,
-                      Context& context) {
-  return merge_groups(p, context).groups == p.groups && uses_tensor_cores(p, context) &&
-         tma::is_available(context) && forward_by_tma(p, phases, epilogue, context);
+bool Gemm::try_fused(const GeneralParams& p, const Epilogue& epilogue, Context& context) {
+  return may_load_by_tma(p, context) && input_copy_bytes(p, {}) <= kMaxCopyBytes &&
+         forward_by_tma(p, {}, epilogue, context);
 }
 
-void Gemm::forward(const GeneralParams& given, const PhaseGroup& phases, Context& context) {
-  if (try_by_tma(given, phases, {}, context)) return;
-  const GeneralParams p = merge_groups(given, context);
-  dispatch_element(p.dtype, [&]<class T>(Tag<T>) { launch_forward<T>(given, p, phases, context); });
+void Gemm::forward(const GeneralParams& whole, const PhaseGroup& phases, Context& context) {
+  const bool by_tma = may_load_by_tma(whole, context);
+  const auto bytes = [&](const GeneralParams& p) {
+    return by_tma ? input_copy_bytes(p, phases) : 0;
+  };
+  for_each_slice({whole, phases}, context, bytes, [&](const Slice& slice) {
+    if (by_tma && forward_by_tma(slice.p, slice.phases, {}, context)) return;
+    dispatch_element(whole.dtype, [&]<class T>(Tag<T>) {
+      launch_forward<T>(slice.p, merge_groups(slice.p, context), slice.phases, context);
+    });
+  });
 }
 
 }  // namespace causal_conv::gpu::gemm

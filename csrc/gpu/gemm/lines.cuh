@@ -11,15 +11,17 @@
 // dropped. The sums keep their order, and so their bits.
 #pragma once
 
-#include "gpu/gemm/boxes.cuh"
+#include "gpu/gemm/output_boxes.cuh"
 
 namespace causal_conv::gpu::gemm {
 
 // The call whose im2col matrix has the lines for rows: the halo widens the output, and the last
-// axis has one tap.
+// axis has one tap. A box of the output must not span two of its rows, so those are rounded up.
 inline GeneralParams as_lines(GeneralParams p) {
   Axis& last = p.axes[kLastAxis];
-  last = {.in = last.in, .out = last.out + (last.taps - 1) * last.dilation, .pad = last.pad};
+  const int box = p.axes[0].out * p.axes[1].out > 1 ? kWarpRows : kBoxRows;
+  const int widened = round_up(last.out + (last.taps - 1) * last.dilation, box);
+  last = {.in = last.in, .out = widened, .pad = last.pad};
   return p;
 }
 

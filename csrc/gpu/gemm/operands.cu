@@ -1,6 +1,7 @@
 // The copies that put a product's operands in order.
 //
-// Grid:    for the filters, one thread for each chunk. For the im2col matrix, one block for each
+// Grid:    for the filters and for stacked rows, one thread for each chunk. For the im2col matrix,
+// one block for each
 //          128 pixels by 128 bytes.
 // Block:   gathers its part with lanes along the pixels, and writes it along the rows.
 // Why:     asynchronous copies and TMA move whole chunks. A copy gathers each element once, where a
@@ -130,15 +131,22 @@ __global__ void CC_BOUNDS(kThreads, 4)
   }
 }
 
+// Scratch memory with the pixels of the output.
+template <class T>
+Volume new_channels_last(const GeneralParams& p, int64_t channels, Context& context) {
+  Volume volume{nullptr, channels, 1};
+  for (int i = kLastAxis; i >= 0; --i) {
+    volume.strides[i] = p.axes[i].out == 1 ? 0 : volume.batch_stride;
+    volume.batch_stride *= p.axes[i].out;
+  }
+  volume.data = context.scratch<T>(p.batch * volume.batch_stride);
+  return volume;
+}
+
 template <class T>
 Volume store_im2col(GeneralParams p, Context& context) {
   const int chunks = Im2col<T>{p}.chunks;
-  p.y = {nullptr, int64_t{p.groups} * chunks * kChunk<T>, 1};
-  for (int i = kLastAxis; i >= 0; --i) {
-    p.y.strides[i] = p.axes[i].out == 1 ? 0 : p.y.batch_stride;
-    p.y.batch_stride *= p.axes[i].out;
-  }
-  p.y.data = context.scratch<T>(p.batch * p.y.batch_stride);
+  p.y = new_channels_last<T>(p, int64_t{p.groups} * chunks * kChunk<T>, context);
   const Divisor slabs(ceil_div(chunks, kSwizzleChunks));
   const auto too_large = [](auto& q, auto&) { return q.out_pixels() * q.batch > kMaxLength; };
   for_each_piece(p, {}, too_large, [&](const GeneralParams& piece, auto&) {
@@ -147,6 +155,57 @@ Volume store_im2col(GeneralParams p, Context& context) {
     launch(context, "store_rows", store_im2col_kernel<T>,
            {blocks, kThreads, kTileHeight * kSwizzleBytes}, x, slabs, Divisor(p.groups));
   });
+  return p.y;
+}
+
+// ---- Stacked rows ----
+
+// A thread finds its chunk's sources once, and takes them through this many pixels of a row. As
+// many neighbours take the pixels between.
+constexpr int kStackedPixels = 8, kStackedSpan = kStackedPixels * kStackedPixels;
+
+// `p.y` gets a pixel for each row of outputs and column of inputs, with (d, h, channel) inside.
+template <class T>
+__global__ void stack_rows_kernel(CC_PARAM GeneralParams p, CC_PARAM PixelGrid grid,
+                                  CC_PARAM Divisor chunks, CC_PARAM Divisor channels,
+                                  CC_PARAM Divisor filter_height, int count) {
+  using Chunk = Pack<T, kChunk<T>>;
+  admit_next_kernel();
+  for_each_item(count, [&](int64_t item) {
+    const auto [index, chunk] = chunks.divide(static_cast<int>(item));
+    const Pixel at = grid.locate(index);
+    const T* sources[kChunk<T>];
+#pragma unroll
+    for (int i = 0; i < kChunk<T>; ++i) {
+      const auto [row, channel] = channels.divide(chunk * kChunk<T> + i);
+      const auto [tap_d, tap_h] = filter_height.divide(row);
+      const int d = p.axes[0].source(at.d, tap_d), h = p.axes[1].source(at.h, tap_h);
+      const bool exists = tap_d < p.axes[0].taps && p.axes[0].holds(d) && p.axes[1].holds(h);
+      sources[i] = exists ? p.x.at<T>(at.sample, channel, d, h, 0) : nullptr;
+    }
+    T* const target = p.y.at<T>(at.sample, chunk * kChunk<T>, at.d, at.h, 0);
+    const int first = at.w / kStackedPixels * kStackedSpan + at.w % kStackedPixels;
+    const int end = lesser(first + kStackedSpan, p.axes[kLastAxis].in);
+#pragma unroll 2
+    for (int w = first; w < end; w += kStackedPixels) {
+      const int64_t offset = w * p.x.strides[kLastAxis];
+      const Chunk pack = Chunk::gather(
+          [&](int i) { return Pack<T, 1>::load_if(sources[i], sources[i] + offset)[0]; });
+      pack.store(target + w * p.y.strides[kLastAxis]);
+    }
+  });
+}
+
+template <class T>
+Volume store_stacked(GeneralParams p, Context& context) {
+  const int chunks = static_cast<int>(stacked_channels(p)) / kChunk<T>;
+  Axis& last = p.axes[kLastAxis];
+  last.out = last.in;
+  p.y = new_channels_last<T>(p, chunks * kChunk<T>, context);
+  last.out = ceil_div(last.in, kStackedSpan) * kStackedPixels;  // the threads along a row
+  const int count = static_cast<int>(p.batch * p.out_pixels() * chunks);
+  launch(context, "stack_rows", stack_rows_kernel<T>, grid_for_items(count), p, PixelGrid(p),
+         Divisor(chunks), Divisor(p.in_channels), Divisor(p.axes[1].taps), count);
   return p.y;
 }
 
@@ -163,6 +222,24 @@ FilterMatrix filter_matrix(const GeneralParams& given, const GeneralParams& p,
 Volume store_im2col(const GeneralParams& p, Context& context) {
   return p.dtype == DType::kFloat ? store_im2col<float>(p, context)
                                   : store_im2col<Half>(p, context);
+}
+
+GeneralParams stack_rows(const GeneralParams& p, Context& context) {
+  const auto store = p.dtype == DType::kFloat ? store_stacked<float> : store_stacked<Half>;
+  // A filter is an image as large as itself, which leaves one row.
+  GeneralParams as_images = p;
+  as_images.batch = p.out_channels;
+  as_images.x = {p.weight.data, p.weight.out_stride, p.weight.in_stride};
+  for (int i = 0; i < kAxes; ++i) {
+    as_images.x.strides[i] = p.weight.strides[i];
+    as_images.axes[i] = {.in = p.axes[i].taps, .taps = p.axes[i].taps};
+  }
+  const Volume filters = store(as_images, context);
+
+  GeneralParams q = pointwise_on(p, store(p, context), int(stacked_channels(p)), &Axis::out);
+  q.axes[kLastAxis] = p.axes[kLastAxis];
+  q.weight = {filters.data, 0, filters.batch_stride, 1, {0, 0, filters.strides[kLastAxis]}};
+  return q;
 }
 
 }  // namespace causal_conv::gpu::gemm

@@ -21,4 +21,12 @@ FilterMatrix filter_matrix(const GeneralParams& given, const GeneralParams& p,
 // Each group's channels are its chunks.
 Volume store_im2col(const GeneralParams& p, Context& context);
 
+// The same call with one row of taps, on copies whose channels are what all the rows meet.
+GeneralParams stack_rows(const GeneralParams& p, Context& context);
+
+// Its channels, which fill whole instructions of the tensor cores.
+inline int64_t stacked_channels(const GeneralParams& p) {
+  return round_up(int64_t{p.axes[0].taps} * p.axes[1].taps * p.in_channels, 32 / size_of(p.dtype));
+}
+
 }  // namespace causal_conv::gpu::gemm

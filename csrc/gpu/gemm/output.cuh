@@ -1,10 +1,9 @@
-// The epilogue of a forward product: adds the bias, and writes a tile through shared memory so that
-// its stores coalesce. An element's address is the sum of its row's and its column's, which the
-// block first writes into two tables. So the stores know no layout, and no phases of a stride.
+// The general way out for a forward product: adds the bias, and writes a tile through shared memory
+// so that its stores coalesce. An element's address is the sum of its row's and its column's, which
+// the block first writes into two tables. So the stores know no layout, and no phases of a stride.
 #pragma once
 
 #include "core/polyphase.h"
-#include "gpu/device/nonlinearity.cuh"
 #include "gpu/device/wgmma.cuh"
 #include "gpu/gemm/im2col.cuh"
 
@@ -105,13 +104,12 @@ class Output {
     const int adjacent = p.y.channel_stride == 1 ? p.out_channels : phases.axes[kLastAxis].count;
     along_columns_ = adjacent >= 4;
     for (const int count : {kChunk<T> / 2, kChunk<T>}) {
-      const bool packs_rows = phases.count() == 1 && packs_planes(p, p.y, count);
+      const bool packs_rows = phases.count() == 1 && packs_planes(p, p.y, count) &&
+                              (padded_width == p.axes[kLastAxis].out ||
+                               (padded_width | p.axes[kLastAxis].out) % count == 0);
       if (along_columns_ ? packs_columns(count) : packs_rows) pack_ = count;
     }
   }
-
-  // Whether a row's columns make whole, aligned chunks, which is what output_rows.cuh needs.
-  CC_INLINE bool has_chunks() const { return along_columns_ && pack_ == kChunk<T>; }
 
   // A thread fetches one column's bias before the products, which hide the wait for it.
   CC_DEVICE Pack<T, 1> fetch_bias(const Place& place) const {
@@ -128,7 +126,7 @@ class Output {
     const int column = fresh_thread_index(), row = kThreads - 1 - column;
     if (row < kTileHeight)
       row_table(shared)[row] = row_entry(place.first_row + row, row < place.rows);
-    if (column < kWidth) {
+    if (column < round_up(kWidth, kTileDepth<T>)) {  // the last slab is read whole
       column_table(shared)[column] =
           column_entry(place.first_column + column, column < place.columns);
     }
@@ -175,9 +173,6 @@ class Output {
   }
 
  private:
-  template <class>
-  friend class OutputRows;
-
   // An offset in `y`, above 8 flags. An element is dropped if its row and its column share a flag.
   using Entry = int64_t;
   enum Flag { kNoRow = 1, kNoColumn = 2, kFirstAlong = 4, kLastAlong = 32, kFlags = 256 };

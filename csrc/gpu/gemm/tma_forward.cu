@@ -12,8 +12,6 @@
 #include <numeric>
 
 #include "gpu/gemm/lines.cuh"
-#include "gpu/gemm/output_boxes.cuh"
-#include "gpu/gemm/output_rows.cuh"
 
 namespace causal_conv::gpu::gemm {
 namespace {
@@ -161,7 +159,7 @@ CC_DEVICE void load_lines(Ring ring, const Boxes& x, const FilterBoxes& filters,
 
 // Wider tiles keep the tensor cores busy on a box a tap.
 constexpr int kWidestOnLines = 192;
-constexpr int kLeastStages = 2;
+constexpr int kLeastStages = 3;  // beside the lines
 
 template <class T, int kWidth>
 CC_DEVICE void multiply(Ring& ring, Tile<T, kWidth, true>& tile, const Boxes& x,
@@ -191,13 +189,17 @@ __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
     if (threadIdx.x == kThreads) tma::prefetch(x.map), tma::prefetch(filters.map);
     if (threadIdx.x == kThreads + kWarp) y.prefetch();
     Ring ring(layout);
+    // The widest tile's sums leave too few of an even share of registers for its epilogue.
+    constexpr bool kMovesRegisters = CC_WGMMA && kWidth == 256;
     if (!ring.consumes()) {
+      if constexpr (kMovesRegisters) warpgroup::keep_registers<56>();
       return kWidth <= kWidestOnLines && walk ? load_lines<T, kWidth>(ring, x, filters, tiles, walk)
                                               : load_tiles<T, kWidth>(ring, x, filters, tiles);
     }
 
+    if constexpr (kMovesRegisters) warpgroup::claim_registers<224>();
     char* const shared = ring.own_memory();
-    const bool by_boxes = sizeof(T) == 2 && y;
+    float* const snake = reinterpret_cast<float*>(shared + y.shared_bytes());
     int turn = 0, shared_columns = -1;
 #pragma unroll 1
     for (int index = blockIdx.x; index < tiles.count; index += gridDim.x) {
@@ -205,8 +207,9 @@ __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
       const Place place = tiles.locate<kWidth>(index, group);
       await_prior_kernels();
       const auto bias = output.fetch_bias(place);
-      const OutputRows<T> rows(output, epilogue, place);
-      if (!by_boxes && !output.has_chunks()) output.template write_tables<kWidth>(place, shared);
+      SlabEpilogue<T, kWidth> fused;
+      if (epilogue.to_residual) fused.start(epilogue, y.own_rows<T>(place));
+      if (!y) output.template write_tables<kWidth>(place, shared);
 
       Tile<T, kWidth, true> tile{};
       multiply(ring, tile, x, filters, tiles, walk);
@@ -217,17 +220,15 @@ __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
         shared_columns = place.first_column;
         sync_consumers();
         output.share_bias(bias, shared);
-        rows.share_coefficients(shared);
+        share_snake(epilogue, place, snake);
         sync_consumers();
       }
       output.add_bias(tile, shared);
-      if (by_boxes) {
-        y.store<T>(tile, place, shared, turn);
-      } else if (output.has_chunks()) {
-        rows.store(tile, shared);
-      } else {
-        output.store(tile, place, shared, [] { sync_consumers(); });
-      }
+      const auto finish = [&](char* slab, int first) CC_INLINE_LAMBDA {
+        if (epilogue) fused.apply(epilogue, y.own_rows<T>(place), first, {slab}, snake);
+      };
+      y ? y.store<T>(tile, place, shared, turn, finish)
+        : output.store(tile, place, shared, [] { sync_consumers(); });
     }
     y.await();
   }
@@ -239,15 +240,17 @@ struct Shape {
 
 // The tile that takes the fewest cycles. A low one rests a warpgroup, to spread a small product
 // over more multiprocessors. Every shape sums in the same order, so this may depend on the batch.
-Shape choose_shape(int pixels, const GeneralParams& p, const Context& context) {
+Shape choose_shape(int pixels, const GeneralParams& p, bool needs_boxes, const Context& context) {
+  constexpr int kLongProduct = 4096;
   const int count = multiprocessors(context);
   Shape best{};
   int64_t least = INT64_MAX;
   for (const int height : {kTileHeight, kBoxRows}) {
     for (const int width : {32, 64, 96, 128, 160, 192, 256}) {
-      // Boxes could not store the odd widths side by side, which a thin product needs.
-      const bool is_odd = width > 64 && width % 64 != 0;
-      if (width > kWidestTile || (is_odd && p.taps() == 1 && width < p.out_channels)) continue;
+      // Boxes cannot store some widths side by side, and a thin product needs them.
+      const bool is_odd = width > kBoxRows && !OutputBoxes::fits_tiles(p, width);
+      if (width > kWidestTile || (is_odd && p.taps() * p.in_channels < kLongProduct)) continue;
+      if (needs_boxes && !OutputBoxes::fits_tiles(p, width)) continue;
       const int64_t tiles =
           int64_t{ceil_div(pixels, height)} * p.groups * ceil_div(p.out_channels, width);
       const int64_t cycles =
@@ -260,21 +263,25 @@ Shape choose_shape(int pixels, const GeneralParams& p, const Context& context) {
 
 // Whether lines save more in loads than their dropped rows cost.
 bool lines_pay(const GeneralParams& p, const LineWalk& walk, int width, const Context& context) {
-  constexpr int kSlabCycles = 560;  // that a multiprocessor waits for L2 when all load at once
-  const auto cycles = [&](const GeneralParams& q, int slabs_loaded) {
+  constexpr int kSlabCycles = 600;  // that a multiprocessor waits for L2 when all load at once
+  constexpr int kStoreCycles = 20;  // for a column that leaves without TMA, as padded planes do
+  const auto cycles = [&](const GeneralParams& q, int slabs_loaded, int storing) {
     const int64_t tiles =
         ceil_div(Boxed{q}.pixels(), kTileHeight) * p.groups * ceil_div(p.out_channels, width);
-    return ceil_div(tiles, multiprocessors(context)) *
-           greater(walk.instructions * width, slabs_loaded * kSlabCycles);
+    const int64_t of_line = greater(walk.instructions * width, slabs_loaded * kSlabCycles);
+    return ceil_div(tiles, multiprocessors(context)) * (walk.lines * of_line + storing);
   };
-  return cycles(as_lines(p), walk.slabs) < cycles(p, walk.slabs * p.axes[kLastAxis].taps);
+  const bool has_padded_planes = p.y.channel_stride != 1 && p.axes[0].out * p.axes[1].out > 1;
+  return cycles(as_lines(p), walk.slabs, has_padded_planes * width * kStoreCycles) <
+         cycles(p, walk.slabs * p.axes[kLastAxis].taps, 0);
 }
 
 template <class T>
 void launch_forward(const GeneralParams& p, const Boxed& input, const PhaseGroup& phases,
                     const Epilogue& epilogue, Context& context) {
   const GeneralParams& q = input.p;
-  const auto [height, width] = choose_shape(static_cast<int>(input.pixels()), p, context);
+  const auto [height, width] =
+      choose_shape(static_cast<int>(input.pixels()), p, bool(epilogue), context);
   const int across = ceil_div(p.out_channels, width);
   const auto tiles_of = [&, height = height](const Boxed& x) {
     return static_cast<int>(ceil_div(x.pixels(), height)) * p.groups * across;
@@ -283,17 +290,29 @@ void launch_forward(const GeneralParams& p, const Boxed& input, const PhaseGroup
   // ---- A box for each tap, or a line for each row of taps ----
   LineWalk walk =
       height == kTileHeight && width <= kWidestOnLines ? walk_lines<T>(input) : LineWalk{};
-  const RingWork on_lines{tiles_of({as_lines(q)}),
-                          width,
-                          walk.lines * walk.steps(),
-                          2,
-                          width,
-                          kOutputBytes,
-                          across * p.groups,
-                          walk.slabs * walk.slab_bytes()};
-  if (walk && (!lines_pay(q, walk, width, context) ||
-               RingLayout(on_lines, context).stages < lesser(on_lines.steps, kLeastStages))) {
-    walk = {};
+  const auto work_on = [&, height = height, width = width](const Boxed& x, int steps, int b_rows,
+                                                           int own_bytes) {
+    const int a_boxes = ceil_div(int(lesser<int64_t>(height, x.pixels())), kBoxRows);
+    return RingWork{tiles_of(x),
+                    width,
+                    steps,
+                    a_boxes,
+                    b_rows,
+                    own_bytes,
+                    across * p.groups,
+                    walk.slabs * walk.slab_bytes()};
+  };
+  const bool has_snake = epilogue.activation.kind == Nonlinearity::kSnake;
+  // Behind several lines a tile's store is too short to matter, and a second slab's room is not.
+  const auto slabs = [&] { return walk.lines > 1 ? 1 : 2; };
+  const auto boxes_bytes = [&] {
+    return OutputBoxes::shared_bytes(slabs()) + has_snake * kSnakeBytes;
+  };
+  if (walk) {
+    const RingWork work = work_on({as_lines(q)}, walk.lines * walk.steps(), width,
+                                  greater(boxes_bytes(), kOutputBytes));
+    const bool fits = RingLayout(work, context).stages >= lesser(work.steps, kLeastStages);
+    if (!fits || !lines_pay(q, walk, width, context)) walk = {};
   }
   const Boxed x = walk ? Boxed{as_lines(q)} : input;
   // The filters' steps run on through the taps of a line, as if those were more channels.
@@ -321,23 +340,15 @@ void launch_forward(const GeneralParams& p, const Boxed& input, const PhaseGroup
   // ---- The output ----
   GeneralParams written = q;
   if (x.planes) written.y.strides[kLastAxis] = 1;
-  const OutputBoxes y =
-      walk || epilogue ? OutputBoxes() : OutputBoxes(written, phases, pixels, width, context);
-  const RingWork on_boxes{tiles.count,
-                          width,
-                          steps,
-                          ceil_div(lesser(height, pixels), kBoxRows),
-                          round_up(width, filters.transposed ? kBoxRows : 1),
-                          y ? OutputBoxes::kSharedBytes : kOutputBytes,
-                          across * p.groups};
-  const RingLayout layout(walk ? on_lines : on_boxes, context);
+  const OutputBoxes y(written, phases, x.padded_width(), width, slabs(), bool(epilogue), context);
+  const RingLayout layout(work_on(x, steps, round_up(width, filters.transposed ? kBoxRows : 1),
+                                  y ? boxes_bytes() : kOutputBytes),
+                          context);
 
   dispatch_ring_width<32, 64, 96, 128, 160, 192, 256>(width, [&](auto tile_width) {
     const char* loader = walk ? "tma_lines" : x.planes ? "tma_planes" : "tma";
-    const auto name =
-        kernel_name<T>("gemm", true, tile_width.value, loader, context) + (y          ? "[boxes]"
-                                                                           : epilogue ? "[epilogue]"
-                                                                                      : "");
+    const char* way_out = epilogue ? "[epilogue]" : y ? "[boxes]" : "";
+    const auto name = kernel_name<T>("gemm", true, tile_width.value, loader, context) + way_out;
     launch(context, name.c_str(), tma_forward_kernel<T, tile_width.value>, layout.grid,
            {x, a_rows, context}, filters, y, {written, phases, x.padded_width()}, epilogue, tiles,
            layout, walk);
@@ -350,9 +361,11 @@ bool forward_by_tma(const GeneralParams& p, const PhaseGroup& phases, const Epil
                     Context& context) {
   bool taken = false;
   dispatch_element(p.dtype, [&]<class T>(Tag<T>) {
-    if (epilogue && !Output<T>(p, phases, p.axes[kLastAxis].out).has_chunks()) return;
-    const std::optional<Boxed> input = box_input(Im2col<T>{p}, phases.count() == 1, context);
-    if ((taken = input.has_value())) launch_forward<T>(p, *input, phases, epilogue, context);
+    if (epilogue && !OutputBoxes::is_channels_last(p, phases)) return;
+    const GeneralParams q = stacks_rows(Im2col<T>{p}, phases) ? stack_rows(p, context) : p;
+    const bool may_be_planes = phases.count() == 1 && !epilogue;
+    const std::optional<Boxed> input = box_input(Im2col<T>{q}, may_be_planes, context);
+    if ((taken = input.has_value())) launch_forward<T>(q, *input, phases, epilogue, context);
   });
   return taken;
 }

@@ -8,8 +8,11 @@
 // Memory:  2 or 3 stages of both operands.
 // Why:     a weight has too few tiles to fill a GPU, and atomics would not repeat bit for bit.
 
+#include <utility>
+
 #include "gpu/device/grid_stride.cuh"
 #include "gpu/gemm/plan.cuh"
+#include "gpu/gemm/slices.cuh"
 #include "gpu/gemm/split_k.cuh"
 
 namespace causal_conv::gpu::gemm {
@@ -102,10 +105,19 @@ struct Gradients {
   int in_channels, packs, count;
 };
 
+// The fp32 sums of the slices so far, for a call in slices. They are numbered as packs are.
+struct Carry {
+  static constexpr int kMaxPack = 4;
+
+  float* sums = nullptr;
+  bool is_first = true;
+};
+
 // `1 << lane_bits` adjacent lanes share a pack, and take its parts in turn.
 template <class T, int kPack>
 __global__ void reduce_split_k_kernel(CC_PARAM Im2col<T> x, CC_PARAM Gradients g,
-                                      CC_PARAM SplitK split, int lane_bits, int64_t threads) {
+                                      CC_PARAM SplitK split, Carry carry, int lane_bits,
+                                      int64_t threads) {
   admit_next_kernel();
   for_each_item(threads, [&](int64_t thread) {
     const int index = static_cast<int>(thread >> lane_bits), lanes = 1 << lane_bits;
@@ -140,6 +152,11 @@ __global__ void reduce_split_k_kernel(CC_PARAM Im2col<T> x, CC_PARAM Gradients g
       for (int i = 0; i < kPack; ++i) sum[i] += shuffle_xor(sum[i], other);
     }
     if (lane != 0 || !target) return;
+    if (carry.sums) {
+      float* own = carry.sums + int64_t{index} * kPack;
+      sum = sum + Pack<float, kPack>::load_if(!carry.is_first, own).widen();
+      Pack<float, kPack>::narrow(sum).store(own);
+    }
     const auto result = Pack<T, kPack>::narrow(sum);
     if (index < g.packs && g.dweight.batch_stride == 1) return result.store(target);
 #pragma unroll
@@ -151,8 +168,8 @@ __global__ void reduce_split_k_kernel(CC_PARAM Im2col<T> x, CC_PARAM Gradients g
 
 template <class T>
 void reduce(const GeneralParams& given, const Im2col<T>& x, const GeneralGrads& g,
-            const SplitK& split, Context& context) {
-  const int pack = given.in_channels % 4 == 0 && !x.folded ? 4 : 1;
+            const SplitK& split, const Carry& carry, Context& context) {
+  const int pack = given.in_channels % Carry::kMaxPack == 0 && !x.folded ? Carry::kMaxPack : 1;
   const int taps = static_cast<int>(given.taps()), of_tap = given.in_channels / pack;
   const int packs = split.in_place ? 0 : given.filters() * taps * of_tap;
   const bool channels_last = g.dweight.time_stride != 1;
@@ -174,15 +191,25 @@ void reduce(const GeneralParams& given, const Im2col<T>& x, const GeneralGrads& 
   while (2 << lane_bits <= lesser(lesser(wanted, split.count / kMinParts), kWarp)) ++lane_bits;
   const int64_t threads = round_up(int64_t{gradients.count} << lane_bits, kItemThreads);
   launch(context, "reduce_weight_gradient",
-         pack == 4 ? reduce_split_k_kernel<T, 4> : reduce_split_k_kernel<T, 1>,
-         grid_for_items(threads), x, gradients, split, lane_bits, threads);
+         pack > 1 ? reduce_split_k_kernel<T, Carry::kMaxPack> : reduce_split_k_kernel<T, 1>,
+         grid_for_items(threads), x, gradients, split, carry, lane_bits, threads);
+}
+
+// Whether dy is a matrix with a row for each pixel, and whole chunks for each group.
+template <class T>
+bool is_matrix(const GeneralParams& p, const Volume& dy) {
+  return p.out_channels % kChunk<T> == 0 && dy.channel_stride == 1 &&
+         has_pixel_pitch(p, dy, p.filters()) && is_aligned(dy.data, kChunkBytes) &&
+         (p.batch == 1 || dy.batch_stride == p.out_pixels() * p.filters());
 }
 
 template <class T>
-Volume backward(const GeneralParams& given, const GeneralGrads& g, Context& context) {
+Volume backward(const GeneralParams& given, const GeneralGrads& g, const Carry& carry,
+                Context& context) {
   const Im2col<T> x{merge_groups(given, context)};
   GeneralParams of_dy = pointwise_on(x.p, g.dy, x.p.out_channels, &Axis::out);
-  const bool lies_as_sums = x.p.groups == given.groups && given.in_channels % kChunk<T> == 0 &&
+  const bool lies_as_sums = !carry.sums && x.p.groups == given.groups &&
+                            given.in_channels % kChunk<T> == 0 &&
                             (given.taps() == 1 || g.dweight.time_stride != 1);
   const SplitK::Wanted wanted{lies_as_sums ? g.dweight.data : nullptr, static_cast<bool>(g.dbias)};
   const bool by_tma = sizeof(T) == 2 && tma::is_available(context);
@@ -191,17 +218,14 @@ Volume backward(const GeneralParams& given, const GeneralGrads& g, Context& cont
     if (x_planes && dy_planes) {
       if (!g.dweight) return g.dy;
       reduce(given, x, g, weight_gradient_by_tma(x.p, *x_planes, *dy_planes, wanted, context),
-             context);
+             carry, context);
       return g.dy;
     }
   }
 
-  // Otherwise dy must be a matrix with a row for each pixel, and whole chunks for each group.
   of_dy.in_channels = round_up(x.p.out_channels, kChunk<T>);
   const int64_t pitch = int64_t{x.p.groups} * of_dy.in_channels;
-  if (pitch != x.p.filters() || g.dy.channel_stride != 1 || !has_pixel_pitch(x.p, g.dy, pitch) ||
-      (x.p.batch > 1 && g.dy.batch_stride != x.p.out_pixels() * pitch) ||
-      !is_aligned(g.dy.data, kChunkBytes)) {
+  if (!is_matrix<T>(x.p, g.dy)) {
     of_dy.x = store_im2col(pointwise_on(x.p, g.dy, x.p.out_channels, &Axis::out), context);
   }
   if (g.dweight) {
@@ -209,16 +233,41 @@ Volume backward(const GeneralParams& given, const GeneralGrads& g, Context& cont
     reduce(given, x, g,
            boxed ? weight_gradient_by_tma(x.p, *boxed, {of_dy}, wanted, context)
                  : launch_product(x, of_dy.x, pitch, wanted, context),
-           context);
+           carry, context);
   }
   return pitch == x.p.filters() && has_int_strides(of_dy.x) ? of_dy.x : g.dy;
+}
+
+template <class T>
+Volume backward_in_slices(GeneralParams whole, const GeneralGrads& g, Context& context) {
+  const auto bytes = [&](const GeneralParams& given) -> int64_t {
+    const Im2col<T> x{merge_groups(given, context)};
+    const GeneralParams of_dy = pointwise_on(x.p, given.y, x.p.out_channels, &Axis::out);
+    const bool by_tma = sizeof(T) == 2 && tma::is_available(context);
+    if (by_tma && as_planes<T>(x.p) && as_planes<T>(of_dy)) return 0;
+    const int64_t row_bytes = x.p.groups * round_up(x.p.out_channels, kChunk<T>) * sizeof(T);
+    return (is_matrix<T>(x.p, given.y) ? 0 : given.batch * given.out_pixels() * row_bytes) +
+           (by_tma && g.dweight ? copy_bytes(x, false) : 0);
+  };
+  const GeneralParams given = whole;
+  whole.y = g.dy;
+  if (bytes(whole) <= kMaxCopyBytes) return backward<T>(given, g, {}, context);
+  if (!g.dweight) return g.dy;
+  const int64_t weights = whole.taps() * whole.in_channels;
+  Carry carry{context.scratch<float>((weights + Carry::kMaxPack) * whole.filters())};
+  for_each_slice({whole, {}}, context, bytes, [&](Slice slice) {
+    const Volume dy = std::exchange(slice.p.y, {});
+    backward<T>(slice.p, {dy, {}, g.dweight, g.dbias}, carry, context);
+    carry.is_first = false;
+  });
+  return g.dy;
 }
 
 }  // namespace
 
 Volume Gemm::backward(const GeneralParams& p, const GeneralGrads& g, Context& context) {
   Volume dy;
-  dispatch_element(p.dtype, [&]<class T>(Tag<T>) { dy = gemm::backward<T>(p, g, context); });
+  dispatch_element(p.dtype, [&]<class T>(Tag<T>) { dy = backward_in_slices<T>(p, g, context); });
   return dy;
 }
 

@@ -177,9 +177,11 @@ CC_DEVICE void stream_pack(const PrologueParams& p, const Shared<T>& shared, int
           const char* addend = reinterpret_cast<const char*>(token.source + channel) + p.to_addend;
           pack = pack.narrow(pack.widen() + pack.load_if(true, addend).widen());
         }
-        const Floats<N> z = Math::fma(pack.widen() * splat<N>(token.factor), scale, shift);
-        pack = pack.narrow(
-            activate(p.activation.kind, z, shared.half_turns + within, shared.amplitudes + within));
+        Floats<N> z = Math::fma(pack.widen() * splat<N>(token.factor), scale, shift);
+        with_nonlinearity<N>(p.activation.kind, shared.half_turns + within,
+                             shared.amplitudes + within,
+                             [&](const auto& activate) CC_INLINE_LAMBDA { z = activate(z); });
+        pack = pack.narrow(z);
       }
       pack.store_if(token.y, token.y + channel);
       if constexpr (kVector) {
