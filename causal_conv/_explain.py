@@ -42,7 +42,7 @@ class Explanation:
     """Kernel names are for people, and may change. Several launches are joined by " + "."""
 
     kernel: str
-    backward_kernel: str | None  # None for a call that has no gradient
+    backward_kernel: str | None  # None for an update, or a call that has no gradient
     flops: int  # forward: a multiply and an add for each tap of each output
     bytes: int  # forward: each input read once, and each output written once
     reason: str | None = None  # why a generic kernel, the reference or torch runs, if one does

@@ -11,6 +11,7 @@ from . import (
     neighbours,
     serving,
     short,
+    stack_layers,
     updates,
     wide,
 )
@@ -33,6 +34,7 @@ SUITES: dict[str, Suite] = {
     "general_unusual": general.UNUSUAL_KINDS,
     "general_lengths": general.LENGTHS,
     "general_modules": general.MODULE_CALLS,
+    "stack_layers": stack_layers.SUITE,
     "wide": wide.SUITE,
     "wide_options": wide.OPTIONS,
     "light": wide.LIGHT,

@@ -26,7 +26,8 @@ def suites_in(docs: Path) -> list[str]:
 
 
 def published(docs: Path) -> dict[str, Run]:
-    return {path.stem: Run.read(path) for path in sorted(docs.glob("figures/*.json"))}
+    paths = sorted(docs.glob("figures/*.json"))
+    return {path.stem: Run.read(path) for path in paths if path.stem != "stacks"}
 
 
 def one_suite(run: Run, suite: str) -> Run:

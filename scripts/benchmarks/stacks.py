@@ -100,7 +100,7 @@ def _profile(stack: Stack) -> str:
         stack.call()
         _clock()
     events = profile.key_averages()
-    kernels = [e for e in events if e.device_type != torch.autograd.DeviceType.CPU]
+    kernels = [e for e in events if e.device_type.name != "CPU"]
     rows = [(e.device_time_total, e.count, e.key) for e in kernels]
     rows = sorted(rows or [(e.self_cpu_time_total, e.count, e.key) for e in events], reverse=True)
     total = sum(row[0] for row in rows), sum(row[1] for row in rows), "in all"
