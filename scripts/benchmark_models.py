@@ -95,9 +95,9 @@ def print_steps(name: str, device: str, small: bool, rounds: int) -> None:
         )
 
 
-def main(default_models: tuple[str, ...] = tuple(MODELS)) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=default_models)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=tuple(MODELS))
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
     parser.add_argument("--small", action="store_true", help="toy models, to try the script")
     arguments = parser.parse_args()

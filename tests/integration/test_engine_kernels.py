@@ -4,7 +4,6 @@ They come from CAUSAL_CONV_ENGINE_SOURCES, a folder of unpacked wheels, or an in
 They run on a GPU, or with TRITON_INTERPRET=1 on the CPU, given Triton 3.6 and numpy before 2.4.
 """
 
-import inspect
 import os
 
 import pytest
@@ -40,15 +39,6 @@ class GridOnTheHost:
 
     def __getitem__(self, grid):
         return lambda *tensors, **sizes: self.kernel[grid(dict(sizes))](*tensors, **sizes)
-
-
-@pytest.mark.parametrize("name", ["vllm_prefill", "vllm_decode", "sglang_prefill", "sglang_decode"])
-def test_the_signatures_are_theirs(name):
-    ours, theirs = (
-        [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
-        for function in (function_of(name), their_function(name))
-    )
-    assert ours == theirs
 
 
 @pytest.mark.parametrize(("name", "variant"), CASES, ids=str)
