@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .retype import plain_class
 
@@ -41,7 +42,7 @@ class _Projection(nn.Module):
 
 
 def _room(*shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape, dtype=torch.float32))
+    return nn.Parameter(torch.empty(shape, device="meta"))
 
 
 def miniature(layer: Any, resize: Callable[[int], int]) -> Any:
@@ -114,9 +115,25 @@ def exact_and_seeded() -> Iterator[None]:
         yield
 
 
+class _OwnNumbers(TorchFunctionMode):
+    """Draws in fp32 from a generator of its own, since other threads may draw from torch's."""
+
+    def __init__(self) -> None:
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.randn, torch.rand):
+            kwargs = {"dtype": torch.float32, **kwargs, "generator": self.generator}
+        return function(*args, **kwargs)
+
+
 def compare(theirs: nn.Module, ours: nn.Module, trial: Any) -> tuple[Counter[str], Counter[str]]:
     """Raises unless two miniatures agree, and returns how often each called each descendant."""
-    (expected, their_calls), (got, our_calls) = _observe(theirs, trial), _observe(ours, trial)
+    with exact_and_seeded(), _OwnNumbers():
+        expected, their_calls = _observe(theirs, trial)
+    with exact_and_seeded(), _OwnNumbers():
+        got, our_calls = _observe(ours, trial)
     for mine, original in zip(got, expected, strict=True):
         allowed = _TOLERANCE * original.abs().max().item() if original.numel() else 0
         if mine.shape != original.shape or not torch.allclose(mine, original, 0, allowed):
@@ -124,13 +141,13 @@ def compare(theirs: nn.Module, ours: nn.Module, trial: Any) -> tuple[Counter[str
     return their_calls, our_calls
 
 
-@exact_and_seeded()
 def _observe(layer: nn.Module, trial: Any) -> tuple[list[Tensor], Counter[str]]:
+    for module in layer.modules():
+        for name, room in list(module.named_parameters(recurse=False)):
+            shape, fan_in = room.shape, room.shape[1:].numel()
+            values = torch.randn(shape) / fan_in**0.5 if fan_in > 1 else 1 - 0.8 * torch.rand(shape)
+            module._parameters[name] = nn.Parameter(values)  # accelerate may intercept `setattr`
     weights, calls = list(layer.parameters()), Counter[str]()
-    with torch.no_grad():
-        for weight in weights:
-            fan_in = weight.shape[1:].numel()
-            weight.normal_(0, fan_in**-0.5) if fan_in > 1 else weight.uniform_(0.2, 1)
     first = next(_tensors(next(trial(layer.train()))))
     loss = (first * torch.randn(first.shape)).sum()
     gradients = torch.autograd.grad(loss, weights, materialize_grads=True) if weights else ()

@@ -145,3 +145,13 @@ def test_calls_that_the_adapter_does_not_take(runs):
     assert runs == [("conv", False)]
     patched(x, None)
     assert ("block", False) in runs
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_proof_under_another_default_dtype(runs, dtype):
+    model = block()
+    torch.set_default_dtype(dtype)
+    try:
+        assert "" in causal_conv.patch(model, strict=True)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -4,7 +4,9 @@ import inspect
 import itertools
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -126,6 +128,33 @@ def test_the_proof_reads_no_weights_and_ignores_the_callers_modes(device):
         assert causal_conv.patch(model, strict=True)
     assert torch.equal(torch.get_rng_state(), state)
     assert not ops.names
+
+
+def test_patch_while_a_model_is_built_empty():
+    with accelerate.init_empty_weights():
+        assert causal_conv.patch(build("lfm2", "meta"), strict=True)
+
+
+def test_a_proof_and_other_threads_do_not_disturb_each_other(monkeypatch):
+    """Another thread draws numbers and runs a patched model in the middle of the proof."""
+    served, model = pair("lfm2", "cpu")[1], build("lfm2", "cpu")
+    layer, seen = transformers.cache_utils.LinearAttentionLayer, []
+    update = layer.update_conv_state
+
+    def serve():
+        with OpsRun() as ops:
+            first_mixer(served)(torch.randn(1, 2 + len(seen), 32))
+        return ops.names
+
+    def interrupted(*arguments, **keywords):
+        seen.append(other.submit(serve).result())
+        return update(*arguments, **keywords)
+
+    monkeypatch.setattr(layer, "update_conv_state", interrupted)
+    with ThreadPoolExecutor(1) as other:
+        assert causal_conv.patch(model, strict=True)
+    assert seen
+    assert all(seen)
 
 
 @pytest.mark.parametrize("family", ["inkling2", "inkling2_loop"])

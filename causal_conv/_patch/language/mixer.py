@@ -11,16 +11,12 @@ from torch import Tensor
 from ..adapter import Adapter
 from ..bytecode import is_filter
 from ..proof import miniature
-from ..retype import plain_class, runs_own_methods
+from ..retype import runs_own_methods
 from .call import CACHE_NAMES, Call, first_given, masked
-from .packages import choices
+from .packages import in_pytorch
 
 # (tokens, scale): a prefill, a chunk, a step, a chunk shorter than the filter, and another step.
 _CHUNKS = ((6, 1), (5, 1), (1, 1), (2, 30), (1, 1))
-
-
-def _file_of(layer: Any) -> dict[str, Any]:
-    return vars(sys.modules[plain_class(layer).__module__])
 
 
 class Mixer(Adapter):
@@ -57,7 +53,8 @@ class Mixer(Adapter):
         small = miniature(layer, lambda size: size)
         small.layer_idx = 0
         # The `kernels` package gives a layer these. Here they are as before `kernelize`.
-        functions = [f for f in _file_of(small).values() if isinstance(f, torch.nn.Module)]
+        file = vars(sys.modules[type(small).__module__])
+        functions = [f for f in file.values() if isinstance(f, torch.nn.Module)]
         small._kernel_funcs = {f.kernel_layer_name: type(f)() for f in functions}
         return small
 
@@ -65,20 +62,13 @@ class Mixer(Adapter):
     def trial(cls, layer: Any) -> Iterator[Any]:
         from transformers.cache_utils import Cache, LinearAttentionLayer
 
-        # Packages such as fla take no tensors on the CPU.
-        file = _file_of(layer)
-        in_pytorch = {name: c["torch_function"] for name, f in file.items() if (c := choices(f))}
         width = cls.input_size(layer)
 
         def run(tokens: int, scale: float, cache: Any = None, **keywords: Any) -> Any:
-            hidden = scale * torch.randn(2, tokens, width, dtype=torch.float32)
+            hidden = scale * torch.randn(2, tokens, width)
             keywords[cache_name] = cache
-            wrappers = {name: file[name] for name in in_pytorch}
-            try:
-                file.update(in_pytorch)
+            with in_pytorch():
                 return method(hidden, **keywords, **cls.trial_keywords)
-            finally:
-                file.update(wrappers)
 
         method = getattr(layer, cls.replaces)
         cache_name = next(n for n in inspect.signature(method).parameters if n in CACHE_NAMES)

@@ -4,6 +4,9 @@ import functools
 import inspect
 import re
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,8 +15,33 @@ from ..._runtime.torch_private import constant_when_compiled
 from ..bytecode import enclosed, is_from
 from ..retype import plain_class
 
+_IN_PYTORCH: set[int] = set()  # threads
 
-def choices(function: Any) -> dict[str, Any]:
+
+@contextmanager
+def in_pytorch() -> Iterator[None]:
+    """Keeps this thread from packages such as fla, which take no tensors on the CPU.
+
+    transformers' wrappers do so, without a warning, if they think that they are being exported.
+    Other threads may be running models, so the model's file must stay as it is.
+    """
+    from transformers.integrations import hub_kernels
+
+    with ExitStack() as undo:
+        for name in {"is_torchdynamo_exporting", "is_torchdynamo_compiling"} & {*vars(hub_kernels)}:
+            ask = getattr(hub_kernels, name)
+            undo.callback(setattr, hub_kernels, name, ask)
+            setattr(hub_kernels, name, lambda ask=ask: _is_in_pytorch() or ask())
+        _IN_PYTORCH.add(threading.get_ident())
+        undo.callback(_IN_PYTORCH.clear)
+        yield
+
+
+def _is_in_pytorch() -> bool:
+    return threading.get_ident() in _IN_PYTORCH
+
+
+def _choices(function: Any) -> dict[str, Any]:
     """The variables of the wrapper by which transformers picks a package's code, if this is one."""
     if isinstance(function, torch.nn.Module):  # the `kernels` package puts the function in one
         function = enclosed(type(function).forward).get("func")
@@ -50,14 +78,15 @@ _PACKAGES: list[Any] = []  # a traced function can be handed an index, but no fu
 @constant_when_compiled
 def _look_up(file: str, name: str, from_hub: Any, device_type: str) -> Any:
     function = from_hub or getattr(sys.modules[file], name)
-    return _inspect(function, None if torch.compiler.is_exporting() else device_type)
+    has_no_packages = torch.compiler.is_exporting() or _is_in_pytorch()
+    return _inspect(function, None if has_no_packages else device_type)
 
 
 @functools.cache
 def _inspect(function: Any, device_type: str | None) -> tuple[tuple[str, ...], bool, int | None]:
     """Its parameters, whether it is an fla that takes fewer key heads, and its index if any."""
     package = None
-    if choice := choices(function):
+    if choice := _choices(function):
         function, devices = choice["torch_function"], choice.get("supported_devices")
         is_there = choice["implementation"] is not function
         if is_there and device_type is not None and device_type in (devices or (device_type,)):
