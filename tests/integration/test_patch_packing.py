@@ -133,6 +133,27 @@ def test_each_way_to_call(device, family):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("family", ["lfm2", "mamba", "qwen4_exp", "inkling2"])
+def test_blocks_where_the_model_takes_no_such_mask(device, family):
+    """Eager attention would add a boolean mask to its scores."""
+    plain, patched = twins(family, device)
+    patched.set_attn_implementation("eager")
+    got = patched(**collated(plain), attention_mask=block_diagonal(plain)).logits
+    assert_agree({"logits": got}, {"logits": each_alone(plain)})
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["lfm2", "bamba"])
+def test_blocks_that_are_not_causal_stay_in_force(device, family):
+    plain, patched = twins(family, device)
+    mask = block_diagonal(plain) | block_diagonal(plain).mT
+    got = patched(**collated(plain), attention_mask=mask).logits
+    whole = [(ids, mask.new_ones(1, 1, *[ids.shape[1]] * 2)) for ids in documents(plain)]
+    expected = torch.cat([plain(*arguments).logits for arguments in whole], dim=1)
+    assert_agree({"logits": got}, {"logits": expected})
+
+
+@torch.no_grad()
 @pytest.mark.parametrize("family", ["lfm2", "qwen3_5", "mamba2"])
 @pytest.mark.parametrize("by", ["position_ids", "cu_seq_lens_q"])
 def test_packed_rows_with_padding_on_either_side(device, family, by):

@@ -93,10 +93,13 @@ def restarts(positions: Tensor, real: Tensor | None, is_tree: bool) -> Tensor:
     return is_lowest if is_tree else is_lowest | goes_back
 
 
+def visible(mask: Tensor) -> Tensor:
+    return mask > -1e3 if mask.is_floating_point() else mask.bool()
+
+
 def read_square_mask(mask: Tensor, batch: int, seqlen: int) -> tuple[Tensor, Tensor]:
     """The tokens that see none before them, and the real tokens, by a 4-D mask of attention."""
-    square = mask[:, 0, :, :seqlen].expand(batch, seqlen, seqlen)
-    sees = square > -1e3 if square.is_floating_point() else square.bool()
+    sees = visible(mask[:, 0, :, :seqlen].expand(batch, seqlen, seqlen))
     # Padding is seen by no token but those which transformers lets see all, as they would see none.
     sees_all = F.pad(sees.all(2)[:, :-1], (0, 1))
     real = (sees & ~sees_all[:, :, None]).any(1)

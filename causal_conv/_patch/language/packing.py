@@ -25,6 +25,7 @@ from .documents import (
     read_square_mask,
     restarts,
     starting_at,
+    visible,
 )
 from .mixer import Mixer
 from .packages import Function
@@ -80,6 +81,10 @@ def keep_apart(model: Any, given: dict[str, Any]) -> tuple[Any, Callable[[Any], 
         return arguments, None
     if batch.cache is not None:
         raise RuntimeError(_HAS_CACHE)
+    if batch.mask_only_marks(documents) and not (in_place and batch.keeps_cache()):
+        # Every model takes a 2-D mask, and builds from it what each of its layers needs.
+        marks = {"attention_mask": batch.real, "seq_idx": documents.ids}
+        return keep_apart(model, {**arguments, **marks})
     if in_place and (batch.has_own_mask or batch.real is None or batch.real.all()):
         return batch.with_boundaries(documents), None
     if obstacle := batch.obstacle_to_rows():
@@ -154,6 +159,17 @@ class _Batch:
             Function(m, f, self.tokens.device) for m in mixers[:1] for f in _MAMBA2_FUNCTIONS
         ]
         return all("seq_idx" in f.takes for f in functions) and all(map(_is_transformers, mixers))
+
+    def mask_only_marks(self, documents: Documents) -> bool:
+        """Whether there is a 4-D mask that is plainly causal within each document."""
+        if self.square is None or self.real is None or not isinstance(self.mask, Tensor):
+            return False
+        ids, seqlen = documents.ids, documents.ids.shape[1]
+        square = self.square[..., :seqlen].to(ids.device)
+        pairs = (ids[:, :, None] == ids[:, None]) & self.real[:, :, None] & self.real[:, None]
+        is_plain = square == 0 if square.is_floating_point() else square != 0  # with no bias
+        is_right = torch.where(pairs.tril()[:, None], is_plain, ~visible(square))
+        return bool((is_right | ~pairs[:, None]).all())
 
     def obstacle_to_rows(self) -> str | None:
         if len(self.masks) > 1 or not all(isinstance(mask, Tensor) for mask in self.masks):
