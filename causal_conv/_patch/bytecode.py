@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from .retype import unwrapped
+
 
 def is_from(method: Any, library: str) -> bool:
     """Whether `method` and all that it wraps are the code of `library` or of what that rests on."""
@@ -56,8 +58,7 @@ def enclosed(function: Any) -> dict[str, Any]:
 
 
 def is_filter(module: Any) -> bool:
-    """Also one that PEFT has wrapped."""
-    return hasattr(getattr(module, "base_layer", module), "kernel_size")
+    return hasattr(unwrapped(module), "kernel_size")
 
 
 def uncalled_children(module: Any) -> list[str]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .retype import plain_class
+from .retype import plain_class, unwrapped
 
 CONVS = (
     nn.Conv1d,
@@ -51,9 +51,7 @@ def miniature(layer: Any, resize: Callable[[int], int]) -> Any:
     It has all of the layer's other attributes, so an option that we have never heard of is proved
     too. The layer's weights are not read, and may be sharded, offloaded or on the meta device.
     """
-    for wrapped in ("base_layer", "original_module"):  # PEFT's
-        if wrapped in layer._modules:
-            return miniature(layer._modules[wrapped], resize)
+    layer = unwrapped(layer)
     if hasattr(layer, "in_features") and hasattr(layer, "out_features"):
         return _Projection(resize(layer.in_features), resize(layer.out_features))
     small: Any = object.__new__(plain_class(layer))

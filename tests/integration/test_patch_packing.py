@@ -6,6 +6,7 @@ import itertools
 import sys
 import types
 
+import peft
 import pytest
 import torch
 import transformers
@@ -221,6 +222,13 @@ def test_a_forward_that_is_replaced_later(owner, monkeypatch):
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
     with pytest.raises(RuntimeError, match="someone else's forward"):
         patched(**collated(plain))
+
+
+def test_a_hybrid_whose_filter_peft_has_wrapped():
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["conv1d"])
+    plain, patched = (peft.get_peft_model(build("nemotron_h", "cpu"), config) for _ in range(2))
+    causal_conv.patch(patched)
+    assert_apart(patched, plain, **collated(plain))
 
 
 class RunningSum(torch.nn.Module):

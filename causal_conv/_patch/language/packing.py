@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Conv1d, Module
 
 from ..bytecode import is_from
-from ..retype import plain_class, runs_own_methods
+from ..retype import plain_class, runs_own_methods, unwrapped
 from . import rows
 from .call import CACHE_NAMES, first_given
 from .documents import (
@@ -49,7 +49,7 @@ _IS_TRACED = _PACKED + (
 def mixers_of(module: Module) -> list[Any]:
     """The layers that hold a depthwise filter, but for those of inner models such as encoders."""
     children = [c for c in module.children() if not hasattr(type(c), "base_model_prefix")]
-    filters = [child for child in children if isinstance(child, Conv1d) and child.groups > 1]
+    filters = [c for c in map(unwrapped, children) if isinstance(c, Conv1d) and c.groups > 1]
     if isinstance(module, Mixer) or filters:
         return [module]
     return [mixer for child in children for mixer in mixers_of(child)]
@@ -155,10 +155,10 @@ class _Batch:
             return False
         if kind == "granitemoehybrid" and not (self.is_flash or self.has_own_mask):
             return False
-        functions = [
+        functions = (
             Function(m, f, self.tokens.device) for m in mixers[:1] for f in _MAMBA2_FUNCTIONS
-        ]
-        return all("seq_idx" in f.takes for f in functions) and all(map(_is_transformers, mixers))
+        )
+        return all(map(_is_transformers, mixers)) and all("seq_idx" in f.takes for f in functions)
 
     def mask_only_marks(self, documents: Documents) -> bool:
         """Whether there is a 4-D mask that is plainly causal within each document."""
