@@ -67,6 +67,9 @@ class Adapter(ShownAsOurs):
         """
         raise NotImplementedError
 
+    def run_unfused(self, *arguments: Any, **keywords: Any) -> Any:
+        return getattr(self.unfused, self.replaces)(self, *arguments, **keywords)
+
     @classmethod
     def trial(cls, layer: Any) -> Iterator[Any]:
         """Calls a miniature in each way that its model does, and yields results and caches.

@@ -125,7 +125,7 @@ def _entry(adapter: Any, layer: Any) -> Any:
             result = fused(self, given.pop(names[0]), **given)
             if result is not NotImplemented:
                 return result
-        return getattr(layer, name)(self, *arguments, **keywords)
+        return self.run_unfused(*arguments, **keywords)
 
     return entry
 

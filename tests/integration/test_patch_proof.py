@@ -71,6 +71,19 @@ def test_an_edit_of_the_models_file(name, monkeypatch):
     assert_agree(train(patched), train(plain))
 
 
+def test_a_new_parameter_does_not_let_documents_mix(monkeypatch):
+    edits = [
+        ("        **kwargs: Unpack[TransformersKwargs],", "        hint=None, **kwargs,"),
+        ("self.linear_attn(", "self.linear_attn(hint=1,"),
+    ]
+    plain, patched = pair("qwen3_5", "cpu", release("qwen3_5", monkeypatch, *edits))
+    positions = torch.arange(13)[None]
+    calls = {"position_ids": positions, "use_cache": False}
+    assert_agree(train(patched, **calls), train(plain, **calls))
+    with pytest.raises(RuntimeError, match=r"documents would mix.*include"):
+        train(patched, position_ids=positions % 5)
+
+
 @pytest.mark.parametrize("patched_first", [False, True])
 def test_a_helper_is_replaced(patched_first, monkeypatch):
     (plain, patched), file = pair("lfm2", "cpu"), modeling("lfm2")

@@ -11,6 +11,7 @@ from ..._runtime.extension import not_a_tensor
 
 KEYWORD = "causal_conv_documents"
 BOUNDARIES = ("seq_idx", "cu_seq_lens_q", "cu_seqlens")
+PACKED = "causal_conv: this batch is packed, and its documents would mix, since "
 
 
 class Documents:
@@ -20,6 +21,11 @@ class Documents:
         self.ids = ids  # (batch, seqlen), as `seq_idx`
         self.starts = F.pad(ids[:, 1:] != ids[:, :-1], (1, 0))  # false for a row's first token
         self._cu_seqlens = cu_seqlens
+
+    def expect_unpacked(self, reason: str) -> None:
+        """Asserts on the device, so that the host need not wait. CUDA takes 254 characters."""
+        if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+            torch._assert_async(~self.starts.any(), PACKED + reason)
 
     def has_cu_seqlens(self) -> bool:
         return self._cu_seqlens is not None or is_readable(self.ids)

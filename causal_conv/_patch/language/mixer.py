@@ -13,10 +13,15 @@ from ..bytecode import is_filter
 from ..proof import miniature
 from ..retype import runs_own_methods
 from .call import CACHE_NAMES, Call, first_given, masked
+from .documents import KEYWORD
 from .packages import in_pytorch
 
 # (tokens, scale): a prefill, a chunk, a step, a chunk shorter than the filter, and another step.
 _CHUNKS = ((6, 1), (5, 1), (1, 1), (2, 30), (1, 1))
+_IS_UNFUSED = (
+    "a layer got an argument that only its own code knows. Leave that layer out with include, or "
+    "give each document a row"
+)
 
 
 class Mixer(Adapter):
@@ -38,6 +43,12 @@ class Mixer(Adapter):
             "forward" not in self.__dict__ or runs_own_methods(self, ["forward"])
         )
         return is_ours and bool(self.is_intact())
+
+    def run_unfused(self, *arguments: Any, **keywords: Any) -> Any:
+        if (documents := keywords.pop(KEYWORD, None)) is not None:
+            documents.expect_unpacked(_IS_UNFUSED)
+            keywords.pop("seq_idx", None)
+        return super().run_unfused(*arguments, **keywords)
 
     @classmethod
     def decorate(cls, fused: Callable[..., Any]) -> Any:

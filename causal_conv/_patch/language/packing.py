@@ -19,6 +19,7 @@ from .call import CACHE_NAMES, first_given
 from .documents import (
     BOUNDARIES,
     KEYWORD,
+    PACKED,
     Documents,
     given_documents,
     is_readable,
@@ -38,9 +39,8 @@ _CONVOLVING = ("conv", "linear_attention")  # among `layer_types`
 _MAMBA2 = {"mamba2", "bamba", "falcon_h1", "nemotron_h", "granitemoehybrid"}
 _MAMBA2_FUNCTIONS = ("causal_conv1d_fn", "mamba2_chunk_scan", "mamba2_split_conv1d_scan_combined")
 MARKS = (*BOUNDARIES, "cu_seq_lens_k", "max_length_q", "max_length_k")
-_PACKED = "causal_conv: this batch is packed, and its documents would mix, since "
-_HAS_CACHE = _PACKED + "a cache has one state a row. Pass no cache, or give each document a row"
-_IS_TRACED = _PACKED + (
+_HAS_CACHE = "a cache has one state a row. Pass no cache, or give each document a row"
+_IS_TRACED = (
     "a compiled or captured model cannot change its course by position_ids. Pass use_cache=False "
     "and no attention_mask, or else seq_idx, as the collator does with return_seq_idx=True"
 )
@@ -73,14 +73,12 @@ def keep_apart(model: Any, given: dict[str, Any]) -> tuple[Any, Callable[[Any], 
     # Dynamo can leave its graph to look, but must not for a call that is most likely not packed.
     may_leave = torch.compiler.is_dynamo_compiling() and (batch.is_stated or batch.is_flash)
     if batch.is_warm or not (is_readable(tokens) or may_leave):
-        if not torch.jit.is_tracing():  # type: ignore[attr-defined]
-            message = _IS_TRACED if batch.cache is None else _HAS_CACHE
-            torch._assert_async(~documents.starts.any(), message)
+        documents.expect_unpacked(_IS_TRACED if batch.cache is None else _HAS_CACHE)
         return arguments, None
     if not documents.starts.any():
         return arguments, None
     if batch.cache is not None:
-        raise RuntimeError(_HAS_CACHE)
+        raise RuntimeError(PACKED + _HAS_CACHE)
     if batch.mask_only_marks(documents) and not (in_place and batch.keeps_cache()):
         # Every model takes a 2-D mask, and builds from it what each of its layers needs.
         marks = {"attention_mask": batch.real, "seq_idx": documents.ids}
@@ -88,7 +86,7 @@ def keep_apart(model: Any, given: dict[str, Any]) -> tuple[Any, Callable[[Any], 
     if in_place and (batch.has_own_mask or batch.real is None or batch.real.all()):
         return batch.with_boundaries(documents), None
     if obstacle := batch.obstacle_to_rows():
-        raise RuntimeError(_PACKED + obstacle)
+        raise RuntimeError(PACKED + obstacle)
     return rows.spread({**arguments, "use_cache": False}, documents, batch.real, batch.square)
 
 
@@ -174,7 +172,7 @@ class _Batch:
     def obstacle_to_rows(self) -> str | None:
         if len(self.masks) > 1 or not all(isinstance(mask, Tensor) for mask in self.masks):
             return "this attention_mask cannot be cut into documents. Pass one tensor, or none"
-        if self.given.get("output_attentions"):
+        if first_given(self.given.get("output_attentions"), self.model.config.output_attentions):
             return "output_attentions needs them in one row. Give each document a row"
         is_parallel = torch.distributed.is_available() and torch.distributed.is_initialized()
         mixers = (
