@@ -4,6 +4,7 @@ import dis
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
@@ -13,11 +14,12 @@ from torch import nn
 from .retype import unwrapped
 
 
-def is_from(method: Any, library: str) -> bool:
-    """Whether `method` and all that it wraps are the code of `library` or of what that rests on."""
-    package = getattr(method, "__globals__", {}).get("__name__", "").partition(".")[0]
-    is_own = package in (library, "torch", "kernels")
-    return is_own and (not hasattr(method, "__wrapped__") or is_from(method.__wrapped__, library))
+def is_from(function: Any, library: str) -> bool:
+    """Whether `function` and all that it wraps are the code of `library` or of what it rests on."""
+    package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+    is_own = package in (library, "torch", "kernels") or package in sys.stdlib_module_names
+    wrapped = getattr(function, "__wrapped__", None)
+    return is_own and (wrapped is None or is_from(wrapped, library))
 
 
 def methods_used(kind: type, entry: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Iterable
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch.nn import Module
@@ -61,14 +62,27 @@ def modules_under(layer: Module, paths: Iterable[str]) -> list[Module]:
 
 
 def _obstacle(adapter: Any, layer: Any) -> str | None:
-    """A tiny layer cannot show all that someone else's code does, such as talk to other ranks."""
     kind = plain_class(layer)
     is_own = kind.__module__.startswith(f"{adapter.library}.") and hasattr(kind, adapter.replaces)
-    methods = methods_used(kind, adapter.replaces) if is_own else {}
-    is_own = is_own and all(is_from(method, adapter.library) for method in methods.values())
-    if not (is_own and runs_own_methods(layer, methods)):
-        return f"its class or one of its methods is not {adapter.library}' own"
+    code = _own_code(kind, adapter.replaces, adapter.library) if is_own else None
+    if code is None or not runs_own_methods(layer, code[0]):
+        return f"its class or one of its methods or helpers is not {adapter.library}' own"
     return adapter.obstacle(layer)  # type: ignore[no-any-return]
+
+
+def _own_code(kind: type, entry: str, library: str) -> Any:
+    """The methods and the variables that `entry` uses, or None if any is someone else's code.
+
+    A tiny layer cannot show all that such code does, such as talk to other ranks.
+    """
+    methods = methods_used(kind, entry)
+    if not all(is_from(method, library) for method in methods.values()):
+        return None
+    variables = [(file, name, file[name]) for file, name in names_used(methods.values(), library)]
+    helpers = [
+        v for *_, v in variables if isinstance(v, (FunctionType, MethodType, functools.partial))
+    ]
+    return (methods, variables) if all(is_from(helper, library) for helper in helpers) else None
 
 
 def _proved(adapter: Any, layer: Any, dense: bool) -> Any:
@@ -132,19 +146,17 @@ def _entry(adapter: Any, layer: Any) -> Any:
 
 def _watch(adapter: Any, layer: Any, absorbed: dict[str, Any]) -> Any:
     """A method that says whether all the code that `fused` stands for is still what was proved."""
-    methods, variables, modules = dict[Any, Any](), {}, []
+    methods, variables, modules = dict[Any, Any](), dict[Any, Any](), []
     for path, kind in {"": layer, **absorbed}.items():
-        used = methods_used(kind, "forward" if path else adapter.replaces)
-        if not all(is_from(method, adapter.library) for method in used.values()):
+        code = _own_code(kind, "forward" if path else adapter.replaces, adapter.library)
+        if code is None:
             raise TypeError(f"the code of {path!r} is not {adapter.library}' own")
-        methods |= {(kind, name): method for name, method in used.items()}
-        for namespace, name in names_used(used.values(), adapter.library):
-            variables[id(namespace), name] = namespace, name, namespace[name]
+        methods |= {(kind, name): (kind, name, method) for name, method in code[0].items()}
+        variables |= {(id(file), name): (file, name, value) for file, name, value in code[1]}
         # A replacement of the layer's own entry is called in any case, and may call ours.
-        names = tuple(name for name in used if path or name != adapter.replaces)
+        names = tuple(name for name in code[0] if path or name != adapter.replaces)
         modules.append((tuple(path.split(".")) if path else (), kind, names))
-    attributes = tuple((*place, method) for place, method in methods.items())
-    helpers = tuple(variables.values())
+    attributes, helpers = tuple(methods.values()), tuple(variables.values())
     applied = (WeightNorm,) if adapter.applies_weight_norm else ()
 
     def is_intact(self: Any) -> bool:

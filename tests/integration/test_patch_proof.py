@@ -95,6 +95,17 @@ def test_a_helper_is_replaced(patched_first, monkeypatch):
     assert_agree(generate(patched), generate(plain))
 
 
+def test_someone_elses_helper_is_called_though_it_passes_the_proof(monkeypatch):
+    """One for sequence parallelism does nothing new until its ranks have met."""
+    file, gains = modeling("lfm2"), [1]
+    helper = file.apply_mask_to_padding_states
+    monkeypatch.setattr(file, helper.__name__, lambda x, mask: gains[-1] * helper(x, mask))
+    plain, patched = build("lfm2", "cpu"), build("lfm2", "cpu")
+    assert causal_conv.patch(patched) == []
+    gains.append(2)
+    assert_agree(train(patched), train(plain))
+
+
 def test_the_function_that_convolves_is_replaced_after_patch(monkeypatch):
     plain, patched = pair("lfm2", "cpu")
     monkeypatch.setattr(modeling("lfm2"), "causal_conv1d_fn", lambda x, *_, **__: x.flip(1))
