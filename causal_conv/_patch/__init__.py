@@ -11,6 +11,7 @@ from torch.nn import Module
 from . import conv, fusion, stored  # noqa: F401
 from .adapter import Adapter
 from .bytecode import uncalled_children
+from .retype import retype
 
 # isort: off
 # Each package of adapters registers them as it is imported.
@@ -59,20 +60,17 @@ def patch(
             continue
         is_included = not include or include(name, module)
         fused = type(module) if isinstance(module, Adapter) else None
-        reason = None
+        kind, reason = type(module).__name__, None
         if fused is None and is_included:
-            try:
-                fused = layers[module] = fusion.fused_class(module, dense)
-            except fusion.Unfit as unfit:
-                reason = str(unfit)
-                if strict:
-                    kind = type(module).__name__
-                    message = f"causal_conv: patch cannot fuse {name!r} ({kind}): {reason}"
-                    raise RuntimeError(message) from unfit
+            fused, reason = fusion.fused_class(module, dense)
+            if fused:
+                layers[module] = fused
+            elif reason and strict:
+                raise RuntimeError(f"causal_conv: patch cannot fuse {name!r} ({kind}): {reason}")
         children = fused.uncalled if fused else uncalled_children(module)
         uncalled.update(fusion.modules_under(module, children))
         if fused is None and is_included and (reason or children):
-            left.setdefault(f"({type(module).__name__}): {reason or _UNKNOWN}", []).append(name)
+            left.setdefault(f"({kind}): {reason or _UNKNOWN}", []).append(name)
         if fused is None and conv.is_on_torch(module):
             reason = conv.obstacle(module, dense, pointwise) if is_included else "include is false"
             if reason is None:
@@ -80,13 +78,14 @@ def patch(
             else:
                 _log.info("causal_conv: patch left %r to torch: %s", name, reason)
 
-    changed = {module for module, fused in layers.items() if fused} | {*convs}
-    for module in changed:
-        fusion.switch(module, layers[module]) if layers.get(module) else conv.switch(module)
+    for module, fused in layers.items():
+        retype(module, fused)
+    for module in convs:
+        conv.switch(module)
     language.stack.install(model)
     for why, names in left.items():
         _log.warning("causal_conv: patch left %d layer(s), first %r %s", len(names), names[0], why)
-    return _names_of(changed, modules)
+    return _names_of({*layers, *convs}, modules)
 
 
 def unpatch(model: Module) -> list[str]:

@@ -38,9 +38,7 @@ class Adapter(ShownAsOurs):
     """
 
     library: ClassVar[str]  # the top-level package, such as "diffusers"
-    parts: ClassVar[
-        tuple[str, ...]
-    ]  # names of attributes that such a layer has, children as a rule
+    parts: ClassVar[tuple[str, ...]]  # attributes that such a layer has, children as a rule
     replaces: ClassVar[str] = "forward"
     # Whether `fused` runs the hook of torch's older weight norm on the children that it only reads.
     applies_weight_norm: ClassVar[bool] = False
@@ -74,8 +72,8 @@ class Adapter(ShownAsOurs):
     def trial(cls, layer: Any) -> Iterator[Any]:
         """Calls a miniature in each way that its model does, and yields results and caches.
 
-        Each is a tensor, or any nest of lists, tuples and dicts, and is copied at once. The random
-        state is seeded, and the caller's is put back. Inputs of several scales show eps and clamps.
+        Each is a tensor, or any nest of lists, tuples and dicts, and is copied at once. Draw inputs
+        with `torch.randn`, which is seeded and in fp32 here. Several scales show eps and clamps.
         """
         raise NotImplementedError
 

@@ -101,7 +101,7 @@ def ends_in(layer: type, base: type, target: str) -> bool:
             return True
         names = [target] if classes[at] is base else _names(inspect.unwrap(method))
         # `Base.forward(self, x)` goes on to `self`'s target; `Base.target` would not.
-        goes_up = "super" in names or name == "forward"
+        goes_up = "super" in names or name == "forward" != target
         steps = [(at + 1 if used == name and goes_up else 0, used) for used in names]
         pending += [step for step in steps if step not in pending]
     return False

@@ -4,24 +4,19 @@ Ours takes the place of torch's `_conv_forward`, or of the `forward` of a transp
 """
 
 import functools
-import inspect
 import math
 from typing import Any
 
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from .._general.modules import TORCH_MODULES, TORCH_TRANSPOSED_MODULES, is_replaced_in_torch
+from .._general.modules import is_replaced_in_torch
 from ..nn import _conv
 from ..nn._conv import ShownAsOurs
 from .bytecode import ends_in
+from .proof import CONVS
 from .retype import own_class, plain_class, retype, runs_own_methods
 
-_RANKS = {
-    theirs: rank
-    for modules in (TORCH_MODULES, TORCH_TRANSPOSED_MODULES)
-    for rank, theirs in modules.items()
-}
-_OURS = {theirs: getattr(_conv, theirs.__name__) for theirs in _RANKS}
+_OURS = {theirs: getattr(_conv, theirs.__name__) for theirs in CONVS}
 # It tells a patched module from one that was built as ours, and travels with a copy or a pickle.
 _MARK = "_causal_conv_patched"
 
@@ -36,21 +31,21 @@ class _PatchedSubclass(ShownAsOurs):
 
 def is_on_torch(module: Any) -> bool:
     """Whether `module` is a convolution, and not yet ours."""
-    return isinstance(module, tuple(_OURS)) and not isinstance(module, tuple(_OURS.values()))
+    return isinstance(module, CONVS) and not isinstance(module, tuple(_OURS.values()))
 
 
 def obstacle(module: Any, dense: bool, pointwise: bool) -> str | None:
     """Why this convolution is not one to take, or None if it is."""
     if isinstance(module, LazyModuleMixin):
         return "it is lazy: call it once, and patch again"
-    layer, base = own_class(module), next(base for base in _RANKS if isinstance(module, base))
-    transposed = base in TORCH_TRANSPOSED_MODULES.values()
+    layer, base = own_class(module), next(base for base in CONVS if isinstance(module, base))
+    rank, transposed = int(base.__name__[-2]), module.transposed
     method = "forward" if transposed else "_conv_forward"
-    if is_replaced_in_torch(_RANKS[base], transposed):
+    if is_replaced_in_torch(rank, transposed):
         return f"torch's {base.__name__}.{method}, or the function that it calls, has been replaced"
     if not runs_own_methods(module, ("forward", method)):
         return "its forward or _conv_forward has been replaced"
-    if not ends_in(layer, base, method) or (transposed and not _goes_by_super(layer, base)):
+    if not ends_in(layer, base, method):
         return f"its forward is not seen to end in torch's {method}, by way of super() or self"
     # Reading a parametrised weight would run its parametrisation, which may change its state.
     weight = dict(module.named_parameters(recurse=False)).get("weight")
@@ -65,16 +60,9 @@ def obstacle(module: Any, dense: bool, pointwise: bool) -> str | None:
     return None if dense else "it is dense or grouped, and dense=False"
 
 
-def _goes_by_super(layer: type, base: type) -> bool:
-    """`ConvTranspose1d.forward(self, x)` would pass over our class, which goes in between."""
-    subclasses = layer.__mro__[: layer.__mro__.index(base)]
-    forwards = [vars(kind)["forward"] for kind in subclasses if "forward" in vars(kind)]
-    return all("super" in inspect.unwrap(forward).__code__.co_names for forward in forwards)
-
-
 def switch(module: Any) -> None:
     layer = own_class(module)
-    retype(module, layer, _patched_class(layer))
+    retype(module, _patched_class(layer))
     # fx asks the instance for its `__module__`, to keep torch's modules whole with their hooks.
     vars(module).update({_MARK: True, "__module__": layer.__module__})
 
@@ -83,7 +71,7 @@ def restore(module: Any) -> bool:
     if not vars(module).pop(_MARK, False):
         return False
     vars(module).pop("__module__", None)
-    retype(module, own_class(module), plain_class(module))
+    retype(module, plain_class(module))
     return True
 
 

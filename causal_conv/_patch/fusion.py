@@ -13,45 +13,33 @@ from torch.nn.utils.weight_norm import WeightNorm
 from . import proof
 from .adapter import ADAPTERS, Adapter
 from .bytecode import is_from, methods_used, names_used
-from .retype import own_class, plain_class, retype, runs_own_methods
+from .retype import plain_class, retype, runs_own_methods
 
 # The fused class, or why there is none. A helper may change at any time, so `patch` empties it.
 _PROOFS: dict[tuple[Any, ...], Any] = {}
 forget_proofs = _PROOFS.clear
 
 
-class Unfit(Exception):
-    """Says why a layer of a kind that we fuse has to be left."""
-
-
-def fused_class(layer: Any, dense: bool) -> Any:
-    """The class that fuses `layer`, or None if it is of no kind that we know."""
+def fused_class(layer: Any, dense: bool) -> tuple[Any, str | None]:
+    """The class that fuses `layer`, or why none does. Both are None for a kind we do not know."""
     libraries = {kind.__module__.partition(".")[0] for kind in type(layer).__mro__}
-    reasons = []
+    reason = None
     for adapter in ADAPTERS:
         if adapter.library in libraries and adapter.matches(layer):
-            outcome = _obstacle(adapter, layer) or proof.in_isolation(
-                _proved, adapter, layer, dense
-            )
-            if isinstance(outcome, str):
-                reasons.append(outcome)
-            elif outcome.is_intact(layer):
-                return outcome
+            result = _obstacle(adapter, layer) or proof.in_isolation(_proved, adapter, layer, dense)
+            if isinstance(result, str):
+                reason = reason or result
+            elif result.is_intact(layer):
+                return result, None
             else:
-                raise Unfit("a child that we would not call is hooked, wrapped or replaced")
-    if reasons:
-        raise Unfit(reasons[0])
-    return None
-
-
-def switch(layer: Any, fused: Any) -> None:
-    retype(layer, own_class(layer), fused)
+                return None, "a child that we would not call is hooked, wrapped or replaced"
+    return None, reason
 
 
 def restore(layer: Any) -> bool:
     if not isinstance(layer, Adapter):
         return False
-    retype(layer, next(k for k in type(layer).__mro__ if "unfused" in vars(k)), layer.unfused)
+    retype(layer, layer.unfused, next(k for k in type(layer).__mro__ if "unfused" in vars(k)))
     return True
 
 
@@ -203,10 +191,10 @@ def new_fused(layer: Any, dense: bool = False) -> Any:
     def fill(self: Any, state: Any) -> None:
         self.__class__ = layer
         self.__setstate__(state)
-        try:
-            if fused := fused_class(self, dense):
-                switch(self, fused)
-        except Unfit as why:
+        fused, why = fused_class(self, dense)
+        if fused:
+            retype(self, fused)
+        elif why:
             warnings.warn(f"causal_conv: a {layer.__name__} loads unpatched: {why}", stacklevel=2)
 
     # Commit 2fbeafc gave these names to `forward`, and accelerate's hooks stored it by its name.

@@ -49,8 +49,9 @@ def runs_own_methods(module: Any, names: Iterable[str]) -> bool:
     return all(map(is_own, names))
 
 
-def retype(module: Any, old: Any, new: Any) -> None:
-    """Puts `new` in the place of `old`, which is the class of `module` or one of its bases."""
+def retype(module: Any, new: Any, old: Any = None) -> None:
+    """Puts `new` in the place of the module's own class, or of `old` among its bases."""
+    old = old or own_class(module)
     module.__class__ = _with_base(type(module), old, new)
     for name, method in _BOUND_METHODS.items():
         function = getattr(vars(module).get(name), "__func__", None)

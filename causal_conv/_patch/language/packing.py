@@ -63,10 +63,9 @@ def keep_apart(model: Any, given: dict[str, Any]) -> tuple[Any, Callable[[Any], 
     batch = _Batch(model, given, tokens)
     if (documents := batch.documents) is None:
         return None, None
-    in_place = batch.can_stay_in_place()
-    if in_place and batch.is_plain():  # nothing depends on whether there are several documents
-        return batch.with_boundaries(documents), None
-    if in_place and batch.has_own_mask and (batch.cache is not None or not is_readable(tokens)):
+    # In these calls nothing else depends on whether there are several documents.
+    keeps_mask = batch.has_own_mask and (batch.cache is not None or not is_readable(tokens))
+    if (keeps_mask or batch.is_plain()) and batch.can_stay_in_place():
         return batch.with_boundaries(documents), None
 
     arguments = {name: value for name, value in given.items() if name not in MARKS}
@@ -79,6 +78,7 @@ def keep_apart(model: Any, given: dict[str, Any]) -> tuple[Any, Callable[[Any], 
         return arguments, None
     if batch.cache is not None:
         raise RuntimeError(PACKED + _HAS_CACHE)
+    in_place = batch.can_stay_in_place()
     if batch.mask_only_marks(documents) and not (in_place and batch.keeps_cache()):
         # Every model takes a 2-D mask, and builds from it what each of its layers needs.
         marks = {"attention_mask": batch.real, "seq_idx": documents.ids}

@@ -65,7 +65,7 @@ def install(model: Module) -> None:
     uninstall(model)
     for stack in _stacks(model):
         is_own = runs_own_methods(stack, ["forward"])
-        retype(stack, own_class(stack), _keeping_apart(own_class(stack)))
+        retype(stack, _keeping_apart(own_class(stack)))
         if not is_own:  # someone's wrapper may hold the former method
             stack.forward = functools.partial(_run, stack, stack.forward, stack._names)
         for module in stack.modules():
@@ -82,7 +82,7 @@ def uninstall(model: Any) -> None:
             wrapper = vars(module).get("forward")
             if isinstance(wrapper, functools.partial) and wrapper.func is _run:
                 vars(module)["forward"] = wrapper.args[1]
-            retype(module, own_class(module), plain_class(module))
+            retype(module, plain_class(module))
 
 
 def _stacks(module: Any) -> list[Any]:
