@@ -4,7 +4,6 @@ Ours takes the place of torch's `_conv_forward`, or of the `forward` of a transp
 """
 
 import functools
-import math
 from typing import Any
 
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -55,7 +54,7 @@ def obstacle(module: Any, dense: bool, pointwise: bool) -> str | None:
         return "it is transposed, and dense=False"
     if module.in_channels == module.groups:
         return None
-    if math.prod(module.kernel_size) == 1:
+    if module.kernel_size in (1, (1,) * rank):  # a subclass may store the number it was given
         return None if pointwise else "it is a dense 1x1 filter, and pointwise=False"
     return None if dense else "it is dense or grouped, and dense=False"
 

@@ -128,6 +128,12 @@ def test_a_subclass_that_ends_in_torchs_method_is_taken(device, kind):
         assert (type(module), vars(module).keys()) == (kind, vars(plain).keys())
 
 
+def test_a_subclass_that_keeps_its_kernel_size_as_a_number():
+    model = nn.Sequential(Empty(4, 4, 1), Empty(4, 4, 3))
+    model[0].kernel_size, model[1].kernel_size = 1, 3
+    assert patch(model) == ["0"]
+
+
 class EmptyUpsampler(nn.ConvTranspose2d):
     pass
 
