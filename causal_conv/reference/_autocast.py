@@ -37,8 +37,9 @@ def convolve_and_add(
 ) -> Any:
     is_tracked(a, out, final_states_out)  # for its check
     residual = _without_padding(a, a.seq_idx, out)
+    add = (lambda y: y + residual) if final_states_out is None else _adder(a.x, residual)
     results = convolve(a._replace(residual=None), wants_states, final_states_out, None)
-    y = deliver((results[0] if wants_states else results) + residual, out)
+    y = deliver(add(results[0] if wants_states else results), out)
     return (y, results[1]) if wants_states else y
 
 
@@ -49,7 +50,15 @@ def update_and_add(update: Callable[..., Tensor], a: UpdateArguments, out: Tenso
         tokens = residual if residual.dim() == 3 else residual[..., None]
         slots = Slots(a, check_update(a))
         residual = slots.overwrite_unserved(tokens, a.cu_seqlens).view_as(residual)
-    return deliver(update(a, None) + residual, out)
+    add = _adder(a.x, residual)
+    return deliver(add(update(a, None)), out)
+
+
+def _adder(x: Tensor, residual: Tensor) -> Callable[[Tensor], Tensor]:
+    """Adds the residual in memory that is allocated now, before a state is written."""
+    total = torch.empty_like(x, dtype=torch.promote_types(x.dtype, residual.dtype))
+    residual = residual.to(total.dtype)
+    return lambda y: total.copy_(y).add_(residual)
 
 
 def _without_padding(

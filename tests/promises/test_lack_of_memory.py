@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from support import assert_same_bits
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import causal_conv
 
@@ -38,4 +39,31 @@ def test_a_split_call_whose_last_part_finds_no_memory(gpu, call):
         call(x, state, weight, **parts)
     assert_same_bits(state, x[..., :3])
     call(x, state, weight, **parts)
+    assert_same_bits(state, x[..., -3:])
+
+
+class FullAfterOurOp(TorchDispatchMode):
+    """Once one of our ops has run, torch's find no memory for a result."""
+
+    is_full = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if self.is_full and any(result.alias_info is None for result in op._schema.returns):
+            raise torch.OutOfMemoryError(str(op))
+        self.is_full |= op.namespace == "causal_conv"
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("is_update", [False, True])
+def test_a_residual_of_another_dtype_is_added_without_new_memory(device, is_update):
+    residual, weight = torch.randn(2, 8, 5, device=device), torch.randn(8, 4, device=device)
+    x = residual.bfloat16()
+    state, expected = x.new_zeros(2, 8, 3), causal_conv.causal_conv1d_fn(x, weight) + residual
+    with torch.autocast(device), FullAfterOurOp():
+        if is_update:
+            y = causal_conv.causal_conv1d_update(x, state, weight, residual=residual)
+        else:
+            y = causal_conv.causal_conv1d_fn(x, weight, final_states_out=state, residual=residual)
+    torch.testing.assert_close(y, expected, rtol=1e-2, atol=1e-2)
+    assert y.dtype == torch.float32
     assert_same_bits(state, x[..., -3:])
