@@ -6,7 +6,6 @@ import itertools
 import sys
 import types
 
-import peft
 import pytest
 import torch
 import transformers
@@ -225,6 +224,7 @@ def test_a_forward_that_is_replaced_later(owner, monkeypatch):
 
 
 def test_a_hybrid_whose_filter_peft_has_wrapped():
+    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["conv1d"])
     plain, patched = (peft.get_peft_model(build("nemotron_h", "cpu"), config) for _ in range(2))
     causal_conv.patch(patched)
@@ -262,6 +262,10 @@ def test_rows_give_back_hidden_states_and_router_logits():
         assert_agree({name: got[name][-1]}, {name: expected})
     with pytest.raises(RuntimeError, match="output_attentions"):
         patched(**collated(plain), output_attentions=True)
+    patched.set_attn_implementation("eager")
+    patched.config.output_attentions = True
+    with pytest.raises(RuntimeError, match="output_attentions"):
+        patched(**collated(plain))
 
 
 @torch.no_grad()

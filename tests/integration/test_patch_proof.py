@@ -6,7 +6,6 @@ import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
 
-import accelerate
 import pytest
 import torch
 import transformers
@@ -155,7 +154,7 @@ def test_the_proof_reads_no_weights_and_ignores_the_callers_modes(device):
 
 
 def test_patch_while_a_model_is_built_empty():
-    with accelerate.init_empty_weights():
+    with pytest.importorskip("accelerate").init_empty_weights():
         assert causal_conv.patch(build("lfm2", "meta"), strict=True)
 
 
