@@ -12,10 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._general.modules import TORCH_MODULES, TORCH_TRANSPOSED_MODULES
 from .retype import plain_class, unwrapped
 
-CONVS = (*TORCH_MODULES.values(), *TORCH_TRANSPOSED_MODULES.values())
+CONVS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
 _TOLERANCE = 2e-4  # as a share of a tensor's largest element
 _RANK = 16
 _ONE_AT_A_TIME = threading.Lock()  # a proof borrows the random state
