@@ -5,14 +5,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import has_tensor_cores
+from support import EMULATED, has_tensor_cores, kernels_run, randn
 from support.calls import Prefill, Update
 from support.conv_calls import Conv, has_tma
+from support.dense_calls import Dense
 from support.head_calls import HeadCall
 from support.split_calls import Split, SplitUpdate
 from support.tree_calls import Tree
 
 CF, CL = "channel_first", "channel_last"
+IMAGE_LAYOUTS = ["contiguous", "channels_last"]
 FP32, FP64 = torch.float32, torch.float64
 STATES = {"initial_spare": 0, "final_spare": 0}
 DOCUMENTS = {"batch": 1, "seqlen": 129, "seq_idx": [t // 50 - (t == 7) for t in range(129)]}
@@ -100,7 +102,8 @@ KERNELS = {
     "direct": "pack_filter_rows direct direct_weight_gradient",
     "gemm": """
         pack_filters store_rows gemm gemm_weight_gradient reduce_weight_gradient
-        copy gather planes tma tma_planes [boxes]""",
+        copy gather planes tma tma_planes tma_lines stack_rows [boxes] [epilogue]""",
+    "prologue": "prologue prologue_strided fill_unserved",
     "generic": """
         count_padding
         generic_forward generic_edges generic_dz generic_backward generic_initial_gradients
@@ -120,27 +123,50 @@ def test_the_list_is_that_of_the_sources():
     assert found == {family: set(names.split()) for family, names in KERNELS.items()}
 
 
+def dense_update_with_padding(device):
+    call = Dense((2, 16, 5), 3, (3,))
+    (x, weight, bias), _ = call.tensors(device)
+    pool, slots = randn(2, 16, 2, dtype=call.dtype, device=device), torch.tensor([1, -1])
+    with kernels_run() as kernels:
+        y = call.function(kind="update")(x, pool, weight, bias, conv_state_indices=slots.to(device))
+    assert not y[1].any()
+    return kernels
+
+
 def test_every_kernel(gpu_kernels):
     calls = [*calls_in(CF), *calls_in(CL), *convs_in("contiguous"), *convs_in("channels_last")]
     calls.append(Prefill(layout="time_slice", seqlen=530))
     calls.append(Prefill(layout="time_slice", gated=True, **DOCUMENTS, **STATES))
     calls.append(HeadCall(layout=CF, seqlen=133, filter_order="contiguous"))
     calls.append(Update(layout=CF, seqlen=1 << 15))
-    ran = {
-        part
-        for call in calls
-        for kernel in call.check(gpu_kernels)
-        for part in re.split(r"_[a-z0-9]+_\d+_", kernel)
-    }
-    left_out = {"[boxes]"}  # for the next test
+    calls += [Dense((2, 32, 70), 3, (3,), prologue="elu", layout=x) for x in IMAGE_LAYOUTS]
+    kernels = [kernel for call in calls for kernel in call.check(gpu_kernels)]
+    kernels += dense_update_with_padding(gpu_kernels)
+    names = (re.split(r"_[a-z0-9]+_\d+_", kernel.removesuffix("[boxes]")) for kernel in kernels)
+    ran = {part for parts in names for part in parts}
+    left_out = {"[boxes]", "[epilogue]", "tma_lines", "stack_rows"}  # for the next tests
     left_out |= set() if has_tensor_cores() else {"wide_tensor_forward", "wide_tensor_backward"}
     left_out |= set() if has_tma() else {"tma", "tma_planes"}
     # The op layer makes this copy with torch's kernel.
     assert ran - {"copy_gradient"} == set(" ".join(KERNELS.values()).split()) - left_out
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("layout", IMAGE_LAYOUTS)
 def test_stores_by_tma(gpu_kernels, layout):
     """These stand apart, since initcheck calls what they wrote uninitialised."""
     kernels = Conv((1, 32, 8, 8), 32, (1, 1), layout=layout).check(gpu_kernels)
     assert sum(kernel.endswith("[boxes]") for kernel in kernels) == (3 if has_tma() else 0)
+
+
+BY_TMA = {
+    "[epilogue]": Dense((2, 32, 70), 64, (1,), prologue="elu", residual=True),
+    "tma_lines": Conv((1 if EMULATED else 160, 16, 500), 64, (3,), layout="channels_last"),
+    "stack_rows": Conv((2, 3, 3, 2, 9), 32, (3, 3, 3), (2, 1, 1), (1, 2, 1), (1, 2, 1)),
+}
+
+
+@pytest.mark.parametrize("name", BY_TMA)
+def test_other_products_by_tma(gpu_kernels, name):
+    if not has_tma():
+        pytest.skip("needs TMA")
+    assert any(name in kernel for kernel in BY_TMA[name].check(gpu_kernels))

@@ -41,7 +41,7 @@ SIZES = {
 @pytest.mark.parametrize("sizes", SIZES.values(), ids=SIZES)
 def test_every_plan(gpu_kernels, layout, side, stride, sizes):
     call = depthwise(sizes, side, stride, side // 2, dtype=torch.float32, layout=layout)
-    assert replace(call, weight_layout="channels_last").check(gpu_kernels) == KERNELS
+    assert replace(call, weight_layout="reversed").check(gpu_kernels) == KERNELS
 
 
 @pytest.mark.parametrize("layout", ["sliced", "sliced_channels_last"])

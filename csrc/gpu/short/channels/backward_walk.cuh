@@ -54,11 +54,15 @@ class BackwardWalk {
   CC_DEVICE void take(const Filter<kTaps, kChannels>& filter, const Step (&steps)[N], ToDz to_dz,
                       Store store) {
     Values values[N];
-    BackwardWalk ahead = *this;  // costs nothing, since all of it is in registers
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      ahead.push(steps[i].u);
-      values[i] = ahead.convolve(filter, steps[i].taps);
+      values[i] = filter.bias;
+#pragma unroll
+      for (int turn = 0; turn < kTaps; ++turn) {
+        const int lag = kOldestFirst ? kTaps - 1 - turn : turn;
+        const Values u = lag <= i ? steps[i - lag].u : u_[lag - i - 1];
+        values[i] = fma_if(counts(steps[i].taps, lag), filter.taps[lag], u, values[i]);
+      }
     }
     to_dz(values);
 #pragma unroll
@@ -70,16 +74,6 @@ class BackwardWalk {
   }
 
  private:
-  CC_DEVICE Values convolve(const Filter<kTaps, kChannels>& filter, uint32_t taps) const {
-    Values z = filter.bias;
-#pragma unroll
-    for (int turn = 0; turn < kTaps; ++turn) {
-      const int lag = kOldestFirst ? kTaps - 1 - turn : turn;
-      z = fma_if(counts(taps, lag), filter.taps[lag], u_[lag], z);
-    }
-    return z;
-  }
-
   CC_DEVICE void scatter(const Filter<kTaps, kChannels>& filter, const Step& step,
                          const Values& dz) {
     if (is_live(step.summed_taps)) dfilter[kTaps] = dfilter[kTaps] + dz;

@@ -1,5 +1,5 @@
-// The backward of any_forward.cu. The formulas are those of
-// backward.cu, with the taps `dilation` apart.
+// The backward of any_forward.cu. The formulas are those of backward.cu, with the taps `dilation`
+// apart.
 //
 // Grid:    a warp for every few tiles of one channel. It leaves one part of the partial sums.
 // Team:    (see row.cuh) computes a tile's dz, and then its du while the next tile is on its way.
