@@ -249,6 +249,7 @@ def test_packed_tokens_cannot_be_overwritten(device):
 
 def test_a_gpu_without_kernels_is_an_error(gpu, monkeypatch):
     monkeypatch.setattr("causal_conv._runtime.extension.HAS_GPU_KERNELS", False)
+    monkeypatch.setattr("causal_conv._causal.steps.HAS_GPU_KERNELS", False)
     monkeypatch.setattr("causal_conv._runtime.extension._warned_of_cpu_build", True)
     with pytest.raises(RuntimeError, match="x must be on a device that this build has kernels"):
         vllm.causal_conv1d_update(**build("vllm_decode", Tensors(gpu)))
