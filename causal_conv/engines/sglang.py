@@ -54,7 +54,8 @@ def causal_conv1d_fn(
         -1 if pad_slot_id is None else pad_slot_id, query_start_loc, has_initial_state,
         False, output_split_size,
     )  # fmt: skip
-    return _ops.prefill(a)
+    y: Tensor = _ops.prefill(a)
+    return y
 
 
 def causal_conv1d_update(
@@ -94,7 +95,8 @@ def causal_conv1d_update(
         intermediate_state_indices, retrieve_next_token, retrieve_next_sibling,
         retrieve_parent_token,
     )  # fmt: skip
-    return _ops.sglang_update(a)
+    y: Tensor = _ops.sglang_update(a)
+    return y
 
 
 def _layer_fn(

@@ -41,7 +41,8 @@ def causal_conv1d_fn(
         x, conv_states, weight, bias, _ops.engine_activation(activation), cache_indices,
         -1 if null_block_id is None else null_block_id, query_start_loc, has_initial_state,
     )  # fmt: skip
-    return _ops.prefill(a)
+    y: Tensor = _ops.prefill(a)
+    return y
 
 
 def causal_conv1d_update(
@@ -70,7 +71,8 @@ def causal_conv1d_update(
         x, conv_state, weight, bias, _ops.engine_activation(activation), conv_state_indices,
         -1 if null_block_id is None else null_block_id, num_accepted_tokens, query_start_loc,
     )  # fmt: skip
-    return _ops.vllm_update(a, out)
+    y: Tensor = _ops.vllm_update(a, out)
+    return y
 
 
 def install() -> list[str]:
