@@ -160,7 +160,7 @@ def test_stores_by_tma(gpu_kernels, layout):
 
 BY_TMA = {
     "[epilogue]": Dense((2, 32, 70), 64, (1,), prologue="elu", residual=True),
-    "tma_lines": Conv((1 if EMULATED else 160, 16, 500), 64, (3,), layout="channels_last"),
+    "tma_lines": Conv((1 if EMULATED else 99, 16, 1010), 16, (5,), layout="channels_last"),
     "stack_rows": Conv((2, 3, 3, 2, 9), 32, (3, 3, 3), (2, 1, 1), (1, 2, 1), (1, 2, 1)),
 }
 

@@ -15,6 +15,7 @@ from support import (
     with_gradients,
 )
 from support.conv_calls import Conv, arrange, has_tma, has_wgmma, tf32
+from support.guards import guarded_allocations
 
 import causal_conv
 
@@ -96,15 +97,15 @@ def test_tma(with_tma, dtype, layout, call):
     assert (of_weight == "tma") == (dtype != torch.float32)
 
 
-# The counts of samples are for a GPU, where each block then takes several tiles.
+# One sample has three tiles or more for each of the emulator's multiprocessors.
 IN_LINES = {
-    "1-D": Conv((20, 48, 328), 24, (7,), 1, 27, 9),
-    "1-D without padding": Conv((20, 16, 500), 64, (3,)),
-    "one filter": Conv((20, 16, 504), 1, (3,), padding=1),
-    "two slabs": Conv((20, 96, 328), 96, (3,), padding=1),
-    "2-D": Conv((30, 32, 9, 88), 24, (2, 3), (2, 1), (2, 1), (3, 1)),
-    "3-D": Conv((30, 16, 3, 1, 74), 3, (2, 1, 4), padding=(0, 1, 2)),
-    "grouped": Conv((30, 96, 3, 104), 64, (2, 3), padding="same", groups=2),
+    "1-D": Conv((1, 48, 944), 24, (7,), 1, 27, 9),
+    "1-D without padding": Conv((1, 16, 1010), 64, (5,)),
+    "one filter": Conv((1, 16, 1008), 1, (3,), padding=1),
+    "two slabs": Conv((1, 96, 1008), 96, (3,), padding=1),
+    "2-D": Conv((1, 32, 19, 88), 24, (2, 3), (2, 1), (2, 1), (3, 1)),
+    "3-D": Conv((1, 16, 5, 1, 74), 3, (2, 1, 4), padding=(0, 1, 2)),
+    "grouped": Conv((1, 96, 9, 104), 64, (2, 3), padding=(0, 1), groups=2),
 }
 
 
@@ -115,11 +116,19 @@ IN_LINES = {
 )
 @pytest.mark.parametrize("call", IN_LINES.values(), ids=IN_LINES)
 def test_the_taps_of_a_row_share_a_line(with_tma, dtype, layout, call):
-    shape = (1 if EMULATED else 8 * call.input[0], *call.input[1:])
+    """Small integers make every sum exact."""
+    shape = (1 if EMULATED else 99, *call.input[1:])
     if EMULATED and shape[1] * dtype.itemsize > 128 * call.groups:
         pytest.skip("the emulator has too little shared memory for lines of two slabs")
-    call = replace(call, input=shape, dtype=dtype, layout=layout, tf32=True)
-    assert loaders(call.check(with_tma))[0] == "tma_lines"
+    tensors, _ = replace(call, input=shape, dtype=dtype, layout=layout).tensors(with_tma)
+    for tensor in tensors:
+        tensor.round_()
+    with tf32(True), guarded_allocations(), kernels_run() as kernels:
+        y = call.function()(*tensors)
+    assert torch.equal(y.cpu(), call.function(F)(*(t.cpu().double() for t in tensors)).to(dtype))
+    # Planes would then leave without TMA, which only a narrow tile can afford.
+    if layout == "channels_last" or call.filters <= 32:
+        assert loaders(kernels) == ["tma_lines"]
 
 
 @every_dtype
@@ -173,7 +182,7 @@ def test_the_phases_of_a_large_gradient_run_in_slices(with_tma):
 @every_dtype
 def test_lines_give_the_bits_of_boxes(with_tma, dtype):
     call = Conv(
-        (1 if EMULATED else 300, 32, 3, 250), 64, (2, 3), dtype=dtype, layout="channels_last"
+        (1 if EMULATED else 99, 32, 5, 250), 64, (2, 3), dtype=dtype, layout="channels_last"
     )
     (x, weight, bias), _ = call.tensors(with_tma)
     with tf32(True), kernels_run() as kernels:
@@ -215,7 +224,7 @@ def test_pointwise_reads_planes_as_they_are(gpu_kernels, dtype, filters, height)
 @every_dtype
 @both_layouts
 @pytest.mark.parametrize("taps", [(1, 1), (2, 2)])
-@pytest.mark.parametrize("width", [32, 64, 96, 128, 160, 192, 256])
+@pytest.mark.parametrize("width", [32, 64, 128, 192, 256])
 def test_every_width_of_tma(with_tma, dtype, layout, taps, width):
     """Each block takes several tiles, and so goes round its ring."""
     call = Conv((210, 144, 16, 15), width - 8, taps, padding="same", dtype=dtype, tf32=True)
@@ -223,15 +232,20 @@ def test_every_width_of_tma(with_tma, dtype, layout, taps, width):
     assert forward.startswith(f"gemm_{units(dtype, True)}_{width}_tma")
 
 
-@pytest.mark.not_emulated
-@both_layouts
-def test_odd_widths_side_by_side(with_tma, layout):
-    call = Conv((70, 512, 15, 16), 320, (3, 3), padding=1, layout=layout)
+@every_dtype
+@pytest.mark.parametrize("filters", [90, 96, 154, 160])
+def test_tiles_that_end_within_a_slab(with_tma, dtype, filters):
+    if EMULATED and filters > 128:
+        pytest.skip("the emulator's widest tile has 128 filters")
+    call = Conv(
+        (1 if EMULATED else 99, 16, 1010), filters, (5,), dtype=dtype, layout="channels_last"
+    )
     (x, weight, bias), _ = call.tensors(with_tma)
-    with kernels_run() as kernels:
-        y, alone = (call.function()(part, weight, bias) for part in (x, x[-1:]))
-    assert products(kernels)[0] == "gemm_wgmma_160_tma"
-    assert_same_bits(y[-1:].contiguous(), alone.contiguous())
+    with tf32(True), guarded_allocations(), kernels_run() as kernels:
+        y, start = (call.function()(part, weight, bias) for part in (x, x[-1:, :, :20]))
+    assert f"_{96 if filters <= 96 else 160}_tma" in products(kernels)[0]
+    assert_same_bits(y[-1:, :, :16].contiguous(), start.contiguous())
+    assert y.isfinite().all()
 
 
 # The counts of samples are for a GPU, where each block then takes several tiles.
@@ -243,10 +257,6 @@ OUTPUTS = {
     "whole planes": (Conv((300, 16, 9, 25), 70, (2, 2)), True),
     "one ragged plane": (Conv((1, 16, 6, 9), 70, (2, 2)), True),
     "ragged planes": (Conv((2, 16, 6, 9), 70, (2, 2)), False),
-    "ragged chunks in half a slab": (
-        Conv((200, 16, 4, 32), 90, (1, 1), layout="channels_last"),
-        False,
-    ),
     "ragged chunks": (Conv((2, 16, 7, 9), 20, (1, 1), layout="channels_last"), False),
 }
 

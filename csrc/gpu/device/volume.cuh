@@ -10,6 +10,16 @@ struct Pixel {
   int sample, d, h, w;
 };
 
+CC_DEVICE void prefetch_to_l2([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
+#if CC_SM
+  constexpr int kLineBytes = 128;
+#pragma unroll 1
+  for (int i = 0; i < bytes; i += kLineBytes) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(address) + i));
+  }
+#endif
+}
+
 inline bool has_int_strides(const Volume& v) {
   return greater(v.strides[0], greater(v.strides[1], v.strides[2])) <= INT32_MAX;
 }

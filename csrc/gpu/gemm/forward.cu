@@ -93,8 +93,7 @@ __global__ void CC_BOUNDS(kThreads, (blocks_per_multiprocessor<T, InputLoader>(k
   static_assert(kOutputBytes <= 2 * Product::kStageBytes);
   __syncthreads();
   output.template write_tables<kWidth>(place, aligned_shared_memory());
-  output.share_bias(bias, aligned_shared_memory());
-  __syncthreads();
+  output.share_bias(bias, aligned_shared_memory(), [] { __syncthreads(); });
   output.add_bias(tile, aligned_shared_memory());
   output.store(tile, place, aligned_shared_memory(), [] { __syncthreads(); });
 

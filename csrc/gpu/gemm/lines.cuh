@@ -1,6 +1,5 @@
-// The taps along the last axis read the same pixels, each a few further on. So a tile can load one
-// line of pixels for a whole row of the filter, and start the tensor cores lower in it for each
-// tap.
+// The taps along the last axis read the same pixels, each a few further on. So a tile loads one
+// line of pixels for a whole row of the filter, and each tap's instructions start lower in it.
 //
 //     line      p0  p1  p2  ...  p127 | p128  p129        the tile's pixels, and a halo
 //     tap 0     [ p0   ...   p127 ]
@@ -11,30 +10,27 @@
 // dropped. The sums keep their order, and so their bits.
 #pragma once
 
-#include "gpu/gemm/output_boxes.cuh"
+#include "gpu/gemm/boxes.cuh"
 
 namespace causal_conv::gpu::gemm {
 
 // The call whose im2col matrix has the lines for rows: the halo widens the output, and the last
-// axis has one tap. A box of the output must not span two of its rows, so those are rounded up.
-inline GeneralParams as_lines(GeneralParams p) {
+// axis has one tap. The output's rows become a `multiple` of pixels, for the sake of its stores.
+inline GeneralParams as_lines(GeneralParams p, int multiple) {
   Axis& last = p.axes[kLastAxis];
-  const int box = p.axes[0].out * p.axes[1].out > 1 ? kWarpRows : kBoxRows;
-  const int widened = round_up(last.out + (last.taps - 1) * last.dilation, box);
+  const int widened = round_up(last.out + (last.taps - 1) * last.dilation, multiple);
   last = {.in = last.in, .out = widened, .pad = last.pad};
   return p;
 }
 
-// How the tensor cores walk through a line. It is empty where the call cannot be read in lines.
+// How the tensor cores walk through the `lines` of `p`. It is empty where they cannot.
 template <class T>
-LineWalk walk_lines(const Boxed& input) {
-  const GeneralParams &p = input.p, lines = as_lines(p);
+LineWalk walk_lines(const GeneralParams& p, const GeneralParams& lines) {
   const Axis& last = p.axes[kLastAxis];
   const int64_t instructions = int64_t{last.taps} * p.in_channels / kMmaDepth<T>;
   const int halo = (last.taps - 1) * last.dilation;
-  const int64_t pixels = Boxed{lines}.pixels();
   if (last.stride != 1 || halo == 0 || halo > kTileHeight || instructions > LineWalk::kLongest ||
-      !fits_a_map(lines) || pixels < 2 * kTileHeight || pixels > kMaxLength) {
+      !fits_a_map(lines) || Boxed{lines}.pixels() > kMaxLength) {
     return {};
   }
   LineWalk walk{.lines = p.axes[0].taps * p.axes[1].taps,

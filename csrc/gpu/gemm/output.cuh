@@ -91,7 +91,12 @@ class Output {
  public:
   // Where the product has `padded_width` rows for each row of the output, the others are dropped.
   Output(const GeneralParams& p, const PhaseGroup& phases, int padded_width)
-      : y_(p.y), bias_(p.bias), grid_(p), columns_(p, phases), batch_(p.batch) {
+      : y_(p.y),
+        bias_(p.bias),
+        grid_(p),
+        columns_(p, phases),
+        batch_(p.batch),
+        has_phases_(phases.count() > 1) {
     grid_.width = Divisor(padded_width);
     for (int i = 0; i < kAxes; ++i) last_[i] = p.axes[i].out - 1;
     const auto packs_columns = [&](int count) {
@@ -113,8 +118,8 @@ class Output {
 
   // A thread fetches one column's bias before the products, which hide the wait for it.
   CC_DEVICE Pack<T, 1> fetch_bias(const Place& place) const {
-    const int column = place.first_column + threadIdx.x;
-    const int64_t channel = columns_.phases.count() == 1 ? column : columns_.locate(column).channel;
+    int64_t channel = place.first_column + threadIdx.x;
+    if (has_phases_) channel = columns_.locate(static_cast<int>(channel)).channel;
     return Pack<T, 1>::load_if(bias_ && static_cast<int>(threadIdx.x) < place.columns,
                                static_cast<const T*>(bias_.data) + channel * bias_.channel_stride);
   }
@@ -132,9 +137,13 @@ class Output {
     }
   }
 
-  // A barrier must come between this and `add_bias`.
-  static CC_DEVICE void share_bias(Pack<T, 1> bias, char* shared) {
+  // `sync` is the threads' barrier.
+  template <class Sync>
+  CC_DEVICE void share_bias(Pack<T, 1> bias, char* shared, Sync sync) const {
+    if (!bias_) return;
+    sync();  // The last tile's may still be read.
     reinterpret_cast<float*>(shared)[threadIdx.x] = bias.widen()[0];
+    sync();
   }
 
   template <class Sums>
@@ -150,7 +159,6 @@ class Output {
     }
   }
 
-  // `sync` is the threads' barrier.
   template <class Sums, class Sync>
   CC_DEVICE void store(const Sums& tile, const Place& place, char* shared, Sync sync) const {
     constexpr int kSlab = lesser(Sums::kWidth, kTileDepth<T>);
@@ -195,7 +203,7 @@ class Output {
 
   CC_DEVICE Entry column_entry(int column, bool exists) const {
     int flags = kNoRow | !exists * kNoColumn;
-    if (columns_.phases.count() == 1) return column * y_.channel_stride * kFlags + flags;
+    if (!has_phases_) return column * y_.channel_stride * kFlags + flags;
     const auto at = columns_.locate(column);
     int64_t offset = at.channel * y_.channel_stride;
 #pragma unroll
@@ -232,7 +240,7 @@ class Output {
   PixelGrid grid_;
   OutputColumns columns_;
   int batch_, last_[kAxes];
-  bool along_columns_;
+  bool has_phases_, along_columns_;
   int pack_ = 1;  // the elements of one store
 };
 

@@ -1,154 +1,104 @@
-// The way out for a product whose output is a plain matrix. The sums are rounded into shared memory
-// a slab at a time, and TMA stores them from there. A thread's own stores would hold it up until
-// memory has taken them, and a thin product is mostly stores.
+// The way out for a 16-bit product whose output is a plain matrix. Each warpgroup rounds its rows
+// into shared memory a slab at a time, and TMA stores them from there. A thread's own stores would
+// hold it up until memory has taken them, and a thin product is mostly stores.
 #pragma once
 
 #include "gpu/gemm/boxes.cuh"
-#include "gpu/gemm/epilogue.cuh"
+#include "gpu/gemm/output.cuh"
 
 namespace causal_conv::gpu::gemm {
 
+// Whether the output is a dense matrix with a row for each pixel. The phases of a stride along the
+// last axis are just more columns of it, if none is cropped.
+inline bool has_matrix_output(const GeneralParams& p, const PhaseGroup& phases) {
+  const Siblings& s = phases.axes[kLastAxis];
+  const int filters = p.filters();
+  const bool has_whole_rows =
+      phases.count() == 1 || (phases.count() == s.count && s.begin <= 0 && s.end >= s.count &&
+                              s.y_stride * s.count == filters);
+  return p.groups == 1 && has_whole_rows && p.y.channel_stride == 1 &&
+         has_pixel_pitch(p, p.y, filters) && filters * size_of(p.dtype) % kChunkBytes == 0 &&
+         (p.batch == 1 || p.y.batch_stride == p.out_pixels() * filters) &&
+         is_aligned(p.y.data, kChunkBytes);
+}
+
 class OutputBoxes {
  public:
-  // After the biases come the slabs. With two, one is filled while the other leaves.
-  static CC_INLINE constexpr int shared_bytes(int slabs) { return kBiasBytes + slabs * kSlabBytes; }
-
-  // Whether the output is a dense matrix with a row for each pixel. The phases of a stride along
-  // the last axis are just more columns of it, if none is cropped.
-  static bool is_channels_last(const GeneralParams& p, const PhaseGroup& phases) {
-    const Siblings& s = phases.axes[kLastAxis];
-    const int filters = p.filters();
-    const bool has_whole_rows =
-        phases.count() == 1 || (phases.count() == s.count && s.begin <= 0 && s.end >= s.count &&
-                                s.y_stride * s.count == filters);
-    return p.groups == 1 && has_whole_rows && p.y.channel_stride == 1 &&
-           has_pixel_pitch(p, p.y, filters) && filters * size_of(p.dtype) % kChunkBytes == 0 &&
-           (p.batch == 1 || p.y.batch_stride == p.out_pixels() * filters) &&
-           is_aligned(p.y.data, kChunkBytes);
-  }
-
-  // A box must not reach into the next tile's columns.
-  static bool fits_tiles(const GeneralParams& p, int width) {
-    return width >= p.filters() || width * size_of(p.dtype) % kSwizzleBytes == 0;
-  }
+  // After the biases come two slabs: one is filled while the other leaves.
+  static constexpr int kSharedBytes = kBiasBytes + 2 * kSlabBytes;
 
   OutputBoxes() = default;
 
-  // `p` describes the output of a product in tiles of `width` columns, with `padded_width` rows for
-  // each row of the output. The result is false where boxes cannot store it.
-  OutputBoxes(const GeneralParams& p, const PhaseGroup& phases, int padded_width, int width,
-              int slabs, bool has_epilogue, const Context& context)
-      : data_(p.y.data), pitch_(p.filters()), slabs_(slabs) {
-    constexpr int kWord = 2;  // TMA would round floats, so it moves each as two of these
-    const int bytes = size_of(p.dtype), out_width = p.axes[kLastAxis].out;
-    const int sample_lines = p.axes[0].out * p.axes[1].out;
-    const bool is_padded = padded_width != out_width;
-    rows_ = p.batch * sample_lines * padded_width;
-    // A box of planes must not reach into the next sample.
-    planes_ = bytes == kWord && p.groups == 1 && phases.count() == 1 && !has_epilogue &&
-              packs_planes(p, p.y, kChunkBytes / kWord) && (!is_padded || sample_lines == 1) &&
-              (p.batch == 1 || sample_lines * padded_width % kBoxRows == 0) &&
-              (width < kBoxRows || fits_tiles(p, width));
-    usable_ = planes_ || (is_channels_last(p, phases) && fits_tiles(p, width));
-    if (!usable_) return;
+  // `p` describes the output of a product of `rows` rows, in tiles of `width` columns. The result
+  // is false where boxes cannot store it.
+  OutputBoxes(const GeneralParams& p, const PhaseGroup& phases, int rows, int width,
+              const Context& context)
+      : rows_(rows) {
+    constexpr int kBytes = 2, kPack = kChunkBytes / kBytes, kBoxColumns = kSwizzleBytes / kBytes;
+    const int filters = p.filters(), sample_rows = rows / p.batch;
+    if (size_of(p.dtype) != kBytes || p.groups != 1 || phases.count() != 1) return;
+    // A box must not reach into the next sample's plane, nor into the next tile's columns.
+    planes_ = packs_planes(p, p.y, kPack) && (p.batch == 1 || sample_rows % kBoxRows == 0);
+    const bool channels_last =
+        has_matrix_output(p, phases) && width >= lesser(filters, kBoxColumns);
+    if (!(usable_ = planes_ || channels_last)) return;
 
-    tma::Tensor tensor{p.y.data, kWord, 3, {}, {1}, lesser(width, kBoxRows), 1};
+    sample_rows_ = Divisor(sample_rows);
+    tma::Tensor tensor{p.y.data, kBytes, 3, {filters, rows, 1}, {1, filters}, kBoxRows, 1};
     if (planes_) {
-      run_rows_ = Divisor(sample_lines * padded_width);
-      run_length_ = static_cast<int>(p.out_pixels());
-      tensor.sizes[0] = run_length_, tensor.sizes[1] = pitch_, tensor.sizes[2] = p.batch;
+      tensor.sizes[0] = p.out_pixels(), tensor.sizes[1] = filters, tensor.sizes[2] = p.batch;
       tensor.strides[1] = p.y.channel_stride, tensor.strides[2] = p.y.batch_stride;
-    } else {
-      run_rows_ = Divisor(is_padded ? padded_width : rows_);
-      run_length_ = is_padded ? out_width : rows_;
-      tensor.rows = box_rows_ = is_padded || has_epilogue ? kWarpRows : kBoxRows;
-      tensor.sizes[0] = tensor.strides[1] = pitch_ * bytes / kWord;
-      tensor.sizes[1] = run_length_, tensor.strides[2] = run_length_ * tensor.strides[1];
-      tensor.sizes[2] = rows_ / run_rows_.value();
+      tensor.rows = lesser(width, kBoxColumns);
     }
     map_ = tma::describe(tensor, context);
   }
 
   CC_INLINE explicit operator bool() const { return usable_; }
 
-  CC_INLINE int shared_bytes() const { return usable_ ? shared_bytes(slabs_) : 0; }
-
   CC_DEVICE void prefetch() const {
     if (usable_) tma::prefetch(map_);
   }
 
-  template <class T>
-  CC_DEVICE WarpRows<T> own_rows(const Place& place) const {
-    const Box box = own_box(place);
-    const int64_t row = int64_t{box.run} * run_length_ + box.within;
-    return {static_cast<const T*>(data_) + row * pitch_ + place.first_column, box.rows,
-            place.columns, pitch_};
-  }
-
-  // `turn` says which slab is next, and lasts from tile to tile. `finish(slab, first_column)` may
-  // change a warp's own rows before they leave.
-  template <class T, class Sums, class Finish>
-  CC_DEVICE void store(const Sums& tile, const Place& place, char* shared, int& turn,
-                       Finish finish) const {
+  // `turn` says which slab is next, and lasts from tile to tile.
+  template <class T, class Sums>
+  CC_DEVICE void store(const Sums& tile, const Place& place, char* shared, int& turn) const {
     constexpr int kSlab = lesser(Sums::kWidth, kTileDepth<T>);
-    const Box box = own_box(place);
-    if (box.rows <= 0) return;
+    // The shuffle shows the compiler that a warp's lanes take the same branches.
+    const int half = shuffle<int>(threadIdx.x / (kThreads / 2), 0);
+    const int row = place.first_row + half * kBoxRows;
+    if (half * kBoxRows >= place.rows || row >= rows_) return;
+    const auto [sample, pixel] = sample_rows_.divide(row);
 #pragma unroll 1
-    for (int first = 0; first < place.columns; first += kSlab, turn ^= slabs_ - 1) {
+    for (int first = 0; first < place.columns; first += kSlab, turn ^= 1) {
       char* slab = shared + kBiasBytes + turn * kSlabBytes;
-      if (is_leader()) slabs_ > 1 ? tma::await_stores<1>() : tma::await_stores<0>();
-      sync(box);
-      sizeof(T) == 2 && planes_ ? stage<kSlab, true>(tile, first, Panel<T, kSlab>{slab})
-                                : stage<kSlab, false>(tile, first, Panel<T, kTileHeight>{slab});
-      finish(slab, first);
+      planes_ ? stage<kSlab, true>(tile, first, Panel<T, kSlab>{slab})
+              : stage<kSlab, false>(tile, first, Panel<T, kTileHeight>{slab});
       if constexpr (Sums::kByWarpgroup) warpgroup::publish_writes();
-      sync(box);
-      if (!is_leader()) continue;
+      // This frees the other slab for the next turn.
+      await();
+      sync_warpgroup(half);
       const int column = place.first_column + first;
-      const char* from = slab + box.index * (planes_ ? kSlab : box_rows_) * kSwizzleBytes;
-      planes_ ? tma::store_tiled(from, map_, box.within, column, box.run)
-              : tma::store_tiled(from, map_, column * int{sizeof(T) / 2}, box.within, box.run);
+      if (is_leader()) {
+        planes_ ? tma::store_tiled(slab + half * kSlab * kSwizzleBytes, map_, pixel, column, sample)
+                : tma::store_tiled(slab + half * kBoxBytes, map_, column, row, 0);
+      }
+      sync_warp();
     }
-    sync_warp();
   }
 
   // A block must not end while its shared memory is being read.
-  CC_DEVICE void await() const {
+  static CC_DEVICE void await() {
     if (is_leader()) tma::await_stores<0>();
     sync_warp();
   }
 
  private:
-  // The rows of a tile that a warp, or a warpgroup, stores together.
-  struct Box {
-    int index, run, within, rows;
-  };
-
-  CC_DEVICE Box own_box(const Place& place) const {
-    // The shuffle shows the compiler that a warp's lanes take the same branches.
-    const int warp = shuffle<int>(fresh_thread_index() / kWarp, 0);
-    const int index = box_rows_ == kWarpRows ? warp : warp / (kBoxRows / kWarpRows);
-    const int row = place.first_row + index * box_rows_;
-    const auto [run, within] = run_rows_.divide(row);
-    const bool exists = index * box_rows_ < place.rows && row < rows_;
-    return {index, run, within, exists ? lesser(box_rows_, run_length_ - within) : 0};
-  }
-
-  CC_DEVICE bool is_leader() const {
-    return (threadIdx.x & (box_rows_ / kWarpRows * kWarp - 1)) == 0;
-  }
-  CC_DEVICE void sync(const Box& box) const {
-    sync_warp();
-    if (box_rows_ != kWarpRows) sync_warpgroup(box.index);
-  }
+  static CC_DEVICE bool is_leader() { return threadIdx.x % (kThreads / 2) == 0; }
 
   tma::Map map_{};
-  const void* data_ = nullptr;
   bool usable_ = false, planes_ = false;
-  int pitch_ = 0, slabs_ = 0, rows_ = 0, box_rows_ = kBoxRows;
-  // The product's rows come in runs, of which the first `run_length_` exist. No box spans two.
-  Divisor run_rows_;
-  int run_length_ = 0;
+  int rows_ = 0;
+  Divisor sample_rows_;
 };
 
 }  // namespace causal_conv::gpu::gemm

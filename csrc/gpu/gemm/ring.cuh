@@ -43,7 +43,6 @@ struct LineWalk {
 
   CC_INLINE explicit operator bool() const { return lines > 0; }
   CC_INLINE int slab_bytes() const { return round_up(pixels * kSwizzleBytes, kAtomBytes); }
-  CC_INLINE int steps() const { return ceil_div(instructions, kSwizzleChunks / 2); }
 };
 
 // What a launch asks of its rings.
@@ -57,8 +56,7 @@ struct RingWork {
   int line_bytes = 0;
 };
 
-// Shared memory holds the barriers, then what the kernel keeps for itself, the lines, and the
-// stages.
+// Shared memory holds the barriers, what the kernel keeps for itself, the lines, and the stages.
 struct RingLayout {
   static constexpr int kMaxStages = 16, kMaxLines = 4;
   // A block keeps its second operand if that idles no more than one multiprocessor in this many.
@@ -119,6 +117,7 @@ class Ring {
     __syncthreads();
   }
 
+  CC_DEVICE int warp() const { return warp_; }
   CC_DEVICE bool consumes() const { return warp_ < kConsumers; }
   CC_DEVICE bool produces_lines() const {
     return layout_.lines && warp_ == kConsumers + kProducers - 1;
@@ -195,21 +194,21 @@ class Ring {
     const auto first = describe<Sums, false, false>(line(0));
     const int stage_chunks = layout_.stage_bytes / kChunkBytes;
     const int line_chunks = layout_.line_bytes / kChunkBytes;
+    const int depth = walk.instructions * kMmaDepth<T>;
     int previous = -1, previous_line = -1;
 #pragma unroll 1
     for (int i = 0; i < walk.lines; ++i, next_line()) {
       const int* starts = walk.starts;
       full_line(line_).await(line_parity_);
-      for_each_step<T>(
-          walk.instructions * kMmaDepth<T>, [&](auto whole, int left) CC_INLINE_LAMBDA {
-            const auto operands = first.further_by(line_ * line_chunks, stage_ * stage_chunks);
-            full(stage_).await(parity_);
-            tile.template multiply_on_tensor_cores<whole.value>(operands, left, starts);
-            starts += kTileDepth<T> / kMmaDepth<T>;
-            end_step(tile, previous);
-            if (tma::elect() && previous_line >= 0) empty_line(previous_line).arrive();
-            previous_line = -1;
-          });
+      for_each_step<T>(depth, [&](auto whole, int left) CC_INLINE_LAMBDA {
+        const auto operands = first.further_by(line_ * line_chunks, stage_ * stage_chunks);
+        full(stage_).await(parity_);
+        tile.template multiply_on_tensor_cores<whole.value>(operands, left, starts);
+        starts += kTileDepth<T> / kMmaDepth<T>;
+        end_step(tile, previous);
+        if (tma::elect() && previous_line >= 0) empty_line(previous_line).arrive();
+        previous_line = -1;
+      });
       previous_line = line_;
     }
     tile.finish();

@@ -70,7 +70,7 @@ __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
         const int rows = layout.a_boxes * kBoxRows;
         const int filters = lesser(kWidth, split.filters - at.first_filter);
         dweight.store<T>(tile, {at.column_tile * rows, rows, at.first_filter, filters},
-                         ring.own_memory(), turn, [](char*, int) {});
+                         ring.own_memory(), turn);
         continue;
       }
       split.store<T>(tile, at, [&](int row) {
@@ -94,7 +94,7 @@ OutputBoxes dweight_boxes(const GeneralParams& p, const SplitK& split, int width
   GeneralParams q = p;
   q.batch = 1, q.y = {split.in_place, 0, split.columns, {0, 0, 1}};
   q.axes[0] = q.axes[1] = {}, q.axes[kLastAxis] = {.in = split.columns, .out = split.columns};
-  return {q, {}, split.columns, width, 2, false, context};
+  return {q, {}, split.columns, width, context};
 }
 
 struct Shape {
@@ -138,7 +138,8 @@ SplitK launch_product(const GeneralParams& p, const Boxed& x, const Boxed& dy,
                      context);
   const OutputBoxes dweight = dweight_boxes(x.p, split, width, context);
   const RingLayout layout(
-      {split.blocks(), width, split.steps, a_boxes, width, dweight.shared_bytes()}, context);
+      {split.blocks(), width, split.steps, a_boxes, width, dweight ? OutputBoxes::kSharedBytes : 0},
+      context);
   dispatch_ring_width<64, 128, 192, 256>(width, [&](auto tile_width) {
     const auto name = kernel_name<T>("gemm_weight_gradient", true, tile_width.value,
                                      x.planes ? "tma_planes" : "tma", context) +

@@ -208,8 +208,13 @@ __global__ void CC_BOUNDS(kThreads, kBlocksPerMultiprocessor + kVector)
 
   await_prior_kernels();
   stage_coefficients(p, shared, sample, first_pack * N, packs * N);
-  if (thread < count)
-    shared.tokens[thread] = find_token<T>(p, tiling, sample, first_token + thread);
+  if (thread < count) {
+    const Token<T> token = find_token<T>(p, tiling, sample, first_token + thread);
+    shared.tokens[thread] = token;
+    // The whole tile is then on its way at once, though a thread has only a few loads in flight.
+    if (kVector && token.source)
+      prefetch_to_l2(token.source + first_pack * N, packs * N * sizeof(T));
+  }
   __syncthreads();
   if (p.norm != Norm::kNone) {
     find_norms<N, kVector>(p, tiling, shared.tokens, count);

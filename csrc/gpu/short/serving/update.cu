@@ -1,5 +1,5 @@
 // A forward call with states, in one launch, for widths up to 8: decode, drafts, prefill or a mix.
-// The formula is that of channel_last_forward.cu, with a sequence's state before its first token.
+// The formula is that of channels/forward.cu, with a sequence's state before its first token.
 //
 // Grid:    a warp for each *job* and 32 packs of channels. A job is a sequence, or 8 tokens of `x`.
 // Warp:    computes a tile of up to 8 tokens of one sequence. A sequence's job takes the first
