@@ -75,6 +75,7 @@ _FORMULAS: dict[Callable[[Arguments, Any], int], tuple[str, ...]] = {
         *("tree_forward", "tree_forward_view", "sglang_update", "sglang_update_view"),
         *("engine_prefill", "engine_prefill_into", "engine_prefill_view"),
         *("vllm_update", "vllm_update_into", "vllm_update_view"),
+        *("vllm_early_update", "vllm_early_update_into", "vllm_early_update_view"),
     ),
     _depthwise_backward: (
         *("causal_backward", "causal_backward_into", "split_backward", "light_backward"),

@@ -79,8 +79,9 @@ def _fake_prefill(a: Prefill) -> Tensor:
 
 
 prefill = register_step("engine_prefill", Prefill, fake=_fake_prefill, takes_out=True)
-vllm_update = register_step(
-    "vllm_update", VllmUpdate, fake=lambda a: _empty_output(a.x, 1, a.gated), takes_out=True
+vllm_update, vllm_early_update = (  # The second reads its indices before the prior kernel ends.
+    register_step(name, VllmUpdate, fake=lambda a: _empty_output(a.x, 1, a.gated), takes_out=True)
+    for name in ("vllm_update", "vllm_early_update")
 )
 sglang_update = register_step(
     "sglang_update", SglangUpdate, fake=lambda a: _empty_output(a.x, 1, False)

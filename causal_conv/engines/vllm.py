@@ -1,7 +1,7 @@
 """The two functions of vLLM's `model_executor/layers/mamba/ops/causal_conv1d.py`.
 
-`metadata` and `max_query_len` only size vLLM's launches, and we need neither. `enable_pdl` lets its
-kernel start early, and changes nothing here. Arguments are checked whatever `validate_data` says.
+`metadata` and `max_query_len` only size vLLM's launches, and we need neither. Arguments are checked
+whatever `validate_data` says.
 """
 
 from functools import partial
@@ -65,13 +65,15 @@ def causal_conv1d_update(
     With `num_accepted_tokens`, a sequence's history starts at that column less one. Its slot then
     gets all but the oldest input of that history, followed by the new tokens.
 
+    `enable_pdl` promises that the kernel before this one writes none of the index tensors.
+
     The result is `out` or a new tensor. Unlike vLLM's function, this one leaves `x` as it is.
     """
     a = _ops.VllmUpdate(
         x, conv_state, weight, bias, _ops.engine_activation(activation), conv_state_indices,
         -1 if null_block_id is None else null_block_id, num_accepted_tokens, query_start_loc,
     )  # fmt: skip
-    y: Tensor = _ops.vllm_update(a, out)
+    y: Tensor = (_ops.vllm_early_update if enable_pdl else _ops.vllm_update)(a, out)
     return y
 
 

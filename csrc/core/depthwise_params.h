@@ -45,6 +45,7 @@ struct DepthwiseParams {
   // Whether a sample must get the same bits in any batch even with a wide filter, which can cost
   // speed. Short filters always give that.
   bool batch_invariant = false;
+  bool early_indices = false;  // a promise that the kernel before writes no index tensor
 
   View x, y;
   View weight;  // (-, filter, tap)

@@ -76,8 +76,8 @@ inline constexpr Features kSlotIndices =
 // until someone has decided here whether it is a feature.
 inline Features features_of(const DepthwiseParams& p) {
   const auto& [batch, dim, seqlen, out_len, width, dilation, pad_left, channels_per_filter,
-               activation, batch_invariant, x, y, weight, bias, residual, in_gate, out_gate,
-               sequences, seq_idx, cu_seqlens, states] = p;
+               activation, batch_invariant, early_indices, x, y, weight, bias, residual, in_gate,
+               out_gate, sequences, seq_idx, cu_seqlens, states] = p;
   const auto& [initial, final, initial_len, final_len, slots, read_slots, write_slots, has_initial,
                rollback, ring_counts, accepted, aligned_left, null_slot, padding] = states;
   const auto when = [](const auto& given, Feature feature) { return given ? feature : Features{}; };

@@ -30,22 +30,25 @@ CC_INLINE TreeNode node_at(const TreeParams& p, int row, int t) {
   return node_from(p, t, read(p.parents), read(p.first_child), read(p.next_sibling));
 }
 
-// The token that `t` follows. Going on from -1, the state's newest column, gives its older ones.
-// `node(i)` is the TreeNode of token `i`.
-template <class Node>
-CC_INLINE int parent_of(const TreeParams& p, int t, Node node) {
-  if (t < 0) return t - 1;
-  if (!p.first_child) return node(t).parent;
-  // Links lead forwards, so one pass backwards meets the older siblings and then their parent.
-  for (int eldest = t, other = t - 1; other >= 0; --other) {
-    const TreeNode links = node(other);
-    if (links.next_sibling == eldest) {
-      eldest = other;
-    } else if (links.first_child == eldest) {
-      return other;
-    }
+// A *lead* is what a token knows of its parent: twice that token, or one more than twice an older
+// sibling. Calls `offer(token, lead)` for each token that `t` links to. The greatest offer counts.
+// Without one a token hangs from the root, whose lead is 0.
+template <class Offer>
+CC_INLINE void offer_leads(const TreeNode& node, int t, Offer offer) {
+  if (node.valid && node.first_child > 0) offer(node.first_child, 2 * t);
+  if (node.valid && node.next_sibling > 0) offer(node.next_sibling, 2 * t + 1);
+}
+
+// The token that each token of a valid tree follows, or -1 for the state's newest column.
+CC_INLINE void find_parents(const TreeParams& p, int row, int* parents) {
+  for (int t = 0; t < p.chain.seqlen; ++t) parents[t] = 0;
+  for (int t = 0; t < p.chain.seqlen; ++t) {
+    const TreeNode node = node_at(p, row, t);
+    const int lead = parents[t];
+    const int linked = lead % 2 ? greater(parents[lead / 2], 0) : lead / 2;
+    parents[t] = p.first_child && t > 0 ? linked : node.parent;
+    offer_leads(node, t, [&](int token, int offer) { parents[token] = offer; });
   }
-  return t == 0 ? -1 : 0;  // a token that nothing links to hangs from the root
 }
 
 CC_INLINE int64_t window_row(const TreeParams& p, int index) {

@@ -101,11 +101,9 @@ void tree_forward(const TreeParams& tree, Context& context) {
   int* parents = context.scratch<int>(int64_t{p.batch} * p.seqlen);
   for (int row = 0; row < p.batch; ++row) {
     if (sequence_at(p, row).kind != Sequence::kLive) continue;
-    for (int t = 0; t < p.seqlen; ++t) {
-      const int parent = parent_of(tree, t, [&](int i) { return node_at(tree, row, i); });
-      parents[int64_t{row} * p.seqlen + t] = parent;
-      if (tree.parents_out) store_parent(tree, row, t, parent);
-    }
+    int* ours = parents + int64_t{row} * p.seqlen;
+    find_parents(tree, row, ours);
+    for (int t = 0; tree.parents_out && t < p.seqlen; ++t) store_parent(tree, row, t, ours[t]);
   }
   launch(context, kernels, plan, p.batch * plan.blocks, state_work(p, p.seqlen) * p.width,
          [&](const Share& share) { kernels.tree_forward(tree, parents, share); });

@@ -10,8 +10,10 @@
 namespace causal_conv::ops {
 namespace {
 
-Tensor run_engine_call(const CausalInputs& in, Phase phase, const OptionalTensor& out) {
+Tensor run_engine_call(const CausalInputs& in, Phase phase, const OptionalTensor& out,
+                       bool early = false) {
   EngineCall call(in, phase);
+  call.causal().params.early_indices = early;
   const Tensor y = call.set_output(out);
   TorchContext context(in.x);
   CC_RUN(in.x, depthwise_forward, call.causal().params, context);
@@ -71,6 +73,7 @@ Tensor run_prefill(const Tensor& x, const Tensor& conv_states, const Tensor& wei
   return run_in_planes(in, output_split_size);
 }
 
+template <bool kEarly>
 Tensor run_vllm_update(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
                        const OptionalTensor& bias, int64_t activation,
                        const OptionalTensor& conv_state_indices, int64_t null_slot,
@@ -87,7 +90,7 @@ Tensor run_vllm_update(const Tensor& x, const Tensor& conv_state, const Tensor& 
                         .conv_state_indices = {"conv_state_indices", conv_state_indices},
                         .accepted = {"num_accepted_tokens", num_accepted_tokens},
                         .null_slot = null_slot};
-  return run_engine_call(in, Phase::kUpdate, out);
+  return run_engine_call(in, Phase::kUpdate, out, kEarly);
 }
 
 // The op that allocates its result and the op that writes `out`, for a `run` that takes `out` last.
@@ -101,7 +104,8 @@ template <auto run, class... Rest>
 using EngineOps = OutputForms<run, Tensor, Tensor, Tensor, OptionalTensor, int64_t, OptionalTensor,
                               int64_t, Rest...>;
 using Prefill = EngineOps<run_prefill, OptionalTensor, OptionalTensor, bool, int64_t>;
-using VllmUpdate = EngineOps<run_vllm_update, OptionalTensor, OptionalTensor, bool>;
+template <bool kEarly>
+using VllmUpdate = EngineOps<run_vllm_update<kEarly>, OptionalTensor, OptionalTensor, bool>;
 
 Tensor sglang_update(Tensor x, Tensor conv_state, Tensor weight, OptionalTensor bias,
                      int64_t activation, OptionalTensor conv_state_indices, int64_t null_slot,
@@ -149,8 +153,10 @@ Tensor sglang_update(Tensor x, Tensor conv_state, Tensor weight, OptionalTensor 
 void implement_engines(torch::stable::detail::StableLibrary& m) {
   m.impl("engine_prefill", TORCH_BOX(&Prefill::allocating));
   m.impl("engine_prefill_into", TORCH_BOX(&Prefill::into));
-  m.impl("vllm_update", TORCH_BOX(&VllmUpdate::allocating));
-  m.impl("vllm_update_into", TORCH_BOX(&VllmUpdate::into));
+  m.impl("vllm_update", TORCH_BOX(&VllmUpdate<false>::allocating));
+  m.impl("vllm_update_into", TORCH_BOX(&VllmUpdate<false>::into));
+  m.impl("vllm_early_update", TORCH_BOX(&VllmUpdate<true>::allocating));
+  m.impl("vllm_early_update_into", TORCH_BOX(&VllmUpdate<true>::into));
   m.impl("sglang_update", TORCH_BOX(&sglang_update));
 }
 
@@ -169,8 +175,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
   define_both_forms("engine_prefill", shared("conv_states", "cache_indices") +
                                           "Tensor? query_start_loc, Tensor? has_initial_state, "
                                           "bool gated, int output_split_size");
-  define_both_forms("vllm_update",
-                    update + "Tensor? num_accepted_tokens, Tensor? query_start_loc, bool gated");
+  const std::string packed = "Tensor? num_accepted_tokens, Tensor? query_start_loc, bool gated";
+  for (const char* name : {"vllm_update", "vllm_early_update"})
+    define_both_forms(name, update + packed);
   m.def(("sglang_update" + update +
          "Tensor? num_accept_tokens, Tensor(b!)? intermediate_conv_window, "
          "Tensor? intermediate_state_indices, Tensor? retrieve_next_token, "

@@ -1,8 +1,10 @@
 """The calls that vLLM and SGLang make, through their own signatures and beside their kernels."""
 
 import importlib
+import inspect
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -38,13 +40,20 @@ def contenders(**calls: EngineCall) -> dict[str, Contender]:
     return {OURS: stepping(partial(call, ours)), **peer_contenders(**calls)}
 
 
+def update(module: Any, *inputs: Any, **options: Any) -> Any:
+    """With `enable_pdl`, where the engine has it."""
+    if "enable_pdl" in inspect.signature(module.causal_conv1d_update).parameters:
+        options["enable_pdl"] = True
+    return module.causal_conv1d_update(*inputs, **options)
+
+
 def plain_calls(step: Step) -> dict[str, EngineCall]:
     """Decode, or prefill if the step is packed. Here the engines' slots are the same as ours."""
     options = step.options()
     slots, activation = options["conv_state_indices"], options.get("activation")
 
     def decode(module: Any, *inputs: Tensor) -> Any:
-        return module.causal_conv1d_update(*inputs, activation, conv_state_indices=slots)
+        return update(module, *inputs, activation, conv_state_indices=slots)
 
     if not step.packing:
         return dict.fromkeys(ENGINES, decode)
@@ -102,7 +111,8 @@ def drafts(batch: int, seqlen: int, dim_first: bool = False) -> Workload:
     slots = options["conv_state_indices"]
 
     def call(module: Any, x: Tensor, *others: Tensor) -> Any:
-        return module.causal_conv1d_update(
+        return update(
+            module,
             x[0].T,
             *others,
             "silu",
@@ -120,6 +130,22 @@ def drafts(batch: int, seqlen: int, dim_first: bool = False) -> Workload:
         return along_ancestors(x, past, weight, bias)[0].mT.flatten(0, 1).T[None]
 
     return Workload(step.make_inputs, contenders(vllm=call), stepping(expected), step.floor())
+
+
+def in_a_layer(build: Callable[[], Workload]) -> Workload:
+    """A packed step as an engine runs it: after a projection, and before a kernel that reads y."""
+    alone, hidden = build(), 512
+    projection = torch.randn(Step.dim, hidden, dtype=Step.dtype, device="cuda") / hidden**0.5
+
+    def surround(contender: Contender) -> Contender:
+        def call(x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+            y, pool = contender(F.linear(x.mT[..., :hidden], projection).mT, *others)()
+            return -y, pool
+
+        return lambda *inputs: partial(call, *inputs)
+
+    surrounded = {name: surround(contender) for name, contender in alone.contenders.items()}
+    return replace(alone, contenders=surrounded, expected=surround(alone.expected))
 
 
 def random_trees(step: Step) -> list[list[int]]:
@@ -204,6 +230,12 @@ def tree(step: Step) -> Workload:
     return Workload(inputs, {OURS: stepping(call)}, stepping(expected), floor)
 
 
+def large_tree(seqlen: int) -> Workload:
+    """Without SGLang, whose kernel is built anew for each length."""
+    workload = verify(Step(8, seqlen, dim=4096), is_tree=True)
+    return replace(workload, contenders={OURS: workload.contenders[OURS]})
+
+
 LFM = partial(Step, dim=2048, width=3, bias=False, gated=True)
 AGAINST_ENGINES = {
     **{f"decode {batch}": partial(plain, Step(batch)) for batch in (1, 64, 256)},
@@ -215,7 +247,11 @@ AGAINST_ENGINES = {
         for batch in (8, 128)
         for seqlen in (2, 8)
     },
+    "drafts 8 x 4": partial(drafts, 8, 4),
+    "drafts 8 x 4, DS": partial(drafts, 8, 4, dim_first=True),
     "drafts 128 x 4, DS": partial(drafts, 128, 4, dim_first=True),
+    "chain 8 x 4": partial(verify, Step(8, 4)),
+    "chain 8 x 4, DS": partial(verify, Step(8, 4, dim_first=True)),
     "chain 128 x 4": partial(verify, Step(128, 4)),
     "chain 128 x 4, DS": partial(verify, Step(128, 4, dim_first=True)),
     "chain 128 x 4, DS, overlapping": partial(
@@ -236,6 +272,8 @@ SUITE = Suite(
         Row("LFM decode 64", partial(gated, LFM(64))),
         Row("LFM prefill 8 x 1024", partial(gated, LFM(8, 1024, "equal"))),
         *(Row(f"tree_conv1d {batch} x 64", partial(tree, Step(batch, 64))) for batch in (1, 8)),
+        *(Row(f"tree 8 x {n}, dim 4096", partial(large_tree, n)) for n in (64, 65, 1000)),
+        Row("drafts 8 x 4, in a layer", partial(in_a_layer, partial(drafts, 8, 4))),
     ],
     mean_share=True,
 )

@@ -3,6 +3,8 @@
 from functools import partial
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 import causal_conv
 
@@ -16,6 +18,18 @@ def workload(step: Step, others: dict[str, Contender] | None = None) -> Workload
     contenders = {OURS: stepping(getattr(causal_conv, name), **options), **(others or {})}
     expected = stepping(getattr(causal_conv.reference, name), **options)
     return Workload(step.make_inputs, contenders, expected, step.floor())
+
+
+def against_pytorch(step: Step) -> Workload:
+    slots = step.options()["conv_state_indices"].long()
+
+    def plain(x: Tensor, pool: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        line = torch.cat([pool[slots], torch.atleast_3d(x)], 2)
+        pool[slots] = line[..., -step.history :]
+        y = F.conv1d(line, weight[:, None], bias, dilation=step.dilation, groups=step.dim)
+        return F.silu(y).view_as(x)
+
+    return workload(step, {"torch": stepping(plain)})
 
 
 STEPS = {
@@ -42,4 +56,21 @@ STEPS = {
     "2 x 2048, CF, DS": Step(2, 2048, channel_first=True, dim_first=True),
     "256 x 2, dim 1536": Step(256, 2, dim=1536),
 }
-SUITE = Suite([Row(name, partial(workload, step)) for name, step in STEPS.items()], mean_share=True)
+WAVENET = partial(Step, dim=512, width=3)
+ROWS_ALONG_TIME = partial(WAVENET, channel_first=True, dim_first=True)
+DILATED = {
+    "WaveNet 1 x 4096, dilation 64, CF, DS": ROWS_ALONG_TIME(1, 4096, dilation=64),
+    "WaveNet 1 x 4096, dilation 512, CF, DS": ROWS_ALONG_TIME(1, 4096, dilation=512),
+    "WaveNet 1 x 4096, dilation 512": WAVENET(1, 4096, dilation=512),
+    "WaveNet 8 x 256, dilation 8": WAVENET(8, 256, dilation=8),
+    "WaveNet 8 x 160, dilation 128, CF, DS": ROWS_ALONG_TIME(8, 160, dilation=128),
+    "WaveNet 4 x 1, dilation 512, DS": WAVENET(4, dilation=512, dim_first=True),
+    "WaveNet 256 x 1, dilation 32": WAVENET(256, dilation=32),
+}
+SUITE = Suite(
+    [
+        *(Row(name, partial(workload, step)) for name, step in STEPS.items()),
+        *(Row(name, partial(against_pytorch, step)) for name, step in DILATED.items()),
+    ],
+    mean_share=True,
+)

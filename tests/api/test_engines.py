@@ -129,6 +129,34 @@ def test_slot_0_can_be_live_in_vllm(device, changes):
     assert y.any(1).all()
 
 
+@pytest.mark.parametrize("layout", ["channel_last", "channel_first"])
+@pytest.mark.parametrize("name", [n for n in CALLS if n.startswith("vllm") and "prefill" not in n])
+def test_enable_pdl_changes_no_result(device, name, layout):
+    call = build(name, Tensors(device, pool_layout=layout))
+    assert_follows_the_rules(name, call | {"enable_pdl": True})
+
+
+@pytest.mark.parametrize("layout", ["channel_last", "channel_first"])
+def test_enable_pdl_still_waits_for_x_and_the_pool(gpu, layout):
+    """In a graph, each step starts while the one before still writes both."""
+
+    def run(call, **options):
+        ys = [call["x"]]
+        for _ in range(100):
+            ys.append(vllm.causal_conv1d_update(**call | {"x": ys[-1]}, **options))
+        return torch.stack(ys), call["conv_state"]
+
+    calls = [build("vllm_packed_drafts", Tensors(gpu, pool_layout=layout)) for _ in range(2)]
+    for call in calls:
+        call["weight"] /= 8  # so that the values stay finite
+    expected = run(calls[0])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = run(calls[1], enable_pdl=True)
+    graph.replay()
+    for result, exact in zip(got, expected, strict=True):
+        assert_same_bits(result, exact)
+
+
 def test_vllms_packed_update_needs_no_counts(device):
     arguments = build("vllm_packed_drafts", Tensors(device))
     assert_follows_the_rules("vllm_packed_drafts", arguments | {"num_accepted_tokens": None})

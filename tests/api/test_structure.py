@@ -30,6 +30,8 @@ OPS = {
     "engine_prefill_into": (Prefill, ["out"]),
     "vllm_update": (VllmUpdate, []),
     "vllm_update_into": (VllmUpdate, ["out"]),
+    "vllm_early_update": (VllmUpdate, []),
+    "vllm_early_update_into": (VllmUpdate, ["out"]),
     "sglang_update": (SglangUpdate, []),
 }
 SERVING = (TreeArguments, Prefill, VllmUpdate, SglangUpdate)

@@ -73,6 +73,19 @@ extern emulator::Index threadIdx, blockIdx, blockDim, gridDim;
 inline void __syncthreads() { emulator::sync_block(); }
 inline void __syncwarp() { emulator::sync_wave(); }
 
+inline int __syncthreads_or(int condition) {
+  static thread_local int any;
+  __syncthreads();
+  any = 0;
+  __syncthreads();
+  any |= condition != 0;
+  __syncthreads();
+  return any;
+}
+
+// Threads take turns, so any access is atomic.
+inline void atomicMax(int* address, int value) { *address = *address < value ? value : *address; }
+
 // As in HIP: `source` counts within the caller's group of `width` lanes.
 template <class T>
 T __shfl(T value, int source, int width) {

@@ -44,6 +44,7 @@ def op_samples(device):
         ("engine_prefill", (bcx.T, *layer, 0, *prefill[5:-1], True, 0)),
         ("engine_prefill_into", (*prefill, 0, torch.zeros_like(packed.T))),
         ("vllm_update", update),
+        ("vllm_early_update", update),
         ("vllm_update", (bcx, *layer, 0, *update[5:-1], True)),
         ("vllm_update_into", (*update, torch.zeros_like(packed))),
         ("sglang_update", (trees["x"], *layer, 1, None, -1, *[None] * 6)),

@@ -9,6 +9,7 @@ from support import EMULATED, has_tensor_cores, kernels_run, randn
 from support.calls import Prefill, Update
 from support.conv_calls import Conv, has_tma
 from support.dense_calls import Dense
+from support.engine_calls import Tensors, assert_follows_the_rules, build
 from support.head_calls import HeadCall
 from support.split_calls import Split, SplitUpdate
 from support.tree_calls import Tree
@@ -57,6 +58,7 @@ def calls_in(layout):
     yield SplitUpdate(**heads)
     yield Tree(layout=layout, pool_layout=layout, order=(0, 1, 2, 3))
     yield Tree(layout=layout, seqlen=65)
+    yield Update(layout=layout, dilation=9, seqlen=5)
     yield HeadCall(layout=layout, seqlen=24, filter_order="fairseq")
     yield HeadCall(layout=layout, dim=6, filter_order="contiguous")
     yield HeadCall(layout=layout, dtype=FP64, filter_order="contiguous")
@@ -105,9 +107,9 @@ KERNELS = {
         copy gather planes tma tma_planes tma_lines stack_rows [boxes] [epilogue]""",
     "prologue": "prologue prologue_strided fill_unserved",
     "generic": """
-        count_padding
+        count_padding generic_parents generic_tree
         generic_forward generic_edges generic_dz generic_backward generic_initial_gradients
-        generic_filter_gradients generic_tree generic_norm generic_norm_backward generic_copy
+        generic_filter_gradients generic_norm generic_norm_backward generic_copy
         generic_dynamic_forward generic_dynamic_dx generic_dynamic_dweight generic_dynamic_dbias
         generic_conv generic_weight_gradient fill_zeros""",
 }
@@ -144,6 +146,9 @@ def test_every_kernel(gpu_kernels):
     kernels += dense_update_with_padding(gpu_kernels)
     names = (re.split(r"_[a-z0-9]+_\d+_", kernel.removesuffix("[boxes]")) for kernel in kernels)
     ran = {part for parts in names for part in parts}
+    with kernels_run() as kernels:
+        assert_follows_the_rules("sglang_trees", build("sglang_trees", Tensors(gpu_kernels, 9)))
+    ran.update(kernels)
     left_out = {"[boxes]", "[epilogue]", "tma_lines", "stack_rows"}  # for the next tests
     left_out |= set() if has_tensor_cores() else {"wide_tensor_forward", "wide_tensor_backward"}
     left_out |= set() if has_tma() else {"tma", "tma_planes"}

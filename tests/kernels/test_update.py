@@ -126,6 +126,28 @@ def test_options(device, tokens, options, state_layout):
     check(call, device, "update")
 
 
+@pytest.mark.parametrize("name", [name for name in OPTIONS if "dilat" not in name])
+@pytest.mark.parametrize(
+    ("dilation", "state_layout", "tokens"),
+    [
+        (24, "channel_last", {"batch": 8, "seqlen": 1}),
+        (150, "channel_first", {"batch": 8, "seqlen": 3}),
+        (5, "odd_pitch", {"batch": 8, "seqlen": 70}),
+        (9, "channel_last", packed([161, 1, 30, 0, 9, 1, 2, 76], before=11, after=19)),
+    ],
+    ids=["one_token", "shift", "chunks", "mixed"],
+)
+def test_teams_share_a_large_dilation(device, dilation, state_layout, tokens, name):
+    shape = {"dim": 12, "dilation": dilation, "state_spare": 2, "state_layout": state_layout}
+    check(Update(**{**shape, **tokens, **SLOTS, **OPTIONS[name]}), device, "update")
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 8])
+@pytest.mark.parametrize("seqlen", [200, 1400])
+def test_a_thread_of_a_team_takes_several_phases(device, seqlen, width):
+    check(Update(batch=1, dim=8, seqlen=seqlen, width=width, dilation=300), device, "update")
+
+
 @pytest.mark.parametrize("dilation", [1, 2])
 @pytest.mark.parametrize("sequences", [31, 32, 33, 1024, 1057])
 def test_a_tile_finds_its_sequence_among_many(device, sequences, dilation):

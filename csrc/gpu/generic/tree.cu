@@ -2,6 +2,7 @@
 //
 // Grid:    a thread for each channel of each sequence.
 // Thread:  takes the tokens in turn, and then advances the slot, which no other thread reads.
+// Memory:  SGLang's links are first turned into parents, by a thread for each sequence.
 #include "core/depthwise_formula.h"
 #include "core/tree.h"
 #include "gpu/device/grid_stride.cuh"
@@ -10,15 +11,20 @@
 namespace causal_conv::gpu::generic {
 namespace {
 
+__global__ void parents_kernel(CC_PARAM TreeParams tree, CC_PARAM Box box, int* parents) {
+  const int64_t length = tree.chain.seqlen;
+  box.for_each([&](int row, int, int64_t) { find_parents(tree, row, parents + row * length); });
+}
+
 template <class Real>
-__global__ void tree_kernel(CC_PARAM TreeParams tree, CC_PARAM Box box) {
+__global__ void tree_kernel(CC_PARAM TreeParams tree, CC_PARAM Box box, const int* parents) {
   const DepthwiseParams& p = tree.chain;
   const Formula<Math, Real> formula{p};
   box.for_each([&](int index, int c, int64_t) {
     const Sequence s = tree_at(tree, index);
     const auto ancestor = [&](int t, int lag) {
       for (; lag > 0 && t >= 0; --lag)
-        t = parent_of(tree, t, [&](int i) { return node_at(tree, index, i); });
+        t = parents ? parents[int64_t{index} * p.seqlen + t] : node_at(tree, index, t).parent;
       return t - lag;
     };
     for (int t = 0; t < p.seqlen; ++t) {
@@ -44,9 +50,13 @@ __global__ void tree_kernel(CC_PARAM TreeParams tree, CC_PARAM Box box) {
 }  // namespace
 
 void forward(const TreeParams& tree, Context& context) {
-  const Box box{tree.chain.batch, tree.chain.dim, 1};
-  dispatch_real(tree.chain.x.dtype, [&]<class Real>(Tag<Real>) {
-    launch(context, "generic_tree", tree_kernel<Real>, grid_for_items(box.count()), tree, box);
+  const DepthwiseParams& p = tree.chain;
+  const Box box{p.batch, p.dim, 1}, rows{p.batch, 1, 1};
+  const Grid grid = grid_for_items(box.count());
+  int* parents = tree.first_child ? context.scratch<int>(rows.count() * p.seqlen) : nullptr;
+  if (parents) launch(context, "generic_parents", parents_kernel, grid, tree, rows, parents);
+  dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
+    launch(context, "generic_tree", tree_kernel<Real>, grid, tree, box, parents);
   });
 }
 

@@ -40,17 +40,22 @@ struct ColumnLayout : ByteView {
   CC_INLINE int staging_bytes() const { return access == kStaged ? kWarp * lane_pitch() : 0; }
 };
 
-// The channels of a warp: `kChannels` for each of its first `lanes` lanes.
+// The threads of a block that share some channels of a sequence, and take turns along its time.
+struct Team {
+  int rank = 0, size = 1;
+};
+
+// The channels of a warp: `kChannels` for each of its first `lanes` lanes. A team shares a `lane`.
 template <int kChannels>
 struct WarpChannels {
-  int first, lanes;
+  int first, lanes, lane;
 
-  CC_DEVICE WarpChannels(int first_channel, int channels)
-      : first(first_channel), lanes(lesser(channels / kChannels, kWarp)) {}
+  CC_DEVICE WarpChannels(int first_channel, int channels, int lane = lane_index())
+      : first(first_channel), lanes(lesser(channels / kChannels, kWarp)), lane(lane) {}
 
   // The other lanes run along on the last one's channels, and store nothing.
-  CC_DEVICE bool active() const { return lane_index() < lanes; }
-  CC_DEVICE int own() const { return first + lesser(lane_index(), lanes - 1) * kChannels; }
+  CC_DEVICE bool active() const { return lane < lanes; }
+  CC_DEVICE int own() const { return first + lesser(lane, lanes - 1) * kChannels; }
 };
 
 // A lane's channels of one row. The whole warp must call each method.
@@ -98,15 +103,17 @@ class Columns {
   }
 
   // For a slot: hints that the `count` inputs before the sequence's first token will be read.
-  CC_DEVICE void prefetch_newest(const States& states, const Sequence& s, int count) const {
+  CC_DEVICE void prefetch_newest(const States& states, const Sequence& s, int count,
+                                 Team team = {}) const {
+    const int oldest = is_staged() ? 0 : lesser(count, kMostPrefetches * team.size);
 #pragma unroll 1
-    for (int age = is_staged() ? 0 : lesser(count, kMostPrefetches); age > 0; --age)
+    for (int age = oldest - team.rank; age > 0; age -= team.size)
       prefetch(past_column(states, s, age));
   }
 
   // A negative column gives zeros. The loads are in flight together.
   template <int N>
-  CC_DEVICE void load(const int (&columns)[N], Values (&values)[N]) const {
+  CC_DEVICE void load(const int (&columns)[N], Values* values) const {
     with_type([&]<class S>(Tag<S>) CC_INLINE_LAMBDA {
       Pack<S, kChannels> packs[N];
       if (kChannels == 1 || layout_.access == ColumnLayout::kPacks) {
@@ -154,6 +161,13 @@ class Columns {
     });
   }
 
+  // An element of the staged block, whose type is `S`.
+  template <class S>
+  CC_DEVICE S* staged(int c, int column) const {
+    char* first = shared_memory<char>() + staging_ + lane_index() * layout_.lane_pitch();
+    return reinterpret_cast<S*>(first + c * layout_.channel_bytes) + column;
+  }
+
  private:
   static constexpr int kUnitBytes = ColumnLayout::kUnitBytes;
 
@@ -167,15 +181,10 @@ class Columns {
   // address.
   template <class S, class F>
   CC_DEVICE void with_elements(F f) const {
-    const int stride = layout_.channel_bytes;
-    if (is_staged()) {
-      char* first = shared_memory<char>() + staging_ + lane_index() * layout_.lane_pitch();
-      return f(
-          [=](int c, int column) { return reinterpret_cast<S*>(first + c * stride) + column; });
-    }
-    f([=, this](int c, int column) {
+    if (is_staged()) return f([this](int c, int column) { return staged<S>(c, column); });
+    f([this](int c, int column) {
       return reinterpret_cast<S*>(
-          offset_by(offset_by(own_, column, layout_.column_bytes), c, stride));
+          offset_by(offset_by(own_, column, layout_.column_bytes), c, layout_.channel_bytes));
     });
   }
 

@@ -1,10 +1,10 @@
-// Convolution over trees of up to 64 draft tokens, for widths up to 8. core/tree_params.h has the
-// formula.
+// Convolution over trees of draft tokens, for widths up to 8. core/tree_params.h has the formula.
 //
-// Grid:    a block for each sequence and 32 packs of 4 channels, with a warp for every 4 tokens.
+// Grid:    a block for each sequence and 32 packs of 4 channels, with a warp for every few tokens.
 // Block:   puts the history, the tokens and their parents in shared memory. Each warp then gathers
 //          the ancestors of its tokens from there, and stores their outputs and windows.
-// Memory:  a row of fp32 for each input, and the staged blocks of the slot and the windows.
+// Memory:  a row of fp32 for each input, and the staged blocks of the slot and the windows. The
+//          tokens of a *long* tree, of over 64, do not fit, and are gathered through the caches.
 // Why:     an ancestor is chosen at run time, which registers do not allow.
 #include "core/tree.h"
 #include "gpu/device/parameters.cuh"
@@ -16,17 +16,10 @@ namespace causal_conv::gpu::short_filter {
 namespace {
 
 constexpr int kChannels = 4, kRowFloats = kWarp * kChannels;
-constexpr int kWarpTokens = 4, kMaxTokens = 64;
-constexpr int kMaxThreads = kMaxTokens / kWarpTokens * kWarp;
+constexpr int kWarpTokens = 4, kMaxWarps = 16, kMaxThreads = kMaxWarps * kWarp;
+constexpr int kBusyElements = 1 << 20;  // A smaller call gives each token a warp.
 
 using Values = Floats<kChannels>;
-
-// In shared memory this follows the rows and the staged blocks. A chain has none, which lets more
-// of its small blocks share a multiprocessor.
-struct alignas(16) SharedTree {
-  TreeNode nodes[kMaxTokens];
-  int parents[kMaxTokens];
-};
 
 // A chain's windows may be views, each one column on from the last, of a single longer state.
 bool windows_overlap(const TreeParams& tree) {
@@ -40,50 +33,62 @@ struct TreePlan {
   SequenceTensors indices;
   IndexTensor links, next_sibling;  // the first has the parents, or else the first children
   LateFilter filter;
-  bool overlapping;
+  bool is_long, overlapping;
   ColumnLayout x, y, pool, windows;
   int64_t window_token_bytes;
   Divisor groups;
-  int warps;
-  int pool_staging, window_staging, nodes;  // offsets into shared memory
-  int shared_bytes;
+  int warp_tokens, warps;
+  int pool_staging, window_staging, leads;  // offsets into shared memory
+  int64_t shared_bytes;
 
   TreePlan(const TreeParams& tree, const DepthwiseParams& p)
       : indices(p),
         links(IndexTensor::of(tree.parents ? tree.parents : tree.first_child)),
         next_sibling(IndexTensor::of(tree.next_sibling)),
         filter(p),
-        overlapping(windows_overlap(tree)),
+        is_long(p.seqlen > kMaxWarps * kWarpTokens),
+        overlapping(windows_overlap(tree) && !is_long),
         x(p.x, kChannels, 0),
         y(p.y, kChannels, 0),
         pool(p.states.initial, kChannels, p.states.initial_len),
         windows(tree.windows, kChannels, p.history() + (overlapping ? p.seqlen - 1 : 0)),
         window_token_bytes(tree.window_token_stride * size_of(tree.windows.dtype)),
         groups(ceil_div(p.dim, kRowFloats)),
-        warps(ceil_div(p.seqlen, kWarpTokens)),
-        pool_staging((p.history() + p.seqlen) * kRowFloats * sizeof(float)) {
+        warp_tokens(greater(p.batch < kBusyElements / p.dim / p.seqlen ? 1 : kWarpTokens,
+                            ceil_div(p.seqlen, kMaxWarps))),
+        warps(ceil_div(p.seqlen, warp_tokens)),
+        pool_staging((p.history() + (is_long ? 0 : p.seqlen)) * kRowFloats * sizeof(float)) {
     indices.tensors[kWindowRow] = IndexTensor::of(tree.window_rows);
     // Every token's window must be as aligned as the first.
     const int alignment = windows.access == ColumnLayout::kStaged
                               ? ColumnLayout::kUnitBytes
                               : kChannels * size_of(windows.dtype);
-    if (!overlapping && window_token_bytes % alignment != 0)
+    if ((!overlapping && window_token_bytes % alignment != 0) ||
+        windows.staging_bytes() * (overlapping ? 1 : warps) > kMaxSharedBytes / 2)
       windows.access = ColumnLayout::kElements;
     window_staging = pool_staging + pool.staging_bytes();
-    nodes = window_staging + (overlapping ? 1 : warps) * windows.staging_bytes();
-    shared_bytes = nodes + (links.data ? sizeof(SharedTree) : 0);
+    leads = window_staging + (overlapping ? 1 : warps) * windows.staging_bytes();
+    shared_bytes = leads + (links.data ? p.seqlen * sizeof(int) : 0);
   }
 };
 
 // A lane's channels of each input. Token 0 is input 0, and the history has the negative ones.
+template <bool kLong>
 class InputRows {
  public:
-  CC_DEVICE explicit InputRows(int history)
-      : first_(shared_memory<float>() + history * kRowFloats + lane_index() * kChannels) {}
+  CC_DEVICE InputRows(int history, const Columns<kChannels>& x)
+      : first_(shared_memory<float>() + history * kRowFloats + lane_index() * kChannels), x_(x) {}
 
-  CC_DEVICE Values load(int t) const {
-    return Pack<float, kChannels>::load(first_ + t * kRowFloats).widen();
+  template <int N>
+  CC_DEVICE void load(const int (&tokens)[N], Values* values) const {
+    if (kLong) x_.load(tokens, values);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (!kLong || tokens[i] < 0)
+        values[i] = Pack<float, kChannels>::load(first_ + tokens[i] * kRowFloats).widen();
+    }
   }
+
   CC_DEVICE void store(int t, const Values& values) const {
     Pack<float, kChannels>::narrow(values).store(first_ + t * kRowFloats);
   }
@@ -93,13 +98,14 @@ class InputRows {
     constexpr int kBatch = 3;
 #pragma unroll 1
     for (int first = 0; first < count; first += kBatch) {
-      int columns[kBatch];
+      int tokens[kBatch], columns[kBatch];
       Values values[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         columns[i] = first + i < count ? first + i : -1;
-        values[i] = load(lesser(end - count + first + i, end - 1));
+        tokens[i] = lesser(end - count + first + i, end - 1);
       }
+      load(tokens, values);
       state.store(columns, values);
     }
     state.flush();
@@ -107,9 +113,24 @@ class InputRows {
 
  private:
   float* first_;
+  const Columns<kChannels>& x_;
 };
 
-template <int kTaps>
+// Follows each token's lead (see core/tree.h) through its older siblings to its parent, a block's
+// worth of tokens at a time. A walk ends on reaching an earlier round, so the time is linear.
+CC_DEVICE void follow_leads(int* leads, int tokens) {
+#pragma unroll 1
+  for (int done = 0, t = fresh_thread_index(); done < tokens; done += blockDim.x, t += blockDim.x) {
+    int lead = t < tokens ? leads[t] : 0;
+    while (lead & 1) lead = greater(leads[lead >> 1], 0);
+    __syncthreads();
+    if (t < tokens) leads[t] = lead;
+    __syncthreads();
+  }
+}
+
+// A short chain has a kernel without the trees' code, which would cost it registers.
+template <int kTaps, bool kChain, bool kLong>
 __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
     tree_kernel(CC_PARAM TreeParams tree, CC_PARAM TreePlan plan) {
   const DepthwiseParams& p = tree.chain;
@@ -117,13 +138,17 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
   const int first_channel = group * kWarp * kChannels;
   const WarpChannels<kChannels> warp(first_channel, p.dim - first_channel);
   const int warp_index = prefetch_parameters(threadIdx.x / kWarp, tree, plan);
-  const int first = warp_index * kWarpTokens;
+  const int first = warp_index * plan.warp_tokens, end = lesser(first + plan.warp_tokens, p.seqlen);
   // No warp leaves here, but the test keeps the set-up above ahead of the wait below.
   if (first >= p.seqlen) return;
-  const int node = threadIdx.x;
-  const bool branches = plan.links.data, has_node = branches && node < p.seqlen;
-  SharedTree& shared = *reinterpret_cast<SharedTree*>(shared_memory<char>() + plan.nodes);
-  const InputRows inputs(p.width - 1);
+  const bool branches = !kChain && (!kLong || plan.links.data);
+  const bool has_links = !kChain && tree.first_child;
+  int* leads = reinterpret_cast<int*>(shared_memory<char>() + plan.leads);
+#pragma unroll 1
+  for (int t = threadIdx.x; has_links && t < p.seqlen; t += blockDim.x) leads[t] = 0;
+  if (has_links) __syncthreads();
+  const Columns<kChannels> x(plan.x, warp, index);
+  const InputRows<kLong> inputs(p.width - 1, x);
 
   // ---- The first round trip: the indices, with the tokens and the filter on their way ----
   const IndexTensor own_tensor = plan.indices.own_tensor();
@@ -131,16 +156,15 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
   admit_next_kernel();
   const auto entry = own_tensor.load(index);
   IndexTensor::Entry link{}, sibling{};
-  if (has_node) {
-    link = plan.links.load(index, node);
-    sibling = plan.next_sibling.load(index, node);
-  }
+  const auto load_links = [&, index = index](int t) CC_INLINE_LAMBDA {
+    if (t < p.seqlen) link = plan.links.load(index, t), sibling = plan.next_sibling.load(index, t);
+  };
+  if (branches) load_links(threadIdx.x);
   plan.filter.prefetch(warp.own());
-  const Columns<kChannels> x(plan.x, warp, index);
   int tokens[kWarpTokens];
 #pragma unroll
   for (int i = 0; i < kWarpTokens; ++i) {
-    tokens[i] = first + i < p.seqlen ? first + i : -1;
+    tokens[i] = first + i < end ? first + i : -1;
     x.prefetch(tokens[i]);
   }
   const SequenceTensors::Values indices(p.states, entry);
@@ -152,12 +176,21 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
     slot.stage();
     slot.prefetch_newest(p.states, s, p.width - 1);
   }
-  if (has_node) shared.nodes[node] = node_from(tree, node, link.get(), link.get(), sibling.get());
-  Values values[kWarpTokens];
-  x.load(tokens, values);
+  bool invalid = false;
+#pragma unroll 1
+  for (int t = threadIdx.x; branches && t < p.seqlen; load_links(t += blockDim.x)) {
+    const TreeNode node = node_from(tree, t, link.get(), link.get(), sibling.get());
+    if (tree.parents || t == 0) leads[t] = node.valid ? 2 * node.parent : 0;
+    invalid |= !node.valid;
+    offer_leads(node, t, [&](int token, int lead) { atomicMax(leads + token, lead); });
+  }
+  if constexpr (!kLong) {
+    Values values[kWarpTokens];
+    x.load(tokens, values);
 #pragma unroll
-  for (int i = 0; i < kWarpTokens; ++i) {
-    if (tokens[i] >= 0) inputs.store(tokens[i], values[i]);
+    for (int i = 0; i < kWarpTokens; ++i) {
+      if (tokens[i] >= 0) inputs.store(tokens[i], values[i]);
+    }
   }
   const Filter<kTaps, kChannels> filter(p, warp.own(), plan.filter.dense);
   int columns[kTaps - 1];
@@ -173,44 +206,37 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
       if (age < p.width) inputs.store(-age, history[age - 1]);
     }
   }
-  __syncthreads();
+  invalid = __syncthreads_or(invalid);
+  if (has_links) follow_leads(leads, p.seqlen);
 
-  // ---- The tree ----
-  static_assert(kMaxTokens == 2 * kWarp, "a lane checks two nodes");
-  const auto is_bad = [&](int t) { return t < p.seqlen && !shared.nodes[t].valid; };
-  const bool bad = branches && in_any_lane(is_bad(lane_index()) || is_bad(kWarp + lane_index()));
+  // ---- The outputs and their windows ----
   const int row = tree.window_rows ? indices[kWindowRow] : index;
-  s = checked_tree(tree, s, !bad, row);
+  s = checked_tree(tree, s, !invalid, row);
   const Columns<kChannels> y(plan.y, warp, index);
   if (s.kind != Sequence::kLive) {
     const Values value = splat<kChannels>(filler(s.kind));
 #pragma unroll 1
-    for (int t = first; t < lesser(first + kWarpTokens, p.seqlen); ++t) y.store({t}, &value);
+    for (int t = first; t < end; ++t) y.store({t}, &value);
     return;
   }
-  if (has_node) {
-    shared.parents[node] = parent_of(tree, node, [&](int t) { return shared.nodes[t]; });
-    if (tree.parents_out && group == 0) store_parent(tree, index, node, shared.parents[node]);
-  }
-  if (branches) __syncthreads();
-
-  // ---- The outputs and their windows ----
   const int staging = plan.window_staging;
 #pragma unroll
   for (int lag = 0; lag < kTaps - 1; ++lag) columns[lag] = p.width - 2 - lag;
-  Values u[kTaps]{};
+  Values u[kTaps];
 #pragma unroll 1
-  for (int t = first; t < lesser(first + kWarpTokens, p.seqlen); ++t) {
-    if (branches || t == first) {
+  for (int t = first; t < end; ++t) {
+    if (kLong) x.prefetch(t + kWarpTokens < end ? t + kWarpTokens : -1);
+    if (!kChain || t == first) {
+      int path[kTaps]{t};  // A lag without a tap repeats the one before.
 #pragma unroll
-      for (int lag = 0, from = t; lag < kTaps; ++lag) {
-        if (has_tap<kTaps>(p.width, lag)) u[lag] = inputs.load(from);
-        if (lag + 1 < kTaps) from = branches && from >= 0 ? shared.parents[from] : from - 1;
+      for (int lag = 1, at = t; lag < kTaps; path[lag++] = at) {
+        if (has_tap<kTaps>(p.width, lag)) at = branches && at >= 0 ? leads[at] >> 1 : at - 1;
       }
+      inputs.load(path, u);
     } else {  // along a chain the window only slides
 #pragma unroll
       for (int lag = kTaps - 1; lag > 0; --lag) u[lag] = u[lag - 1];
-      u[0] = inputs.load(t);
+      inputs.load({t}, u);
     }
     Values z = filter.bias;
 #pragma unroll
@@ -218,6 +244,7 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
       z = fma_if(has_tap<kTaps>(p.width, lag), filter.taps[lag], u[lag], z);
     z = activate<Math>(p.activation, z);
     y.store({t}, &z);
+    if (has_links && group == 0 && lane_index() == 0) store_parent(tree, index, t, leads[t] >> 1);
     if (!tree.windows || plan.overlapping) continue;
     const Columns<kChannels> window(plan.windows, warp, row,
                                     staging + warp_index * plan.windows.staging_bytes(),
@@ -228,9 +255,8 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
 
   // ---- What follows the tokens as a chain: the slot, and windows that overlap ----
   if (warp_index == 0 && s.write_slot >= 0) inputs.copy_to(slot, p.seqlen, s.final_next_column);
-  if (warp_index == plan.warps - 1 && tree.windows && plan.overlapping) {
+  if (warp_index == plan.warps - 1 && tree.windows && plan.overlapping)
     inputs.copy_to({plan.windows, warp, row, staging}, p.seqlen, p.width - 2 + p.seqlen);
-  }
 }
 
 }  // namespace
@@ -238,7 +264,6 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
 Refusal Tree::refuse(const TreeParams& tree, const DepthwiseGrads&) {
   const DepthwiseParams& p = tree.chain;
   if (const Refusal refusal = refuse_filter(p)) return refusal;
-  if (p.seqlen > kMaxTokens) return "a tree of over 64 tokens";
   if (p.dim % kChannels != 0) return "a count of channels that 4 does not divide";
   for (const View* view : {&p.x, &p.y, &p.states.initial, &tree.windows}) {
     if (view->dtype == DType::kDouble) return "fp64";
@@ -257,9 +282,12 @@ Refusal Tree::refuse(const TreeParams& tree, const DepthwiseGrads&) {
 void Tree::forward(const TreeParams& tree, Context& context) {
   const TreePlan plan(tree, tree.chain);
   const Grid grid{int64_t{tree.chain.batch} * plan.groups.value(), plan.warps * kWarp,
-                  plan.shared_bytes};
+                  static_cast<int>(plan.shared_bytes)};
   dispatch_taps(tree.chain.width, [&](auto taps) {
-    launch(context, "tree", tree_kernel<taps.value>, grid, tree, plan);
+    const auto kernel = plan.is_long      ? tree_kernel<taps.value, false, true>
+                        : plan.links.data ? tree_kernel<taps.value, false, false>
+                                          : tree_kernel<taps.value, true, false>;
+    launch(context, "tree", kernel, grid, tree, plan);
   });
 }
 

@@ -5,9 +5,10 @@
 // Warp:    computes a tile of up to 8 tokens of one sequence. A sequence's job takes the first
 //          tile: it reads the slot, and stores the new state. Any other job searches for its
 //          sequence, and takes a later tile, which needs no state.
+//          Under a large dilation, a sequence's job takes whole blocks, with teams along the time.
 // Memory:  a slot that keeps each channel's columns together is staged in shared memory.
-// Why:     one warp reads and then writes a slot's channels, so nothing can race, and the host need
-//          not know the sequences' lengths.
+// Why:     one block reads and then writes a slot's channels, so nothing can race, and the host
+//          need not know the sequences' lengths.
 #include "gpu/short/serving/update.cuh"
 
 namespace causal_conv::gpu::short_filter {
@@ -66,19 +67,39 @@ class FusedOutput {
   Channels sides_[kUpdateSteps]{};
 };
 
+// The first `blocks` blocks have the first `jobs` jobs, with `lanes` teams side by side in each.
+struct Teams {
+  int size = 1, jobs, blocks;
+  Divisor lanes, groups;
+
+  // Teams grow by powers of two, up to the dilation, until the GPU has enough threads.
+  Teams(const DepthwiseParams& p, int channels) {
+    const int64_t threads = p.seqlen > kUpdateSteps ? 1 << 17 : 1 << 16;
+    const int64_t most = lesser<int64_t>(threads * channels / p.dim / p.sequences, p.dilation);
+    while (most >= kWarps && 2 * size <= lesser<int64_t>(most, kThreads)) size *= 2;
+    lanes = Divisor(kThreads / size), groups = Divisor(ceil_div(p.dim, lanes.value() * channels));
+    jobs = size > 1 ? p.sequences : 0, blocks = jobs * groups.value();
+  }
+};
+
 template <class T, int kTaps, int kChannels, bool kFused>
 __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kChannels, kFused>()))
     update_kernel(CC_PARAM DepthwiseParams p, CC_PARAM UpdatePlan plan, CC_PARAM OutputViews views,
-                  CC_PARAM Divisor groups) {
-  const auto [job, group] =
-      groups.divide(prefetch_parameters(blockIdx.x * kWarps + threadIdx.x / kWarp, p, plan));
+                  CC_PARAM Divisor groups, CC_PARAM Teams teams) {
+  const bool in_team = kFused && static_cast<int>(blockIdx.x) < teams.blocks;
+  const int shift = kFused ? teams.jobs * groups.value() - teams.blocks * kWarps : 0;
+  const int place = in_team ? blockIdx.x : blockIdx.x * kWarps + threadIdx.x / kWarp + shift;
+  const Divisor& places = in_team ? teams.groups : groups;
+  const auto [job, group] = places.divide(prefetch_parameters(place, p, plan));
   if (job >= plan.jobs) return;
-  const int first_channel = group * kWarp * kChannels;
-  const WarpChannels<kChannels> warp(first_channel, p.dim - first_channel);
-  run_update<T, kTaps, kChannels, kFused>(
-      p, plan, job, warp, [&](int row, int token) CC_INLINE_LAMBDA {
-        return FusedOutput<T, kChannels, kFused>(p, views, warp, row, token);
-      });
+  const auto [rank, lane] = teams.lanes.divide(threadIdx.x);
+  const int first = group * (in_team ? teams.lanes.value() : kWarp) * kChannels;
+  const WarpChannels<kChannels> warp(first, p.dim - first, in_team ? lane : lane_index());
+  const auto make_output = [&](int row, int token) CC_INLINE_LAMBDA {
+    return FusedOutput<T, kChannels, kFused>(p, views, warp, row, token);
+  };
+  const Team team = in_team ? Team{rank, teams.size} : Team{};
+  run_update<T, kTaps, kChannels, kFused>(p, plan, job, warp, make_output, team);
 }
 
 bool packs_tokens(const DepthwiseParams& p) {
@@ -89,19 +110,20 @@ bool packs_tokens(const DepthwiseParams& p) {
 
 void launch_update(const DepthwiseParams& p, bool edges_only, Context& context) {
   const int channels = packs_tokens(p) ? kPackChannels : 1;
-  const UpdatePlan plan(p, channels, edges_only);
+  const Teams teams(p, channels);
+  const UpdatePlan plan(p, channels, edges_only, teams.jobs > 0);
   const OutputViews views{ByteView(p.y), ByteView(side_input(p, fusion_of(p))), fusion_of(p)};
   const Divisor groups(ceil_div(p.dim, kWarp * channels));
-  const Grid grid{ceil_div(int64_t{plan.jobs} * groups.value(), kWarps), kThreads,
-                  kWarps * plan.staging_bytes};
+  const int64_t warps = int64_t{plan.jobs - teams.jobs} * groups.value();
+  const Grid grid{teams.blocks + ceil_div(warps, kWarps), kThreads, kWarps * plan.staging_bytes};
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
       const auto kernel = channels == 1 ? update_kernel<T, taps.value, 1, true>
-                          : fusion_of(p) == Fusion::kNone
+                          : fusion_of(p) == Fusion::kNone && teams.jobs == 0
                               ? update_kernel<T, taps.value, kPackChannels, false>
                               : update_kernel<T, taps.value, kPackChannels, true>;
-      launch(context, edges_only ? "update[edges]" : "update", kernel, grid, p, plan, views,
-             groups);
+      launch(context, edges_only ? "update[edges]" : "update", kernel, grid, p, plan, views, groups,
+             teams);
     });
   });
 }

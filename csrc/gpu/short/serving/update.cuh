@@ -23,32 +23,32 @@ struct UpdatePlan {
   ColumnLayout initial, final;
   int staging_bytes;  // of one warp
   LateFilter filter;
-  bool slots_like_tokens;  // whether a slot's columns are packs of x's dtype, in the order of time
+  bool slots_like_tokens;  // whether a slot's columns have x's dtype, and are in the order of time
 
-  int first_tokens;  // how many of a sequence's tokens its own job computes
+  int first_steps;   // how many tokens of each phase a sequence's own job computes
+  int first_tokens;  // and how many in all
   PhaseTiling tiling;
   Divisor dilation;
   SequenceSearch search;
-  bool prefetches;  // whether most tiles have tokens to compute
   int jobs;
 
   // A lane takes `channels` channels. With `edges_only`, another kernel has computed all tokens but
-  // the prefixes.
-  UpdatePlan(const DepthwiseParams& p, int channels, bool edges_only)
+  // the prefixes. Teams do not stage.
+  UpdatePlan(const DepthwiseParams& p, int channels, bool edges_only, bool in_teams = false)
       : indices(p),
         x(p.x),
         in_gate(p.in_gate),
-        initial(p.states.initial, channels, p.states.initial_len),
-        final(p.states.final, channels, may_stage_final(p) ? p.states.final_len : 0),
+        initial(p.states.initial, channels, in_teams ? 0 : p.states.initial_len),
+        final(p.states.final, channels, !in_teams && may_stage_final(p) ? p.states.final_len : 0),
         staging_bytes(greater(initial.staging_bytes(), final.staging_bytes())),
         filter(p),
         slots_like_tokens(p.dilation == 1 && !p.states.ring_counts && is_like_x(p, initial) &&
                           is_like_x(p, final)),
-        first_tokens(edges_only ? prefix_length(p) : kUpdateSteps * p.dilation),
+        first_steps(in_teams && !p.cu_seqlens ? greater(p.width - 1, 1) : kUpdateSteps),
+        first_tokens(edges_only ? prefix_length(p) : first_steps * p.dilation),
         tiling(p, p.seqlen, kUpdateSteps),
         dilation(p.dilation),
-        search(p),
-        prefetches(int64_t{p.batch} * p.seqlen >= int64_t{p.sequences} * 2 * first_tokens) {
+        search(p) {
     // Sequences come first, since their warps take the longest.
     const bool has_tiles = !edges_only && (p.cu_seqlens || p.seqlen > first_tokens);
     jobs = p.sequences + (has_tiles ? static_cast<int>(tiling.tiles) : 0);
@@ -61,8 +61,9 @@ struct UpdatePlan {
   }
 
  private:
-  static bool is_like_x(const DepthwiseParams& p, const ColumnLayout& states) {
-    return !states.data || (states.access == ColumnLayout::kPacks && states.dtype == p.x.dtype);
+  bool is_like_x(const DepthwiseParams& p, const ColumnLayout& states) const {
+    const auto access = staging_bytes != 0 ? ColumnLayout::kStaged : ColumnLayout::kPacks;
+    return !states.data || (states.access == access && states.dtype == p.x.dtype);
   }
 
   static bool may_stage_final(const DepthwiseParams& p) {
@@ -107,37 +108,41 @@ struct UpdateInputs {
 template <class T, int kChannels, bool kFused>
 CC_DEVICE void move_state(const States& states, const Sequence& s,
                           const UpdateInputs<T, kChannels, kFused>& tokens,
-                          const Columns<kChannels>& initial, const Columns<kChannels>& final) {
+                          const Columns<kChannels>& initial, const Columns<kChannels>& final,
+                          Team team) {
   constexpr int kBatch = 4;
   const int count = columns_to_store(states, s), length = s.length();
   Floats<kChannels> values[kBatch];
   int from[kBatch], to[kBatch];
 
-  const int step = columns_move_right(s) ? 1 : -1;
+  const int kept = count - length;
 #pragma unroll 1
-  for (int left = count - length, age = step > 0 ? 1 : left; left > 0; left -= kBatch) {
+  for (int done = 0; done < kept; done += kBatch * team.size) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i, age += step) {
+    for (int i = 0, n = done + team.rank; i < kBatch; ++i, n += team.size) {
+      const int age = columns_move_right(s) ? n + 1 : kept - n;
       const int source = past_column(states, s, age);
       const int target = final_column(states, s, length + age);
-      from[i] = i < left ? source : -1;
-      to[i] = i < left ? target : -1;
+      from[i] = n < kept ? source : -1;
+      to[i] = n < kept ? target : -1;
     }
     initial.load(from, values);
+    if (team.size > 1) __syncthreads();
     final.store(to, values);
   }
 
 #pragma unroll 1
-  for (int age = lesser(count, length); age > 0; age -= kBatch) {
+  for (int oldest = lesser(count, length); oldest > 0; oldest -= kBatch * team.size) {
     Input<T, kChannels, kFused> raw[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int target = final_column(states, s, age - i);
-      raw[i] = tokens.load(length - age + i, i < age);
-      to[i] = i < age ? target : -1;
+    for (int i = 0, age = oldest - team.rank; i < kBatch; ++i, age -= team.size) {
+      const int target = final_column(states, s, age);
+      raw[i] = tokens.load(length - age, age > 0);
+      to[i] = age > 0 ? target : -1;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) values[i] = tokens.widen(raw[i]);
+    if (team.size > 1) __syncthreads();
     final.store(to, values);
   }
   final.flush();
@@ -167,6 +172,8 @@ template <class T, int kTaps, int kChannels, bool kFused, class MakeOutput>
 struct UpdateJob {
   using Inputs = UpdateInputs<T, kChannels, kFused>;
   using Raw = typename Inputs::Raw;
+  using Slot = Columns<kChannels>;
+  using Channels = Pack<T, kChannels>;
   using Halo = Raw[kTaps - 1];  // the newest first
 
   const DepthwiseParams& p;
@@ -174,6 +181,7 @@ struct UpdateJob {
   const WarpChannels<kChannels>& warp;
   MakeOutput make_output;
   int job;
+  Team team;
   int owns_state = job < p.sequences;  // not bool, with which nvcc spills registers
   Sequence s{};
   int first = 0, end = 0;  // The tile starts at token `first`, and stops short of `end`.
@@ -194,7 +202,14 @@ struct UpdateJob {
     SlidingWindow<kTaps, kChannels> window;
     choose_route_of_state();
     if (owns_state && !state_in_registers) advance_slot(window);
-    convolve_tile(window);
+    // Staging and a prefill's usual tile each get a copy of the code, with fewer branches.
+    const int steps = plan.steps_before(first, end);
+    if constexpr (!kFused) {
+      if (state_in_registers && plan.staging_bytes != 0) return convolve_tile<true>(window, steps);
+      const bool usual = kTaps == 4 && p.width == 4 && p.activation == Activation::kSilu;
+      if (usual && !owns_state && steps == kUpdateSteps) return convolve_tile(window, kUpdateSteps);
+    }
+    convolve_tile(window, steps);
   }
 
  private:
@@ -203,33 +218,37 @@ struct UpdateJob {
   // Sets `s`, while the filter and the tokens are on their way.
   CC_DEVICE SequenceTensors::Values find_sequence() {
     const IndexTensor own_tensor = plan.indices.own_tensor();
-    await_prior_kernels();
-    admit_next_kernel();
+    if (!p.early_indices) await_prior_kernels(), admit_next_kernel();
     int index = job;
     if (!owns_state) {
       const PhaseTiling::Tile tile = plan.tiling.tile(job - p.sequences, p.dilation);
       first = tile.first_token;
-      if (plan.prefetches) prefetch_tile(tile.row);
+      prefetch_tile(plan.x, tile.row, first, p.seqlen);
       index = p.cu_seqlens ? plan.search.find(p, first) : tile.row;
     }
     const IndexTensor::Entry entry = own_tensor.load(index);
     plan.filter.prefetch(warp.own());
     const SequenceTensors::Values indices(p.states, entry);
     s = sequence_from(p, index, indices.sequence());
+    if (p.early_indices) {  // The slot is only prefetched, so the kernel before may still write it.
+      const int columns = owns_state && s.read_slot >= 0 ? s.next_column : 0;
+      prefetch_tile(plan.initial, s.read_slot, s.next_column - p.history(), columns);
+      await_prior_kernels(), admit_next_kernel();
+    }
     end = s.end;
     return indices;
   }
 
-  CC_DEVICE void prefetch_tile(int row) const {
-    const Inputs inputs(plan, row, warp.own(), first, p.dilation);
-    const int steps = plan.steps_before(first, p.seqlen);
-#pragma unroll
-    for (int step = 0; step < kUpdateSteps; ++step) inputs.x.prefetch_if(step < steps, step);
+  // One instruction does it, with four lanes for each token.
+  CC_DEVICE void prefetch_tile(const ByteView& view, int row, int token, int limit) const {
+    const int t = token + lane_index() / 4 * p.dilation;
+    const int channel = warp.first + lane_index() % 4 * (warp.lanes / 4) * kChannels;
+    prefetch_if(0 <= t && t < limit, offset_by(view.at(row, channel), t, view.column_bytes));
   }
 
   // A sequence's own job takes the first tile of each phase: all the tokens that read its state.
   CC_DEVICE void choose_first_tiles() {
-    first = s.begin;
+    first = s.begin + team.rank;
     end = s.begin + lesser(plan.first_tokens, s.length());
   }
 
@@ -237,8 +256,9 @@ struct UpdateJob {
   // the tile that begins among its steps, and says whether there is one.
   CC_DEVICE bool choose_later_tile() {
     const int step = first < s.begin ? 0 : plan.dilation.divide(first - s.begin).quotient;
-    first += (-step & (kUpdateSteps - 1)) * p.dilation;
-    return step != 0 && first < end;
+    const int skipped = (plan.first_steps - step) & (kUpdateSteps - 1);
+    first += skipped * p.dilation;
+    return step + skipped != 0 && first < end;
   }
 
   // Tokens before the first boundary or after the last one are padding.
@@ -257,11 +277,20 @@ struct UpdateJob {
 
   // For a sequence that is padding, or whose indices are out of range.
   CC_DEVICE void fill_outputs() const {
-    const int stride = owns_state ? 1 : p.dilation;
+    const int stride = owns_state ? team.size : p.dilation;
 #pragma unroll 1
-    for (int t = first; t < lesser(end, first + plan.first_tokens); t += stride)
+    for (int t = first; t < lesser(end, first + kUpdateSteps * p.dilation); t += stride)
       make_output(s.row, t).fill(0, filler(s.kind));
   }
+
+  // A staged block is written back whole, so columns that must stay are read even where the
+  // sequence starts from zeros.
+  CC_DEVICE int slot_index() const {
+    return p.states.aligned_left ? greater(s.read_slot, s.write_slot) : s.read_slot;
+  }
+  CC_DEVICE int staging() const { return threadIdx.x / kWarp * plan.staging_bytes; }
+  CC_DEVICE Slot slot_to_read() const { return {plan.initial, warp, slot_index(), staging()}; }
+  CC_DEVICE Slot slot_to_write() const { return {plan.final, warp, s.write_slot, staging()}; }
 
   // ---- A state that passes through registers, as most do ----
   //
@@ -272,13 +301,20 @@ struct UpdateJob {
     outlasts_tile = end < s.end;
     halo_columns = s.final_next_column - (outlasts_tile ? 0 : s.length());
     state_in_registers = owns_state & plan.slots_like_tokens & (halo_columns < p.width) &
-                         (!outlasts_tile | (halo_columns <= s.length()));
+                         (!outlasts_tile | (halo_columns <= s.length())) &
+                         (!kFused | (plan.staging_bytes == 0));
   }
 
+  template <bool kStaged>
   CC_DEVICE void load_state(const Inputs& inputs, Halo& history, Halo& last_tokens) const {
     const PhaseView<T, kChannels> slot(plan.initial, s.read_slot, warp.own(), s.next_column, 1);
+    const Slot block = slot_to_read();
+    if (kStaged && slot_index() >= 0) block.stage(), block.await_staging();
     load_halo(history, [&](int lag, bool wanted) {
-      return Raw{slot.load(-lag, wanted & (s.read_slot >= 0)), {}};
+      wanted &= s.read_slot >= 0;
+      const auto element = [&](int c) { return *block.template staged<T>(c, s.next_column - lag); };
+      if constexpr (kStaged) return Raw{wanted ? Channels::gather(element) : Channels{}, {}};
+      return Raw{slot.load(-lag, wanted), {}};
     });
     if (!outlasts_tile) return;
     load_halo(last_tokens, [&](int lag, bool wanted) {
@@ -286,21 +322,29 @@ struct UpdateJob {
     });
   }
 
+  template <bool kStaged>
   CC_DEVICE void store_state(const Inputs& inputs, const Halo& history, const Halo& last_tokens,
                              const Raw (&tokens)[kUpdateSteps], int steps) const {
     // Step 0 is the column after the halo. A lane that stores nothing starts beyond the last step.
     const PhaseView<T, kChannels> slot(plan.final, s.write_slot, warp.own(), halo_columns, 1);
+    const Slot block = slot_to_write();
     const int first_step = warp.active() && s.write_slot >= 0 ? -halo_columns : kUpdateSteps;
+    const auto store = [&](int step, const Channels& column) CC_INLINE_LAMBDA {
+      if (!kStaged) return slot.store(step, step >= first_step, column);
+      if (step < first_step) return;
 #pragma unroll
-    for (int lag = 1; lag < kTaps; ++lag) {
-      slot.store(-lag, -lag >= first_step,
-                 outlasts_tile ? inputs.rounded(last_tokens[lag - 1]) : history[lag - 1].x);
-    }
+      for (int c = 0; c < kChannels; ++c)
+        *block.template staged<T>(c, halo_columns + step) = column[c];
+    };
+#pragma unroll
+    for (int lag = 1; lag < kTaps; ++lag)
+      store(-lag, outlasts_tile ? inputs.rounded(last_tokens[lag - 1]) : history[lag - 1].x);
 #pragma unroll
     for (int step = 0; step < kUpdateSteps; ++step) {
       if (outlasts_tile || step == steps) break;
-      slot.store(step, step >= first_step, inputs.rounded(tokens[step]));
+      store(step, inputs.rounded(tokens[step]));
     }
+    if (kStaged && s.write_slot >= 0) block.flush();
   }
 
   // ---- Any other state: a ring, a longer one, or one of another dtype or layout ----
@@ -308,34 +352,31 @@ struct UpdateJob {
   // Reads and advances the slot, and leaves `window` before the sequence's first token.
   CC_DEVICE void advance_slot(SlidingWindow<kTaps, kChannels>& window) const {
     const States& states = p.states;
-    // A staged block is written back whole, so columns that must stay are read even where the
-    // sequence starts from zeros.
-    const int slot = states.aligned_left ? greater(s.read_slot, s.write_slot) : s.read_slot;
-    const int staging = threadIdx.x / kWarp * plan.staging_bytes;
-    const Columns<kChannels> initial(plan.initial, warp, slot, staging);
-    if (slot >= 0) initial.stage();
+    const Slot initial = slot_to_read();
+    if (slot_index() >= 0) initial.stage();
 
     // These hints turn the round trips below into one.
     const Inputs tokens(plan, s.row, warp.own(), s.begin, 1);
     const int count = end - s.begin, moved = columns_to_store(states, s) - s.length();
 #pragma unroll 1
-    for (int i = 0; i < lesser(count, kMostPrefetches); ++i) tokens.x.prefetch_if(true, i);
+    for (int i = team.rank; i < lesser(count, kMostPrefetches * team.size); i += team.size)
+      tokens.x.prefetch_if(true, i);
     if (moved >= p.width || (p.dilation > 1 && count > 1))
-      initial.prefetch_newest(states, s, greater(moved, p.history()));
+      initial.prefetch_newest(states, s, greater(moved, p.history()), team);
     initial.await_staging();
 
-    // Phase 0 comes last, and is left to `convolve_tile`.
+    // The thread's first phase comes last, and is left to `convolve_tile`.
+    const int later_phases = greater(lesser(count, p.dilation) - 1 - team.rank, 0);
 #pragma unroll 1
-    for (int phase = clamp(count, 1, p.dilation) - 1;; --phase) {
+    for (int phase = team.rank + (later_phases & -team.size);; phase -= team.size) {
       load_history(initial, phase, window);
-      if (phase == 0) break;
+      if (phase == team.rank) break;
       convolve_phase(tokens, phase, count, window);
     }
-    if (s.write_slot < 0) return;
-    move_state(states, s, tokens, initial, {plan.final, warp, s.write_slot, staging});
+    if (s.write_slot >= 0) move_state(states, s, tokens, initial, slot_to_write(), team);
   }
 
-  CC_DEVICE void load_history(const Columns<kChannels>& initial, int phase,
+  CC_DEVICE void load_history(const Slot& initial, int phase,
                               SlidingWindow<kTaps, kChannels>& window) const {
     int columns[kTaps - 1];
 #pragma unroll
@@ -364,9 +405,9 @@ struct UpdateJob {
   // ---- The tile ----
 
   // `window` is set here, unless `advance_slot` has done that.
-  CC_DEVICE void convolve_tile(SlidingWindow<kTaps, kChannels>& window) const {
+  template <bool kStaged = false>
+  CC_DEVICE void convolve_tile(SlidingWindow<kTaps, kChannels>& window, int steps) const {
     // Every load is issued before any is used, so that they make one round trip.
-    const int steps = plan.steps_before(first, end);
     const Inputs inputs(plan, s.row, warp.own(), first, p.dilation);
     auto output = make_output(s.row, first);
     Raw tokens[kUpdateSteps];  // Those from `steps` on are never read.
@@ -378,14 +419,14 @@ struct UpdateJob {
     }
     Halo halo{}, last_tokens{};
     if (state_in_registers) {
-      load_state(inputs, halo, last_tokens);
+      load_state<kStaged>(inputs, halo, last_tokens);
     } else if (!owns_state) {
       load_halo(halo, [&](int lag, bool wanted) { return inputs.load(-lag, wanted); });
     }
     const Filter<kTaps, kChannels> filter(p, warp.own(), plan.filter.dense);
 
     if (state_in_registers) {
-      store_state(inputs, halo, last_tokens, tokens, steps);
+      store_state<kStaged>(inputs, halo, last_tokens, tokens, steps);
 #pragma unroll
       for (int i = 0; i < kTaps - 1; ++i) window.past[i] = halo[i].x.widen();  // already gated
     } else if (!owns_state) {
@@ -411,8 +452,9 @@ struct UpdateJob {
 
 template <class T, int kTaps, int kChannels, bool kFused, class MakeOutput>
 CC_DEVICE void run_update(const DepthwiseParams& p, const UpdatePlan& plan, int job,
-                          const WarpChannels<kChannels>& warp, MakeOutput make_output) {
-  UpdateJob<T, kTaps, kChannels, kFused, MakeOutput>{p, plan, warp, make_output, job}.run();
+                          const WarpChannels<kChannels>& warp, MakeOutput make_output,
+                          Team team = {}) {
+  UpdateJob<T, kTaps, kChannels, kFused, MakeOutput>{p, plan, warp, make_output, job, team}.run();
 }
 
 }  // namespace causal_conv::gpu::short_filter
