@@ -7,8 +7,7 @@
 //          sequence, and takes a later tile, which needs no state.
 //          Under a large dilation, a sequence's job takes whole blocks, with teams along the time.
 // Memory:  a slot that keeps each channel's columns together is staged in shared memory.
-// Why:     one block reads and then writes a slot's channels, so nothing can race, and the host
-//          need not know the sequences' lengths.
+// Why:     one block reads and writes a slot's channels, so nothing races, whatever the lengths.
 #include "gpu/short/serving/update.cuh"
 
 namespace causal_conv::gpu::short_filter {

@@ -30,6 +30,7 @@ struct UpdatePlan {
   PhaseTiling tiling;
   Divisor dilation;
   SequenceSearch search;
+  bool prefetches;  // whether most tiles have tokens to compute
   int jobs;
 
   // A lane takes `channels` channels. With `edges_only`, another kernel has computed all tokens but
@@ -48,7 +49,8 @@ struct UpdatePlan {
         first_tokens(edges_only ? prefix_length(p) : first_steps * p.dilation),
         tiling(p, p.seqlen, kUpdateSteps),
         dilation(p.dilation),
-        search(p) {
+        search(p),
+        prefetches(int64_t{p.batch} * p.seqlen >= int64_t{p.sequences} * 2 * first_tokens) {
     // Sequences come first, since their warps take the longest.
     const bool has_tiles = !edges_only && (p.cu_seqlens || p.seqlen > first_tokens);
     jobs = p.sequences + (has_tiles ? static_cast<int>(tiling.tiles) : 0);
@@ -223,7 +225,7 @@ struct UpdateJob {
     if (!owns_state) {
       const PhaseTiling::Tile tile = plan.tiling.tile(job - p.sequences, p.dilation);
       first = tile.first_token;
-      prefetch_tile(plan.x, tile.row, first, p.seqlen);
+      if (plan.prefetches) prefetch_tile(plan.x, tile.row, first, p.seqlen);
       index = p.cu_seqlens ? plan.search.find(p, first) : tile.row;
     }
     const IndexTensor::Entry entry = own_tensor.load(index);
@@ -283,8 +285,7 @@ struct UpdateJob {
       make_output(s.row, t).fill(0, filler(s.kind));
   }
 
-  // A staged block is written back whole, so columns that must stay are read even where the
-  // sequence starts from zeros.
+  // A staged block is stored whole, so columns that must stay are read even by a fresh sequence.
   CC_DEVICE int slot_index() const {
     return p.states.aligned_left ? greater(s.read_slot, s.write_slot) : s.read_slot;
   }
