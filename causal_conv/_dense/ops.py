@@ -19,6 +19,7 @@ from .arguments import (
     Pool,
     pass_arguments,
 )
+from .gradient import is_ordinary, pass_gradients
 from .plan import plan
 
 _CHANNELS_LAST = {3: (0, 2, 1), 4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
@@ -29,7 +30,7 @@ def _empty_channels_last(like: Tensor, shape: list[int]) -> Tensor:
     return torch.empty_permuted(shape, layout, dtype=like.dtype, device=like.device)
 
 
-def _fake_pass(a: PassArguments) -> Tensor:
+def empty_result(a: PassArguments) -> Tensor:
     shape, rank = list(a.x.shape), a.x.dim() - 2
     for i in range(rank):
         shape[2 + i] += a.borders[i] + a.borders[rank + i]
@@ -37,19 +38,22 @@ def _fake_pass(a: PassArguments) -> Tensor:
 
 
 def _pass_gradients(a: PassArguments, incoming: Incoming, wanted: Collection[str]) -> Gradients:
-    # Backward computes the pass again, so that forward keeps none of its steps.
-    return differentiate(reference.run_pass, a, incoming, wanted)
+    (du,) = incoming
+    if du is None or not is_ordinary(du):  # a compiler fuses the reference's gradient by itself
+        return differentiate(reference.run_pass, a, incoming, wanted)
+    is_written = any(a.borders) and (a.time_border or a.space_border)
+    return pass_gradients(a, du.clone() if is_written else du, None, wanted)
 
 
 run_pass = register(
     "prologue",
     PassArguments,
-    fake=_fake_pass,
+    fake=empty_result,
     gradient=_pass_gradients,
     reference=reference.run_pass,
 )
 
-# Only eager calls that need no gradient come to this op, so no graph ever holds it.
+# Only eager calls come to this op, out of autograd's sight, so no graph ever holds it.
 library.impl("dense_layer", torch.library.fallthrough_kernel, "Autograd")
 _layer = without_wrapper("dense_layer")
 

@@ -13,7 +13,7 @@ from .._general.layout import to_channels_last
 from .._general.ops import allows_tf32
 from .._runtime.autograd import needs_reference
 from .._runtime.extension import _C, HAS_GPU_KERNELS
-from .._runtime.tools import PLAIN_TYPES
+from .._runtime.tools import PLAIN_TYPES, needs_torch_function
 from .._runtime.torch_private import (
     any_requires_grad,
     constant_when_compiled,
@@ -23,7 +23,7 @@ from .._runtime.torch_private import (
     may_have_dispatch_mode,
 )
 from ..reference import _dense as reference
-from . import ops
+from . import eager, ops
 from .arguments import (
     NO_PROLOGUE,
     DenseArguments,
@@ -101,14 +101,21 @@ def _our_product(
     return _CONVS[x.dim() - 3](x, weight, bias, g.stride, padding, g.dilation, g.groups)
 
 
-def _fuses(a: DenseArguments, *pool: Tensor | None) -> bool:
-    """Whether this is an ordinary eager call on a GPU, which needs no gradient."""
+def _tensors_of(a: DenseArguments) -> tuple[Tensor | None, ...]:
+    before, after = a.prologue or NO_PROLOGUE, a.epilogue or NO_PROLOGUE
+    coefficients = before.scale, before.shift, before.alpha, before.beta, after.alpha, after.beta
+    return a.x, a.weight, a.bias, a.residual, a.initial_states, *coefficients
+
+
+def _is_tracked(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any_requires_grad(*tensors)
+
+
+def _fuses(a: DenseArguments, tensors: Sequence[Tensor | None]) -> bool:
+    """Whether this is an ordinary eager call on a GPU."""
     x, g = a.x, a.geometry
     if is_compiling() or not (x.is_cpu if EMULATED else x.is_cuda and HAS_GPU_KERNELS):
         return False
-    before, after = a.prologue or NO_PROLOGUE, a.epilogue or NO_PROLOGUE
-    tensors = (x, a.weight, a.bias, a.residual, a.initial_states, before.scale, before.shift)
-    tensors += (before.alpha, before.beta, after.alpha, after.beta, *pool)  # type: ignore[assignment]
     if g.transposed:
         taps = a.weight.shape[2:]
         if max(g.dilation) > 1 or any(n < step for n, step in zip(taps, g.stride, strict=True)):
@@ -121,8 +128,9 @@ def _fuses(a: DenseArguments, *pool: Tensor | None) -> bool:
         and (g.transposed or x.shape[2] >= g.stride[0])
         and (a.residual is None or a.residual.dtype is x.dtype)
         and all(type(tensor) in PLAIN_TYPES for tensor in tensors)
-        and not (torch.is_grad_enabled() and any_requires_grad(*tensors))
-        and not (has_torch_function((x,)) or may_have_dispatch_mode())
+        # A checkpoint must take the same route again, and backward runs without a default device.
+        and not (has_torch_function((x,)) and needs_torch_function(x))
+        and not may_have_dispatch_mode()
         and not (is_jit_tracing() or is_transformed())
     )
 
@@ -152,9 +160,12 @@ def convolve(a: DenseArguments, *, dense: bool = True) -> tuple[Tensor, Tensor |
         or states is not a.initial_states
     ):
         a = a._replace(x=x, weight=weight, bias=bias, initial_states=states)
-    is_ours = dense or has_fast_product(x)
-    if is_ours and _fuses(a):
-        return ops.run_layer(a)
+    is_ours, tensors = dense or has_fast_product(x), _tensors_of(a)
+    if is_ours and _fuses(a, tensors):
+        if not _is_tracked(tensors):
+            return ops.run_layer(a)
+        if a.epilogue is None and not a.geometry.transposed:
+            return eager.run_layer(a)
     return reference.compose(a, _run_pass, _our_product if is_ours else _torch_product)
 
 
@@ -163,7 +174,8 @@ def advance(a: DenseArguments, pool: Pool, *, dense: bool = True) -> Tensor:
     x, weight, bias = under_autocast(a.x, a.weight, a.bias)
     if x is not a.x or weight is not a.weight or bias is not a.bias:
         a = a._replace(x=x, weight=weight, bias=bias)
-    is_ours = dense or has_fast_product(x)
-    if is_ours and pool.conv_state.dtype is x.dtype and _fuses(a, *pool):
+    is_ours, tensors = dense or has_fast_product(x), (*_tensors_of(a), *pool)
+    is_alike = pool.conv_state.dtype is x.dtype
+    if is_ours and is_alike and _fuses(a, tensors) and not _is_tracked(tensors):
         return ops.run_layer(a, pool)[0]
     return reference.advance(a, pool, _run_pass, _our_product if is_ours else _torch_product)

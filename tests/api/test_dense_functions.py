@@ -1,12 +1,15 @@
 """The dense causal functions as users call them: gradients, torch's tools, and bad input."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_same_bits, kernels_run, randn, runs_gpu_kernels
 from support.conv_calls import tf32
 from support.dense_calls import Dense, exact_prologue
+from torch.utils.checkpoint import checkpoint
 
 import causal_conv
 from causal_conv import (
@@ -26,6 +29,9 @@ CALLS = {
     "audio": replace(AUDIO, dilation=(3,), prologue="snake log", states=True, residual=True),
     "strided": replace(AUDIO, stride=(2,), prologue="elu", start="replicate"),
     "transposed": replace(AUDIO, stride=(3,), prologue="elu", transposed=True, states=True),
+    "short": replace(VIDEO, input=(1, 8, 1, 2, 3), start="replicate", padding_mode="replicate"),
+    "scaled": replace(AUDIO, input=(2, 8, 2), prologue="elu affine", states=True),
+    "normed": replace(AUDIO, prologue="rms", layout="contiguous"),
 }
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
@@ -40,20 +46,103 @@ def gradients(results, leaves):
     return torch.autograd.grad(loss, leaves)
 
 
-@every_call
-def test_gradients_of_every_argument(device, call):
-    (x, weight, bias), keywords = call.tensors(device)
-    leaves = leaves_of((x, weight, bias), keywords)
-    with tf32(False):
-        got = gradients(
-            call.function()(x, weight, bias, **keywords, return_final_states=True), leaves
-        )
+def run_and_define(call, tensors, keywords):
+    """Our results, and those of the definition in fp64."""
+    x, *rest = *tensors, keywords.get("initial_states")
     u, _ = exact_prologue(x, keywords.get("prologue"))
-    rest = weight, bias, keywords.get("initial_states")
     y, final = call.define(u, *(t if t is None else t.cpu().double() for t in rest))
     y = y + keywords["residual"].cpu() if call.residual else y
-    for ours, exact in zip(got, gradients((y, final), leaves), strict=True):
+    return call.function()(*tensors, **keywords, return_final_states=True), (y, final)
+
+
+def assert_gradients_close(got, expected):
+    for ours, exact in zip(got, expected, strict=True):
         torch.testing.assert_close(ours, exact, rtol=0, atol=1e-3 * exact.abs().max().item())
+
+
+@every_call
+def test_gradients_of_every_argument(device, call, without_tf32):
+    tensors, keywords = call.tensors(device)
+    leaves = leaves_of(tensors, keywords)
+    assert_gradients_close(*(gradients(r, leaves) for r in run_and_define(call, tensors, keywords)))
+
+
+@pytest.mark.parametrize("name", ["video", "replicated", "short"])
+def test_gradients_of_the_pass_on_its_own(gpu_kernels, name, monkeypatch, without_tf32):
+    monkeypatch.setattr("causal_conv._dense.routes._fuses", lambda *_: False)
+    test_gradients_of_every_argument(gpu_kernels, CALLS[name], without_tf32)
+
+
+@pytest.mark.parametrize("wanted", range(7))
+def test_a_gradient_alone(gpu_kernels, wanted, without_tf32):
+    tensors, keywords = CALLS["video"].tensors(gpu_kernels)
+    leaves = leaves_of(tensors, keywords)
+    leaf = leaves.pop(wanted)
+    for other in leaves:
+        other.requires_grad_(False)
+    got, exact = run_and_define(CALLS["video"], tensors, keywords)
+    assert got[1].requires_grad == exact[1].requires_grad
+    got = [result.mul_(1) for result in got]  # callers may write to their results
+    assert_gradients_close(gradients(got, [leaf]), gradients(exact, [leaf]))
+
+
+def test_gradients_of_the_states_alone_and_of_gradients(gpu_kernels, without_tf32):
+    call = replace(CALLS["video"], input=(1, 8, 1, 2, 2))
+    (x, weight, bias), keywords = call.tensors(gpu_kernels)
+    leaves_of((x, weight, bias), keywords)
+    found = []
+    for y, final in run_and_define(call, (x, weight, bias), keywords):
+        of_states = torch.autograd.grad(final.square().sum(), x, retain_graph=True)
+        first = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        found.append([*of_states, *torch.autograd.grad(first[0].square().sum(), [x, weight])])
+    assert_gradients_close(*found)
+
+
+def test_batched_gradients(gpu_kernels, without_tf32):
+    call = replace(CALLS["video"], input=(1, 8, 1, 2, 2), padding_mode="replicate")
+    tensors, keywords = call.tensors(gpu_kernels)
+    leaves = leaves_of(tensors, keywords)
+    results = call.function()(*tensors, **keywords, return_final_states=True)
+    rows = [randn(2, *result.shape, device=gpu_kernels) for result in results]
+    batched = torch.autograd.grad(results, leaves, rows, True, is_grads_batched=True)
+    last = torch.autograd.grad(results, leaves, [row[1] for row in rows])
+    assert_gradients_close([gradient[1] for gradient in batched], last)
+
+
+def test_tokens_under_the_norms_eps(gpu_kernels, without_tf32):
+    (x, weight, bias), _ = AUDIO.tensors(gpu_kernels)
+    x[:, :, 0], x[:, :, 1] = 0, 0.1
+    x.requires_grad_()
+    results = run_and_define(AUDIO, (x, weight, bias), {"prologue": Prologue("l2", eps=0.5)})
+    assert_gradients_close(*(gradients(r, [x]) for r in results))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_gradients_in_16_bits_are_no_worse_than_a_models_own(gpu_kernels, dtype):
+    def by_torch(x, gamma, weight):
+        normed = F.normalize(x.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
+        u = F.pad(F.silu(normed * 512**0.5 * gamma[:, None]), (1, 0))
+        return F.conv1d(u.double(), weight.double()).to(x.dtype)
+
+    def by_us(x, gamma, weight):
+        prologue = Prologue("l2", gamma, gain=512**0.5, activation="silu")
+        return dense_conv1d_fn(x, weight, prologue=prologue)
+
+    shapes = (1, 512, 16), (512,), (8, 512, 2), (1, 8, 16)
+    *leaves, dy = (randn(*shape, dtype=dtype, device=gpu_kernels) for shape in shapes)
+    doubles = [leaf.requires_grad_().double() for leaf in leaves]
+    exact = torch.autograd.grad(by_torch(*doubles), doubles, dy.double())
+    ours, theirs = (torch.autograd.grad(f(*leaves), leaves, dy) for f in (by_us, by_torch))
+    for mine, other, truth in zip(ours, theirs, exact, strict=True):
+        assert (mine - truth).norm() <= 1.1 * (other - truth).norm()  # the errors are random
+
+
+def test_a_checkpoint_under_a_default_device(gpu_kernels):
+    (x, weight, bias), keywords = CALLS["strided"].tensors(gpu_kernels)
+    layer = partial(CALLS["strided"].function(), weight=weight, bias=bias, **keywords)
+    with torch.device(gpu_kernels):
+        y = checkpoint(layer, x.requires_grad_(), use_reentrant=False)
+    assert_gradients_close(gradients([y], [x]), gradients([layer(x)], [x]))
 
 
 @pytest.mark.parametrize("name", ["video", "image", "replicated", "audio", "strided"])
