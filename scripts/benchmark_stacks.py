@@ -22,9 +22,8 @@ def parse() -> argparse.Namespace:
     add("--cases", nargs="+", choices=[*FAMILIES, *CASES], default=list(FAMILIES))
     add("--variants", nargs="+", choices=stacks.VARIANTS, default=stacks.VARIANTS)
     add("--out", type=Path, default=Path("stacks.json"))
-    add("--repeats", type=int, default=5, help="at most; the median counts")
     add("--compile-seconds", type=float, default=600, help="what is not ready by then is dropped")
-    add("--profile", action="store_true", help="print the top kernels of each patched case")
+    add("--profile", action="store_true", help="at the end, print each patched case's top kernels")
     add("--device", choices=("cuda", "cpu"), default="cuda")
     add("--tiny", action="store_true", help="toy models, to try the script")
     add("--publish", action="store_true", help="only rewrite the docs from figures/stacks.json")
@@ -54,15 +53,15 @@ def main() -> int:
     options = stacks.Options(*(getattr(arguments, name) for name in stacks.Options._fields))
     failed = False
     for case, variant, measurement in stacks.run(cases, arguments.variants, options):
-        profile = measurement.pop("profile", None)
+        if "profile" in measurement:
+            print(f"{case.name}, {variant}:\n{measurement['profile']}", flush=True)
+            continue
         results["cases"].setdefault(case.name, {})[variant] = measurement
         stack_figures.write(results, arguments.out)
         shown = [
             f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in measurement.items()
         ]
         print(f"{case.name}, {variant}: {', '.join(shown)}", flush=True)
-        if profile:
-            print(profile, flush=True)
         failed |= "failure" in measurement and variant.startswith(stacks.PATCHED)
     print(f"\n{stack_figures.table(results, cases)}")
     return int(failed)

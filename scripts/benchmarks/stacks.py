@@ -27,7 +27,9 @@ UNCOMPILED = (EAGER, PATCHED, TORCH_PRODUCT)
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _SAMPLE = 4096  # elements of a result that are compared with eager's
-_ENOUGH_SECONDS = 1  # a slow case is not repeated beyond this
+_FEWEST_CALLS, _MOST_CALLS = 3, 200
+_ENOUGH_SECONDS = 0.3  # for all the calls of a case
+_SLOW_SECONDS = 1  # a longer call is not repeated
 _TOP_KERNELS = 14
 
 Measurement = dict[str, Any]
@@ -52,7 +54,6 @@ class Case:
 class Options(NamedTuple):
     device: str
     tiny: bool
-    repeats: int
     profile: bool
     compile_seconds: float
 
@@ -82,12 +83,18 @@ def _prepare(case: Case, variant: str, options: Options) -> tuple[Stack, Measure
     return stack, {"sample": result[places].tolist(), "setup_seconds": _clock() - start}
 
 
+def _is_enough(times: Sequence[float]) -> bool:
+    if len(times) < _FEWEST_CALLS:
+        return min(times, default=0) > _SLOW_SECONDS
+    return len(times) >= _MOST_CALLS or sum(times) >= _ENOUGH_SECONDS
+
+
 def _time(stack: Stack, options: Options) -> Measurement:
     on_gpu, times = options.device != "cpu", list[float]()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     resident = torch.cuda.memory_allocated()
-    while len(times) < options.repeats and sum(times) < _ENOUGH_SECONDS:
+    while not _is_enough(times):
         start = _clock()
         stack.call()
         times.append(_clock() - start)
@@ -114,14 +121,18 @@ def _measure(case: Case, variant: str, options: Options, wait: Callable[[], None
         torch.cuda.empty_cache()  # others need the memory meanwhile
         wait()
         stack.call()
-    measurement |= _time(stack, options)
-    if options.profile and variant == PATCHED:
-        measurement["profile"] = _profile(stack)
-    return measurement
+    return measurement | _time(stack, options)
+
+
+def _profiled(cases: list[Case], variant: str, options: Options) -> list[Case]:
+    return cases if options.profile and variant == PATCHED else []
 
 
 def _work(parent: Connection, cases: list[Case], variant: str, options: Options) -> None:
-    """Sends None once it is ready, and a measurement for each case once it is told to."""
+    """Sends None once it is ready, and a measurement for each case once it is told to.
+
+    Profiles come last, since the profiler's hooks stay and would slow every later call.
+    """
 
     def wait() -> None:
         parent.send(None)
@@ -139,6 +150,12 @@ def _work(parent: Connection, cases: list[Case], variant: str, options: Options)
             parent.send(_measure(case, variant, options, wait))
         except Exception as error:  # the other cases are still of use
             parent.send({"failure": repr(error)[:500]})
+        gc.collect()
+    for case in _profiled(cases, variant, options):
+        try:
+            parent.send({"profile": _profile(_prepare(case, variant, options)[0])})
+        except Exception as error:
+            parent.send({"profile": repr(error)[:500]})
         gc.collect()
 
 
@@ -177,6 +194,9 @@ def _measurements(
                 child.send(None)
             for case in group:
                 yield case, variant, dict(failure or _receive(child) or {})
+            for case in _profiled(group, variant, options):
+                report = failure or _receive(child) or {}
+                yield case, variant, {"profile": report.get("profile") or report["failure"]}
     finally:
         for process, _ in workers:
             process.kill()

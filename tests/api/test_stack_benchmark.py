@@ -13,7 +13,7 @@ def test_a_run_adds_to_the_earlier_results(monkeypatch, tmp_path):
     out, earlier = tmp_path / "stacks.json", {"compiled": {"ms": 2.0, "peak_bytes": None}}
     machine = benchmark_stacks.report.machine()
     stack_figures.write({"machine": machine, "gpu": "CPU", "cases": {"wan": earlier}}, out)
-    flags = "--device cpu --tiny --repeats 1 --cases wan --variants patched --profile --out"
+    flags = "--device cpu --tiny --cases wan --variants patched --profile --out"
     monkeypatch.setattr(sys, "argv", ["benchmark_stacks", *flags.split(), str(out)])
     assert benchmark_stacks.main() == 0
     row = stack_figures.read(out)["cases"]["wan"]
