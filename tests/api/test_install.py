@@ -13,6 +13,7 @@ from support.machines import Machine, tool, write
 import causal_conv
 from causal_conv import __main__ as self_check
 from causal_conv import _diagnosis
+from causal_conv._causal import steps
 from causal_conv._runtime import extension
 
 pytestmark = pytest.mark.not_emulated
@@ -58,7 +59,8 @@ def test_a_cpu_build_warns_once_and_runs_the_reference(gpu, monkeypatch, recwarn
         torch.zeros(2, 8, 3, device=gpu),
     )
     expected = causal_conv.causal_conv1d_fn(x, weight)
-    monkeypatch.setattr(extension, "HAS_GPU_KERNELS", False)
+    for module in (extension, steps):  # a step reads a copy, to save time
+        monkeypatch.setattr(module, "HAS_GPU_KERNELS", False)
     monkeypatch.setattr(extension, "_warned_of_cpu_build", False)
     with kernels_run() as kernels:
         torch.testing.assert_close(causal_conv.causal_conv1d_fn(x, weight), expected)
