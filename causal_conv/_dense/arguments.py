@@ -236,7 +236,8 @@ def check_call(a: DenseArguments, carries_on: bool, pool: Pool | None = None) ->
         states, indices, has_initial = pool
         if not isinstance(states, Tensor):
             raise not_a_tensor("conv_state", states)
-        slots = batch if indices is None or states.dim() == 0 else states.shape[0]
+        slots = states.shape[0] if states.dim() else 0
+        slots = slots if indices is not None or slots >= batch else batch
         expect("conv_state", states, x, (slots, *state))
         expect("conv_state_indices", indices, x, (batch,), INTEGERS)
         expect("has_initial_state", has_initial, x, (batch,), (torch.bool, *INTEGERS))

@@ -64,6 +64,8 @@ def run_layer(a: DenseArguments, pool: Pool | None = None) -> tuple[Tensor, Tens
     states = slots = has_initial = None
     if pool is not None:
         states, slots, has_initial = pool
+        if slots is None and states.shape[0] > x.shape[0]:
+            states = states[: x.shape[0]]
         a = a._replace(initial_states=states)
     elif a.kept:
         states = _empty_channels_last(x, [*x.shape[:2], a.kept, *x.shape[3:]])

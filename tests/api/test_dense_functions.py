@@ -214,6 +214,15 @@ def test_a_compiled_update_advances_its_pool(device, without_tf32):
     torch.testing.assert_close(*pools)
 
 
+def test_without_indices_an_update_takes_the_first_slots(device):
+    (x, weight, bias), _ = replace(AUDIO, dtype=torch.bfloat16).tensors(device)
+    pool = randn(3, 8, 3, dtype=x.dtype, device=device)
+    before = pool.clone()
+    y = dense_conv1d_update(x, pool, weight, bias)
+    assert torch.equal(y, dense_conv1d_fn(x, weight, bias, initial_states=before[:2]))
+    assert torch.equal(pool, torch.cat([x[:, :, -3:], before[2:]]))
+
+
 def test_an_update_replays_from_a_graph(gpu):
     (x, weight, bias), _ = replace(AUDIO, dtype=torch.bfloat16).tensors(gpu)
     pool, slots = x.new_zeros(3, 8, 3), torch.tensor([-1, -1], device=gpu)
