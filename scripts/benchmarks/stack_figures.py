@@ -13,7 +13,8 @@ from typing import Any
 from . import report
 from .stacks import COMPILED, EAGER, PATCHED, PATCHED_COMPILED, TORCH_PRODUCT, Case, Measurement
 
-# {"machine": in words, "gpu": its name, "cases": {case: {variant: measurement}}}
+# {"machine": in words, "gpu": its name, "cases": {case: {variant: measurement}}}, and perhaps a
+# "note": a sentence on how these were measured, which is shown with every table and chart.
 Results = dict[str, Any]
 
 _HEADINGS = {
@@ -24,10 +25,11 @@ _HEADINGS = {
     PATCHED_COMPILED: "`patch`, compiled",
 }
 _BARS = {
-    EAGER: ("as it comes", "#d0d0d0"),
+    EAGER: ("eager PyTorch", "#d0d0d0"),
     COMPILED: ("torch.compile", "#8c8c8c"),
     PATCHED: ("causal_conv.patch", "#e6550d"),
 }
+_ABOVE: dict[str, Any] = {"bbox_to_anchor": (0.5, 1), "ncols": len(_BARS), "frameon": False}
 _DTYPES = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float32": "fp32"}
 
 
@@ -52,12 +54,16 @@ def _timed(results: Results, cases: Sequence[Case]) -> dict[str, dict[str, Measu
     return {title: row for title, row in rows.items() if row}
 
 
+def _milliseconds(ms: float) -> str:
+    return f"{ms:.{(ms < 100) + (ms < 10)}f}"
+
+
 def table(results: Results, cases: Sequence[Case]) -> str:
     def cell(m: Measurement | None) -> str:
         if m is None:
             return ""
-        memory = "" if m["peak_bytes"] is None else f" ({m['peak_bytes'] / 1e9:.2f})"
-        return f"{m['ms']:.{(m['ms'] < 100) + (m['ms'] < 10)}f}{memory}"
+        memory = "" if m["peak_bytes"] is None else f" ({m['peak_bytes'] / 1e9:.1f})"
+        return f"{_milliseconds(m['ms'])}{memory}"
 
     def speedup(row: dict[str, Measurement], peer: str) -> str:
         return f"{row[peer]['ms'] / row[PATCHED]['ms']:.2f}x" if {peer, PATCHED} <= {*row} else ""
@@ -69,33 +75,36 @@ def table(results: Results, cases: Sequence[Case]) -> str:
     for title, row in rows.items():
         cells = [cell(row.get(variant)) for variant in variants]
         lines.append([title, *cells, speedup(row, EAGER), speedup(row, COMPILED)])
-    units = "Milliseconds, and in brackets the peak of memory in GB, beyond weights and inputs."
+    units = "Milliseconds."
+    if any(m["peak_bytes"] for row in rows.values() for m in row.values()):
+        units += " In brackets is the peak memory in GB, beyond weights and inputs."
     body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return f"{body}\n\n{units} {results['machine']}."
+    caption = f"{units} An empty cell was not measured. {results.get('note', '')}".rstrip()
+    return f"{body}\n\n{caption} {results['machine']}."
 
 
 def write_chart(results: Results, cases: Sequence[Case], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = {name: row for name, row in _timed(results, cases).items() if {EAGER, PATCHED} <= {*row}}
-    figure = Figure(figsize=(9, 1.5 + 0.62 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(9, 1.7 + 0.56 * len(rows)), layout="constrained")
     axes = figure.subplots()
+    legend = {}
     for offset, (variant, (label, colour)) in enumerate(_BARS.items(), -1):
-        timed = [(i, row) for i, row in enumerate(rows.values()) if variant in row]
-        speeds = [row[EAGER]["ms"] / row[variant]["ms"] for _, row in timed]
-        places = [i + 0.28 * offset for i, _ in timed]
-        bars = axes.barh(places, speeds, height=0.26, color=colour, label=label)
-        times = [row[variant]["ms"] for _, row in timed]
-        labels = [
-            f"{s:.1f}x, {ms:.{int(ms < 100)}f} ms" for s, ms in zip(speeds, times, strict=True)
-        ]
-        axes.bar_label(bars, labels, padding=3, fontsize=8)
-    axes.set_yticks(range(len(rows)), list(rows))
-    axes.set(xlabel="speed-up of a whole call (more is faster)", ylim=(len(rows) - 0.5, -0.5))
+        for index, row in enumerate(rows.values()):
+            speed, text = 0, "not timed"
+            if variant in row:
+                speed, ms = row[EAGER]["ms"] / row[variant]["ms"], row[variant]["ms"]
+                text = f"{speed:.1f}x, {_milliseconds(ms)} ms"
+            legend[label] = axes.barh(index + 0.28 * offset, speed, height=0.26, color=colour)
+            axes.bar_label(legend[label], [text], padding=3, fontsize=8)
+    axes.set_yticks(range(len(rows)), [name.replace("`", "") for name in rows])
+    axes.set(xlabel="speed-up over eager PyTorch (more is faster)", ylim=(len(rows) - 0.5, -0.5))
     axes.margins(x=0.2)
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"{title} on one {results['gpu']}", fontweight="bold")
-    figure.legend(loc="outside lower center", ncols=len(_BARS), frameon=False)
+    axes.legend(legend.values(), legend, loc="lower center", **_ABOVE)
+    figure.supxlabel(results.get("note", ""), fontsize=8, color="#555555")
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=report.DPI)
 

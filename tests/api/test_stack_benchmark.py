@@ -31,7 +31,7 @@ def test_publishing_fills_the_region_of_a_family(tmp_path):
     page.write_text("Before.\n<!-- stacks: video -->\nstale\n<!-- end -->\nAfter.\n")
     stack_figures.publish(tmp_path, {"video": video})
     text = page.read_text()
-    assert "| Wan 2.1 decode, 17 x 480 x 832, bf16 | 300 (4.00) | 75.0 (3.00) | 4.00x |  |" in text
+    assert "| Wan 2.1 decode, 17 x 480 x 832, bf16 | 300 (4.0) | 75.0 (3.0) | 4.00x |  |" in text
     assert "stale" not in text
     assert text.endswith("A machine.\n\n<!-- end -->\nAfter.\n")
     assert (tmp_path / "charts" / "video.png").exists()
