@@ -91,8 +91,8 @@ def main() -> int:
     print(tables := report.tables(run))
     (arguments.out / "results.md").write_text(tables)
     if report.can_draw():
-        for name, timed in results.items():
-            report.write_chart(name, timed, arguments.out / f"{name}.png")
+        for name in results:
+            report.write_chart(name, run, arguments.out / f"{name}.png")
     print(f"Written to {arguments.out}", file=sys.stderr)
 
     problems = run.wrong_rows()

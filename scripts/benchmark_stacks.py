@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
-from benchmarks import audio, report, stack_figures, stacks, video
+from benchmarks import audio, headline, report, stack_figures, stacks, video
 
 FAMILIES = {"video": video, "audio": audio}
 DOCS = Path(__file__).parents[1] / "docs"
@@ -34,6 +34,7 @@ def main() -> int:
     arguments = parse()
     if arguments.publish:
         stack_figures.publish(DOCS, FAMILIES)
+        headline.write_chart(DOCS)
         return 0
     if arguments.device == "cuda" and not torch.cuda.is_available():
         sys.exit("There is no GPU. --device cpu --tiny runs anywhere.")

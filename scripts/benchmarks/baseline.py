@@ -28,7 +28,7 @@ def losers(before: Times, now: Times) -> list[str]:
 
 
 def table(before: Times, now: Times) -> str:
-    lines = ["| Row | Baseline | Now | Ratio |", "| --- | ---: | ---: | ---: |"]
+    lines = ["| Case | Baseline | Now | Ratio |", "| --- | ---: | ---: | ---: |"]
     for row, ratio in ratios(before, now).items():
         lines.append(f"| {row} | {before[row]:.2f} | {now[row]:.2f} | {ratio:.3f} |")
     lines += [f"| {row} | not timed | {now[row]:.2f} | |" for row in now if row not in before]

@@ -184,7 +184,7 @@ def table(results: list[Result]) -> str:
 
     by_name = {result.name: result for result in results}
     lines = [
-        "| Family | Lines | Who makes its calls | Row | With | Without | PyTorch | Gain "
+        "| Family | Lines | Who makes its calls | Case | With | Without | PyTorch | Gain "
         "| Next in line |",
         "| --- | ---: | --- | --- | ---: | ---: | ---: | ---: | --- |",
     ]

@@ -5,7 +5,6 @@ On each of the `PAGES`, a suite's table lies between `<!-- figures: SUITE -->` a
 
 import re
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from . import SUITES, families, report
@@ -13,11 +12,11 @@ from .results import OURS, WITHOUT, BadResults, Result, Run, contenders
 from .survey import SURVEYS
 
 REGION = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-PAGES = ("benchmarks.md", "internals/families.md")
+PAGES = ("benchmarks.md", "benchmarks/*.md", "internals/families.md")
 
 
 def pages(docs: Path) -> dict[Path, str]:
-    return {path: path.read_text() for name in PAGES if (path := docs / name).is_file()}
+    return {path: path.read_text() for pattern in PAGES for path in docs.glob(pattern)}
 
 
 def suites_in(docs: Path) -> list[str]:
@@ -116,9 +115,7 @@ def rewrite(docs: Path) -> None:
     for suite, run in runs.items():
         if (chart := f"charts/{suite}.png") in "".join(texts.values()):
             (docs / chart).parent.mkdir(exist_ok=True)
-            write = (
-                SURVEYS[suite].write_chart
-                if suite in SURVEYS
-                else partial(report.write_chart, suite)
-            )
-            write(run.suites[suite], docs / chart)
+            if suite in SURVEYS:
+                SURVEYS[suite].write_chart(run, docs / chart)
+            else:
+                report.write_chart(suite, run, docs / chart)

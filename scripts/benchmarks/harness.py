@@ -84,6 +84,7 @@ class Suite:
     device: str = "cuda"
     chart: Callable[[list[Result]], Any] | None = None  # draws a figure in place of the bars
     mean_share: bool = False  # the table ends with the mean of our shares
+    title: str = ""  # of the chart
 
 
 def forward(function: Callable[..., Tensor]) -> Contender:

@@ -13,10 +13,11 @@ import causal_conv
 from causal_conv import _C
 
 from . import SUITES, peers
+from .charts import OUR_COLOUR, PEER_COLOURS, SHARE_LABEL, label_of, save_chart
 from .results import OURS, Result, Run, contenders
 
 LEAST_WORKSPACE = 0.001  # a table has no column for less
-DPI = 110
+FEWEST_FOR_A_MEAN = 4  # speed-ups
 
 
 def machine() -> str:
@@ -55,7 +56,7 @@ def table(suite: str, results: list[Result], *, with_kernels: bool = False) -> s
     def speedup(value: float | None) -> str:
         return "" if value is None else f"{value:.2f}x" if value >= 1 else f"**{value:.2f}x**"
 
-    columns = {"Row": [r.name for r in results], "Floor": [time(r.floor) for r in results]}
+    columns = {"Case": [r.name for r in results], "Roofline": [time(r.floor) for r in results]}
     for name in contenders(results):
         columns["Ours" if name == OURS else name] = [cell(r, name) for r in results]
     if any(r.workspace >= LEAST_WORKSPACE for r in results):
@@ -64,20 +65,20 @@ def table(suite: str, results: list[Result], *, with_kernels: bool = False) -> s
         columns["Speed-up"] = [speedup(r.speedup) for r in results]
     if with_kernels:
         columns["Kernels"] = [" + ".join(r.kernels.get(OURS, [])) for r in results]
-    lines = [list(columns), ["---" if name in ("Row", "Kernels") else "---:" for name in columns]]
+    lines = [list(columns), ["---" if name in ("Case", "Kernels") else "---:" for name in columns]]
     lines += map(list, zip(*columns.values(), strict=True))
-    if speedups:
-        cells = {"Row": "geometric mean", "Speed-up": speedup(statistics.geometric_mean(speedups))}
+    if len(speedups) >= FEWEST_FOR_A_MEAN:
+        cells = {"Case": "geometric mean", "Speed-up": speedup(statistics.geometric_mean(speedups))}
         lines.append([cells.get(column, "") for column in columns])
     shares = [r.share() for r in results if OURS in r.microseconds]
     if shares and suite in SUITES and SUITES[suite].mean_share:
-        cells = {"Row": "mean share", "Ours": f"{statistics.mean(shares):.0%}"}
+        cells = {"Case": "mean share", "Ours": f"{statistics.mean(shares):.0%}"}
         lines.append([cells.get(column, "") for column in columns])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def tables(run: Run) -> str:
-    parts = [f"{run.machine}. Microseconds, and the floor's share of them."]
+    parts = [f"{run.machine}. Microseconds, and the share of the roofline that they reach."]
     for name, rows in run.suites.items():
         parts += [f"## {name}", table(name, rows, with_kernels=True)]
     return "\n\n".join(parts) + "\n"
@@ -93,23 +94,25 @@ def share_bars(results: list[Result]) -> Any:
     """Our share of the floor as a bar, and each peer's as a mark on it."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 1.3 + 0.27 * len(results)), layout="constrained")
+    figure = Figure(figsize=(8, 1.9 + 0.24 * len(results)), layout="constrained")
     axes = figure.subplots()
     for index, name in enumerate(contenders(results)):
         timed = [(row, r) for row, r in enumerate(results) if name in r.microseconds]
         rows, shares = [row for row, _ in timed], [100 * r.share(name) for _, r in timed]
         if name == OURS:
-            axes.barh(rows, shares, height=0.7, color="#9ecae1", label=name)
+            axes.barh(rows, shares, height=0.7, color=OUR_COLOUR, label=label_of(name))
         elif timed:
-            marker = "oDs^vP"[(index - 1) % 6]
-            axes.scatter(shares, rows, s=24, marker=marker, color=f"C{index}", label=name, zorder=3)
+            style: dict[str, Any] = {"marker": "oDs^vP"[(index - 1) % 6], "edgecolors": "black"}
+            colour = PEER_COLOURS[(index - 1) % len(PEER_COLOURS)]
+            axes.scatter(shares, rows, s=30, color=colour, label=name, zorder=3, **style)
     axes.axvline(100, color="grey", linewidth=1)
     axes.set_yticks(range(len(results)), [result.name for result in results])
-    axes.set(xlabel="share of the copy floor, % (more is faster)", ylim=(len(results) - 0.4, -0.6))
+    axes.set(xlabel=SHARE_LABEL, ylim=(len(results) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=6, frameon=False, columnspacing=1)
+    figure.legend(loc="outside lower center", ncols=6, frameon=False, columnspacing=1)
     return figure
 
 
-def write_chart(suite: str, results: list[Result], path: Path) -> None:
-    (SUITES[suite].chart or share_bars)(results).savefig(path, dpi=DPI)
+def write_chart(name: str, run: Run, path: Path) -> None:
+    suite = SUITES[name]
+    save_chart((suite.chart or share_bars)(run.suites[name]), suite.title or name, run.gpu, path)

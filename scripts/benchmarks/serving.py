@@ -276,4 +276,6 @@ SUITE = Suite(
         Row("drafts 8 x 4, in a layer", partial(in_a_layer, partial(drafts, 8, 4))),
     ],
     mean_share=True,
+    title="The calls of vLLM and SGLang in bf16\n"
+    "Sizes are sequences x tokens. DS is a pool stored (slots, dim, columns)",
 )

@@ -11,8 +11,11 @@ from torch import Tensor
 import causal_conv
 from causal_conv._backward import causal_conv1d_backward
 
-from . import peers
+from . import charts, peers
 from .harness import OURS, Call, Floor, Row, Suite, Workload, backward, forward
+from .results import Result
+
+PEERS = (peers.ORIGINAL, "fla", "cuDNN", "compiled", "F.conv1d")
 
 
 @dataclass(frozen=True)
@@ -119,11 +122,11 @@ def into_strided_dx(shape: Shape, x: Tensor, weight: Tensor, bias: Tensor, dy: T
 
 
 def forward_row(name: str, shape: Shape) -> Row:
-    return Row(f"{name} forward", partial(workload, shape, False), peers.ORIGINAL)
+    return Row(f"{name} forward", partial(workload, shape, False), PEERS)
 
 
 def backward_row(name: str, shape: Shape) -> Row:
-    return Row(f"{name} backward", partial(workload, shape, True), peers.ORIGINAL)
+    return Row(f"{name} backward", partial(workload, shape, True), PEERS)
 
 
 MAMBA1 = Shape(8, 4096, 2048)
@@ -141,7 +144,43 @@ MODELS = {
     "vision197": Shape(128, 768, 197),
     "long128k": Shape(1, 768, 131072),
 }
+CHARTED = {
+    "mamba1": "Mamba-1",
+    "mamba2": "Mamba-2",
+    "qwen3next": "Qwen3-Next",
+    "packed seq_idx": "40 packed\nsequences",
+    "lfm5k": "LFM\n(width 3)",
+    "vision197": "Vision Mamba",
+}
+
+
+def bars_by_model(results: list[Result]) -> Any:
+    from matplotlib.figure import Figure
+
+    by_name, legend = {result.name: result for result in results}, {}
+    colours = dict(zip((OURS, *PEERS), (charts.OUR_COLOUR, *charts.PEER_COLOURS), strict=True))
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    for axes, direction in zip(figure.subplots(2), ("forward", "backward"), strict=True):
+        for place, model in enumerate(CHARTED):
+            if not (row := by_name.get(f"{model} {direction}")):
+                continue
+            timed = [name for name in colours if name in row.microseconds]
+            for index, name in enumerate(timed):
+                middle = place + 0.145 * (index - (len(timed) - 1) / 2)
+                legend[name] = axes.bar(middle, 100 * row.share(name), 0.135, color=colours[name])
+                axes.bar_label(legend[name], fmt="%.0f", fontsize=8)
+        axes.set_xticks(range(len(CHARTED)), CHARTED.values())
+        axes.set(ylabel=f"{direction}, % of the roofline", ylim=(0, 105))
+        axes.spines[["top", "right"]].set_visible(False)
+    names = [name for name in colours if name in legend]
+    handles, labels = [legend[name] for name in names], [*map(charts.label_of, names)]
+    figure.legend(handles, labels, loc="outside lower center", ncols=6, frameon=False)
+    return figure
+
+
 SUITE = Suite(
     [forward_row(name, shape) for name, shape in MODELS.items()]
-    + [backward_row(name, shape) for name, shape in MODELS.items()]
+    + [backward_row(name, shape) for name, shape in MODELS.items()],
+    chart=bars_by_model,
+    title="Short causal convolution in bf16\n100% is the speed of a copy of the same bytes",
 )

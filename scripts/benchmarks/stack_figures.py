@@ -1,7 +1,7 @@
 """The results of the stacks as JSON, and the docs' tables and charts of those.
 
 A family, such as "video", has its table between `<!-- stacks: FAMILY -->` and `<!-- end -->` on the
-page FAMILY.md, and its chart in charts/FAMILY.png.
+page benchmarks/FAMILY.md, and its chart in charts/FAMILY.png.
 """
 
 import json
@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import report
+from . import charts
 from .stacks import COMPILED, EAGER, PATCHED, PATCHED_COMPILED, TORCH_PRODUCT, Case, Measurement
 
 # {"machine": in words, "gpu": its name, "cases": {case: {variant: measurement}}}, and perhaps a
@@ -21,13 +21,13 @@ _HEADINGS = {
     EAGER: "Eager",
     COMPILED: "Compiled",
     PATCHED: "`patch`",
-    TORCH_PRODUCT: "`patch`, torch's product",
+    TORCH_PRODUCT: "`patch`, torch's conv",
     PATCHED_COMPILED: "`patch`, compiled",
 }
 _BARS = {
     EAGER: ("eager PyTorch", "#d0d0d0"),
     COMPILED: ("torch.compile", "#8c8c8c"),
-    PATCHED: ("causal_conv.patch", "#e6550d"),
+    PATCHED: ("causal_conv.patch", charts.OUR_COLOUR),
 }
 _ABOVE: dict[str, Any] = {"bbox_to_anchor": (0.5, 1), "ncols": len(_BARS), "frameon": False}
 _DTYPES = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float32": "fp32"}
@@ -106,7 +106,7 @@ def write_chart(results: Results, cases: Sequence[Case], title: str, path: Path)
     axes.legend(legend.values(), legend, loc="lower center", **_ABOVE)
     figure.supxlabel(results.get("note", ""), fontsize=8, color="#555555")
     path.parent.mkdir(exist_ok=True)
-    figure.savefig(path, dpi=report.DPI)
+    figure.savefig(path, dpi=charts.DPI)
 
 
 def publish(docs: Path, families: Mapping[str, Any]) -> None:
@@ -116,7 +116,7 @@ def publish(docs: Path, families: Mapping[str, Any]) -> None:
         if not _timed(results, family.CASES):
             continue
         write_chart(results, family.CASES, family.TITLE, docs / "charts" / f"{name}.png")
-        page, opening = docs / f"{name}.md", f"<!-- stacks: {name} -->\n"
-        body = f"![{family.TITLE}](charts/{name}.png)\n\n{table(results, family.CASES)}"
+        page, opening = docs / "benchmarks" / f"{name}.md", f"<!-- stacks: {name} -->\n"
+        body = f"![{family.TITLE}](../charts/{name}.png)\n\n{table(results, family.CASES)}"
         before, after = re.split(f"{opening}.*?(?=<!-- end -->)", page.read_text(), flags=re.DOTALL)
         page.write_text(f"{before}{opening}\n{body}\n\n{after}")

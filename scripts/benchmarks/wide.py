@@ -10,14 +10,14 @@ from torch import Tensor
 
 import causal_conv
 
-from . import peers
+from . import charts, peers
 from .harness import OURS, ROUNDED_ONCE, Bound, Floor, Row, Suite, Workload, backward, forward
 from .results import Result, contenders
 
 BATCH, DIM, SEQLEN = 8, 2048, 4096
 WIDTHS = (7, 15, 31, 63, 127, 255)
 DIRECTIONS = {"forward": forward, "backward": backward}
-LAYOUTS = {"CF": "channel-first", "CL": "channel-last"}
+LAYOUTS = {"CF": "channels-first", "CL": "channels-last"}
 
 # A backward on tensor cores rounds the activation's gradient to the dtype of x.
 ROUNDED_GRADIENT = Bound(ulps=2, of_typical=2**-5)
@@ -132,7 +132,7 @@ def share_against_width(results: list[Result]) -> Any:
     from matplotlib.figure import Figure
 
     by_name = {result.name: result for result in results}
-    figure = Figure(figsize=(8, 5.6), layout="constrained")
+    figure = Figure(figsize=(8, 6.2), layout="constrained")
     grid = figure.subplots(2, 2, sharex=True, sharey=True)
     lines = {}
     for panels, direction in zip(grid, DIRECTIONS, strict=True):
@@ -142,16 +142,19 @@ def share_against_width(results: list[Result]) -> Any:
                 shares = {
                     w: 100 * r.share(name) for w, r in rows.items() if r and name in r.microseconds
                 }
-                style = {"color": f"C{index}", "marker": "oDs"[index % 3], "markersize": 4}
-                (lines[name],) = axes.plot(list(shares), list(shares.values()), **style)
+                colour = (charts.OUR_COLOUR, *charts.PEER_COLOURS[::2])[index % 4]
+                style = {"color": colour, "marker": "oDs"[index % 3], "markersize": 4}
+                (line,) = axes.plot(list(shares), list(shares.values()), **style)
+                lines[charts.label_of(name)] = line
             axes.set(title=f"{LAYOUTS[layout]}, {direction}", xscale="log", ylim=(0, 105))
             axes.set_xticks(WIDTHS, map(str, WIDTHS))
             axes.minorticks_off()
             axes.grid(alpha=0.25)
             axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("filter width", fontsize="medium")
-    figure.supylabel("share of the copy floor, % (more is faster)", fontsize="medium")
-    figure.legend(lines.values(), lines, loc="outside upper center", ncols=3, frameon=False)
+    for axes in grid[-1]:
+        axes.set_xlabel("filter width")
+    figure.supylabel(charts.SHARE_LABEL, fontsize="medium")
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 
@@ -167,6 +170,7 @@ SUITE = Suite(
         for row in both_ways(f"{layout} {width}", partial(causal, layout, width))
     ],
     chart=share_against_width,
+    title="Wide depthwise filters in bf16\n100% is the speed of a copy of the same bytes",
 )
 
 VARIANTS: dict[str, Callable[..., Workload]] = {

@@ -4,7 +4,7 @@ import sys
 
 import benchmark_stacks
 import pytest
-from benchmarks import stack_figures, video
+from benchmarks import headline, stack_figures, video
 
 pytestmark = pytest.mark.not_emulated
 
@@ -27,7 +27,8 @@ def test_publishing_fills_the_region_of_a_family(tmp_path):
     row["compiled"] = {"failure": "not ready in time"}
     results = {"machine": "A machine", "gpu": "GPU", "cases": {"wan": row}}
     stack_figures.write(results, tmp_path / "figures" / "stacks.json")
-    page = tmp_path / "video.md"
+    page = tmp_path / "benchmarks" / "video.md"
+    page.parent.mkdir()
     page.write_text("Before.\n<!-- stacks: video -->\nstale\n<!-- end -->\nAfter.\n")
     stack_figures.publish(tmp_path, {"video": video})
     text = page.read_text()
@@ -35,3 +36,17 @@ def test_publishing_fills_the_region_of_a_family(tmp_path):
     assert "stale" not in text
     assert text.endswith("A machine.\n\n<!-- end -->\nAfter.\n")
     assert (tmp_path / "charts" / "video.png").exists()
+
+
+@pytest.mark.parametrize("name", benchmark_stacks.FAMILIES)
+def test_the_page_agrees_with_the_published_figures(name):
+    """If it does not, run scripts/benchmark_stacks.py --publish."""
+    results = stack_figures.read(benchmark_stacks.DOCS / "figures" / "stacks.json")
+    table = stack_figures.table(results, benchmark_stacks.FAMILIES[name].CASES)
+    assert table in (benchmark_stacks.DOCS / "benchmarks" / f"{name}.md").read_text()
+
+
+def test_the_readmes_chart_finds_the_peers_of_each_model():
+    peers = {bar.title.partition(",")[0]: bar.peers for bar in headline.bars(benchmark_stacks.DOCS)}
+    assert peers["LTX VAE"].keys() == {"eager", "torch.compile"}
+    assert peers["LFM2"].keys() == {"eager", "causal-conv1d"}
