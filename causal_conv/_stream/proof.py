@@ -21,7 +21,7 @@ _TOLERANCE = 2e-4  # as a share of a tensor's largest element
 class Plan(NamedTuple):
     channels: int  # of the input
     hop: int  # the tokens of the shortest chunk
-    states: list[tuple[int, int]]  # (history, channels), in the order of the calls
+    state_size: int  # the elements of a slot
     lead_in: int
     needs_position: bool
 
@@ -37,14 +37,12 @@ class _Survey(Step):
     """A first step, which makes the pools that it asks for, and checks each layer's padding."""
 
     def __init__(self, names: dict[nn.Module, str], tokens: int) -> None:
-        super().__init__((), None, None, 1)
+        super().__init__(torch.empty(1, 0, dtype=torch.float32), None, None, 1)
         self.names, self.tokens = names, tokens
-        self.states: list[tuple[int, int]] = []
         self.hop, self.replicates = 1, False
 
-    def pool_for(self, x: Tensor, history: int) -> Tensor:
-        self.states.append((history, x.shape[1]))
-        return x.new_zeros(len(x), history, x.shape[1]).mT
+    def columns(self, start: int, count: int) -> Tensor:
+        return self.states.new_zeros(1, count)
 
     def call(self, module: nn.Module) -> None:
         if isinstance(module, (nn.Conv1d, nn.ConvTranspose1d)) and span_of(module) > 1:
@@ -98,7 +96,7 @@ def _compare(copy: nn.Module) -> Plan:
     survey = _Survey(names, sum(lengths))
     lead_in = survey.lead_in_of(survey.noted(survey.run(copy, x.clone())))
     needs_position = survey.replicates or lead_in > 0
-    plan = Plan(x.shape[1], survey.hop, survey.states, lead_in, needs_position)
+    plan = Plan(x.shape[1], survey.hop, survey.used, lead_in, needs_position)
 
     whole = next(_steps(copy, plan, names, [x]))
     # A second sequence shows whether the rows of a batch are kept apart.
@@ -154,10 +152,10 @@ def _steps(
 
     hooks = [m.register_forward_hook(lambda _, __, y, n=n: note(n, y)) for m, n in names.items()]
     rows, position = len(chunks[0]), 0
-    pools = [chunks[0].new_zeros(rows, *state) for state in plan.states]
+    states = chunks[0].new_zeros(rows, plan.state_size)
     for x in chunks:
         hops = x.shape[2] // plan.hop
-        step = Step(pools, None, torch.full((rows,), position), hops)
+        step = Step(states, None, torch.full((rows,), position), hops)
         note(names[copy], step.silenced(step.run(copy, x.clone())))
         position += hops
         yield results[:]

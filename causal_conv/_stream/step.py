@@ -1,6 +1,5 @@
 """One call of a stream: a stack whose convolutions take their states from pools, in turn."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -12,9 +11,12 @@ from .._dense.arguments import DenseArguments, Pool, Prologue, history_of
 from .._patch.audio.stack import Stack, apply_weight_norm, geometry, register, span_of, walk_of
 from ..nn import CausalConv1d, DenseConv1d, TransposedConv1d
 
+_ALIGNMENT = 8  # in elements, so that the kernels can read a pool 16 bytes at a time
+
 
 class Step(Stack):
-    """`pools` are (slots, history, channels). `position` is each row's count of earlier hops.
+    """`states` has a row for each slot, with each layer's (history, channels) one after another.
+    `position` is each row's count of earlier hops.
 
     A transposed convolution that trims its start, as Qwen3-Omni's do, cannot do so in a chunk of a
     fixed length. So what it would trim stays, as a *lead-in* that later layers see as zeros.
@@ -23,18 +25,23 @@ class Step(Stack):
     has_states = True
 
     def __init__(
-        self, pools: Iterable[Tensor], slots: Tensor | None, position: Tensor | None, hops: int
+        self, states: Tensor, slots: Tensor | None, position: Tensor | None, hops: int
     ) -> None:
         # A step is bound by its launches, and only our own product is fused with the pool.
         super().__init__(dense=True)
-        self.pools, self.slots, self.position, self.hops = iter(pools), slots, position, hops
+        self.states, self.slots, self.position, self.hops = states, slots, position, hops
+        self.used = 0  # the columns of `states` that the layers so far have taken
         self.lead_in = 0, 1  # in tokens, and the length of the chunk where it was counted
         self.masks: dict[tuple[int, int], Tensor] = {}
         self.served: Tensor | None = None  # the last result whose padding rows are known to be 0
 
     def pool_for(self, x: Tensor, history: int) -> Tensor:
-        pool = next(self.pools).mT
-        return pool[: len(x)] if self.slots is None and len(pool) != len(x) else pool
+        start, size = self.used, history * x.shape[1]
+        self.used += size + -size % _ALIGNMENT
+        return self.columns(start, size).view(self.states.shape[0], history, x.shape[1]).mT
+
+    def columns(self, start: int, count: int) -> Tensor:
+        return self.states.narrow(1, start, count)
 
     def call(self, module: nn.Module) -> None:
         # A walk hands over a module of its own kind if that has settings which it cannot fuse.

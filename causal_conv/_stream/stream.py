@@ -1,7 +1,8 @@
-"""The public `Stream`: its pools of states, its slots, and the checks of a call."""
+"""The public `Stream`: its states, its slots, and the checks of a call."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,8 @@ class Stream(nn.Module):
     its weights are read at each call. A `ModuleList` counts as its members in turn. A module that
     looks ahead, or remembers by other means, is refused with the layer's name.
 
-    The states are buffers, so they are in `state_dict()` and follow `to()`.
+    The states are buffers, so they are in `state_dict()` and follow `to()`. A call that fails, as
+    for lack of memory, leaves them as they were.
 
     Attributes:
         hop: a chunk's length must be a multiple of this.
@@ -30,6 +32,7 @@ class Stream(nn.Module):
             start has any, such as Qwen3-Omni's vocoder.
     """
 
+    states: Tensor  # a row for each slot, so that one launch can copy or clear all of its layers
     position: Tensor | None  # each slot's count of hops, if a layer treats the first ones apart
 
     def __init__(self, module: nn.Module, slots: int = 1) -> None:
@@ -40,13 +43,12 @@ class Stream(nn.Module):
         if operator.index(slots) < 1:
             raise refuse("slots", "be at least 1", slots)
         plan = prove(module)
-        self.module, self.slots, self.states = module, operator.index(slots), nn.Module()
+        self.module, self.slots = module, operator.index(slots)
         self.channels, self.hop, self.lead_in = plan.channels, plan.hop, plan.lead_in
         self.training = module.training
         with torch.inference_mode(False):
             like = autocast(next(module.parameters()).new_empty(0))
-            for i, state in enumerate(plan.states):
-                self.states.register_buffer(str(i), like.new_zeros(slots, *state))
+            self.register_buffer("states", like.new_zeros(slots, plan.state_size))
             position = like.new_zeros(slots, dtype=torch.int64) if plan.needs_position else None
             self.register_buffer("position", position)
 
@@ -58,41 +60,39 @@ class Stream(nn.Module):
             slots: each row's slot, by default its own number. A negative one is padding, whose
                 output is 0. In a CUDA graph they must be a tensor on the GPU.
         """
-        pools: list[Tensor] = list(self._modules["states"]._buffers.values())  # type: ignore[arg-type, union-attr]
-        self._check(x, pools, slots is None)
+        states, position = self.states, self.position
+        self._check(x, states, slots is None)
         indices = None if slots is None else self._indices(slots, x.device, distinct=True)
         expect("slots", indices, x, (len(x),), INTEGERS)
-        hops, position = x.shape[2] // self.hop, self._buffers["position"]
-        if position is not None:
-            rows = slice(len(x)) if indices is None else indices.clamp(0, self.slots - 1)
-            position = position[rows]
+        rows = slice(len(x)) if indices is None else indices.clamp(0, self.slots - 1).long()
+        hops = x.shape[2] // self.hop
+        step = Step(states, indices, None if position is None else position[rows], max(hops, 1))
 
-        step = Step(pools, indices, position, max(hops, 1))
-        y = step.silenced(step.run(self._modules["module"], x))  # type: ignore[arg-type]
-        if indices is not None and y is not step.served:
-            y = y.masked_fill((indices < 0).view(-1, 1, 1), 0)
-
-        if self.position is not None and indices is not None:
-            self.position.index_add_(0, rows, (rows == indices) * hops)  # type: ignore[arg-type]
-        elif position is not None:
-            position += hops
-        return y.contiguous()
+        with _undone_on_failure(states, rows):
+            y = step.silenced(step.run(self.module, x))
+            if indices is not None and y is not step.served:
+                y = y.masked_fill((indices < 0).view(-1, 1, 1), 0)
+            y = y.contiguous()
+            # The position is written last, when nothing else can fail.
+            if position is not None and indices is not None:
+                position.index_add_(0, rows, (rows == indices) * hops)  # type: ignore[arg-type]
+            elif position is not None:
+                position[rows].add_(hops)
+        return y
 
     @torch.no_grad()
     def reset(self, slots: Slots | int = None) -> None:
         """Starts these slots afresh, by default all. A negative one is padding."""
-        chosen = None
-        for state in (*self.states.buffers(), *self.buffers(recurse=False)):
-            if slots is None:
-                state.zero_()
-                continue
-            if chosen is None:
-                indices = self._indices(slots, state.device, distinct=False).flatten()
-                chosen = (torch.arange(self.slots, device=state.device)[:, None] == indices).any(1)
-            state.masked_fill_(chosen.view(-1, *[1] * (state.dim() - 1)), 0)
+        device = self.states.device
+        chosen = torch.ones((), dtype=torch.bool, device=device)
+        if slots is not None:
+            indices = self._indices(slots, device, distinct=False).flatten()
+            chosen = (torch.arange(self.slots, device=device)[:, None] == indices).any(1)
+        self.states.masked_fill_(chosen[..., None], 0)
+        if self.position is not None:
+            self.position.masked_fill_(chosen, 0)
 
-    def _check(self, x: Tensor, pools: list[Tensor], takes_own_slots: bool) -> None:
-        """It comes before the first layer, so that a refused call leaves the states alone."""
+    def _check(self, x: Tensor, states: Tensor, takes_own_slots: bool) -> None:
         if not isinstance(x, Tensor):
             raise not_a_tensor("x", x)
         if x.dim() != 3 or x.shape[1] != self.channels:
@@ -102,10 +102,10 @@ class Stream(nn.Module):
             raise refuse("x", expected, x.shape[2])
         if takes_own_slots and len(x) > self.slots:
             raise refuse("x", f"have at most a row for each of the {self.slots} slots", len(x))
-        if pools and x.device != pools[0].device:
-            raise refuse("x", f"be on the device of the stream, {pools[0].device}", x.device)
-        if pools and x.dtype is not pools[0].dtype and not torch.is_autocast_enabled(x.device.type):
-            raise refuse("x", f"have the dtype of the stream, {pools[0].dtype}", x.dtype)
+        if x.device != states.device:
+            raise refuse("x", f"be on the device of the stream, {states.device}", x.device)
+        if x.dtype is not states.dtype and not torch.is_autocast_enabled(x.device.type):
+            raise refuse("x", f"have the dtype of the stream, {states.dtype}", x.dtype)
 
     def _indices(self, slots: Slots | int, device: torch.device, *, distinct: bool) -> Tensor:
         """Slots on the host are checked. Reading those on the GPU would wait for it."""
@@ -131,3 +131,17 @@ class Stream(nn.Module):
 
     def extra_repr(self) -> str:
         return f"slots={self.slots}, hop={self.hop}, lead_in={self.lead_in}"
+
+
+@contextmanager
+def _undone_on_failure(states: Tensor, rows: Tensor | slice) -> Iterator[None]:
+    """Each layer advances its own state, so a failure would leave a slot partly a step ahead."""
+    if states.is_cuda and torch.cuda.is_current_stream_capturing():
+        yield  # A capture writes nothing, and a replay allocates nothing.
+        return
+    before = states.index_select(0, rows) if isinstance(rows, Tensor) else states[rows].clone()
+    try:
+        yield
+    except BaseException:
+        states[rows] = before
+        raise

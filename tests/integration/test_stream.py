@@ -178,7 +178,7 @@ def test_autocast(device):
         stream = Stream(module)
         x = signal(stream, 1, 4)
         y = torch.cat([stream(chunk) for chunk in x.split(2, 2)], 2)
-    assert y.dtype is next(stream.states.buffers()).dtype is torch.bfloat16
+    assert y.dtype is stream.states.dtype is torch.bfloat16
     assert_near(y, long_call(stream, x), 0.05)
     stream.reset()
 
