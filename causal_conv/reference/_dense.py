@@ -111,7 +111,8 @@ def compose(
     g, rank, shape = a.geometry, a.x.dim() - 2, output_shape(a)
     borders, padding, weight = plan(a, symmetric=True)
     u = a.x
-    if a.prologue is not None or any(borders):
+    # A state without columns needs no border, but autograd must still find it.
+    if a.prologue is not None or any(borders) or getattr(a.initial_states, "requires_grad", False):
         u = run_pass(pass_arguments(u, a.initial_states, borders, g, a.prologue))
 
     states = None
