@@ -7,11 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
 from support import (
-    DTYPES,
-    EMULATED,
     assert_same_bits,
     has_tensor_cores,
     kernels_run,
@@ -19,7 +15,7 @@ from support import (
     runs_gpu_kernels,
     with_gradients,
 )
-from support.conv_calls import LAYOUTS, TransposedConv, arrange, tf32
+from support.conv_calls import TransposedConv, arrange, tf32
 from support.tools import count_flops, needs_torchscript, run_in_onnx, saved_and_loaded
 
 import causal_conv
@@ -71,46 +67,6 @@ def test_values_and_gradients(device, family, call, layout, dtype):
     kernels = replace(call, layout=layout, dtype=dtype).check(device)
     assert any(name.startswith(family) for name in kernels) == runs_gpu_kernels(device)
     assert not any(name.startswith("generic") for name in kernels)
-
-
-@st.composite
-def transposed_convs(draw):
-    rank = draw(st.sampled_from([1, 2, 2, 3]))
-
-    def each(*choices):
-        return tuple(draw(st.sampled_from(choices)) for _ in range(rank))
-
-    sizes, taps, padding = each(1, 2, 3, 6), each(1, 2, 3, 4), each(0, 0, 1, 3)
-    stride, dilation = draw(st.sampled_from([(1,) * rank, each(1, 2, 3)])), each(1, 1, 2, 5)
-    extra = tuple(
-        draw(st.integers(0, max(pair) - 1)) for pair in zip(stride, dilation, strict=True)
-    )
-    for n, k, p, s, d, e in zip(sizes, taps, padding, stride, dilation, extra, strict=True):
-        assume((n - 1) * s + (k - 1) * d + e >= 2 * p)
-    groups, channels = draw(st.sampled_from([1, 2, 4])), st.sampled_from([1, 1, 3, 8])
-    layouts = st.sampled_from(LAYOUTS)
-    return TransposedConv(
-        (draw(st.sampled_from([1, 2, 0])), groups * draw(channels), *sizes),
-        groups * draw(channels),
-        taps,
-        stride,
-        padding,
-        dilation,
-        groups,
-        bias=draw(st.booleans()),
-        dtype=draw(st.sampled_from(DTYPES)),
-        layout=draw(layouts),
-        weight_layout=draw(layouts),
-        dy_layout=draw(layouts),
-        tf32=draw(st.booleans()),
-        output_padding=extra,
-    )
-
-
-@settings(max_examples=40 if EMULATED else 150)
-@given(call=transposed_convs())
-def test_random_calls(device, call):
-    call.check(device)
 
 
 @every_call

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from support import assert_same_bits, kernels_run, randn, runs_gpu_kernels
 from support.conv_calls import tf32
-from support.dense_calls import Dense, exact_prologue
+from support.dense_calls import Dense, assert_gradients_close, gradients, leaves_of, run_and_define
 from torch.utils.checkpoint import checkpoint
 
 import causal_conv
@@ -34,30 +34,6 @@ CALLS = {
     "normed": replace(AUDIO, prologue="rms", layout="contiguous"),
 }
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-
-
-def leaves_of(tensors, keywords):
-    values = [*tensors, *keywords.values(), *keywords.get("prologue", ())]
-    return [value.requires_grad_() for value in values if isinstance(value, torch.Tensor)]
-
-
-def gradients(results, leaves):
-    loss = sum((result.double().cpu().sin()).sum() for result in results)
-    return torch.autograd.grad(loss, leaves)
-
-
-def run_and_define(call, tensors, keywords):
-    """Our results, and those of the definition in fp64."""
-    x, *rest = *tensors, keywords.get("initial_states")
-    u, _ = exact_prologue(x, keywords.get("prologue"))
-    y, final = call.define(u, *(t if t is None else t.cpu().double() for t in rest))
-    y = y + keywords["residual"].cpu() if call.residual else y
-    return call.function()(*tensors, **keywords, return_final_states=True), (y, final)
-
-
-def assert_gradients_close(got, expected):
-    for ours, exact in zip(got, expected, strict=True):
-        torch.testing.assert_close(ours, exact, rtol=0, atol=1e-3 * exact.abs().max().item())
 
 
 @every_call

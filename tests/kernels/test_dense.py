@@ -4,11 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import EMULATED, TUNED_DTYPES, assert_same_bits, kernels_run, randn
-from support.conv_calls import LAYOUTS, arrange, has_tma, tf32
-from support.dense_calls import Dense, after_prologue, draw_prologue
+from support.conv_calls import arrange, has_tma, tf32
+from support.dense_calls import PROLOGUES, Dense, after_prologue, draw_prologue
 
 import causal_conv
 from causal_conv import Prologue
@@ -16,7 +14,6 @@ from causal_conv._dense.arguments import DenseArguments, Geometry
 from causal_conv._dense.routes import convolve
 
 every_dtype = pytest.mark.parametrize("dtype", TUNED_DTYPES, ids=str)
-PROLOGUES = ["", "l2 silu affine", "rms modulated fp32", "elu", "snake", "rms snake log"]
 
 
 @every_dtype
@@ -90,51 +87,6 @@ def test_an_image_skips_the_taps_before_it(gpu_kernels):
     expected = causal_conv.causal_conv3d_fn(x, weight, padding=1)
     weight[:, :, :2] = torch.nan
     assert_same_bits(causal_conv.causal_conv3d_fn(x, weight, padding=1), expected)
-
-
-@st.composite
-def dense_calls(draw):
-    def pick(*choices):
-        return draw(st.sampled_from(choices))
-
-    kind, groups = pick("1d", "3d", "transposed"), pick(1, 1, 1, 2, 8)
-    channels, filters = groups * pick(1, 3, 8, 16), groups * pick(1, 3, 8)
-    stride = (pick(1, 1, 2, 3), pick(1, 1, 2), pick(1, 1, 2))
-    space = (pick(3, 4), pick(3, 7)) if kind == "3d" else ()
-    taps = (pick(1, 2, 3, 4, 7), *(pick(1, 2, 3) for _ in space))
-    return Dense(
-        (pick(1, 2), channels, stride[0] * pick(1, 2, 5), *space),
-        filters,
-        taps,
-        stride,
-        (pick(0, 1, 2), pick(0, 1)),
-        (1 if kind == "transposed" else pick(1, 1, 3), 1, 1),
-        groups,
-        pick("zeros", "replicate", "reflect"),
-        "zeros" if kind == "transposed" else pick("zeros", "replicate"),
-        pick(*PROLOGUES),
-        kind != "transposed" and pick(False, True),
-        pick(False, True),
-        pick(False, True),
-        kind == "transposed",
-        pick(*TUNED_DTYPES, torch.float64),
-        pick(*LAYOUTS),
-        pick(False, True),
-    )
-
-
-@settings(max_examples=100)
-@given(call=dense_calls())
-def test_random_layers(device, round_number, call):
-    torch.manual_seed(round_number)
-    call.check(device)
-
-
-@pytest.mark.not_emulated
-@settings(max_examples=40)
-@given(call=dense_calls())
-def test_the_reference_on_random_layers(call):
-    call.check("cpu", causal_conv.reference)
 
 
 @every_dtype

@@ -8,6 +8,7 @@ import torch
 from support import EMULATED
 from support.aimed_calls import AIMED
 from support.calls import Prefill
+from support.layer_strategies import dense_updates
 from support.strategies import (
     CONVS,
     check_calls,
@@ -77,11 +78,12 @@ def replay_with_other_indices(function, arguments):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_graph_replays_other_indices(gpu, round_number):
+@pytest.mark.parametrize(("calls", "count"), [(stateful_calls, 100), (dense_updates, 30)])
+def test_a_graph_replays_other_indices(gpu, calls, count, round_number):
     def check(call):
         check_through(replay_with_other_indices, call, gpu)
 
-    check_calls(stateful_calls(), 100, round_number, check)
+    check_calls(calls(), count, round_number, check)
 
 
 @pytest.mark.not_emulated

@@ -6,11 +6,19 @@ shows in the gaps of those copies, or in whichever memory checker runs the suite
 
 import pytest
 import torch
-from support import assert_gaps_untouched, assert_same_bits, runs_gpu_kernels
+from support import EMULATED, assert_gaps_untouched, assert_same_bits, runs_gpu_kernels
 from support.guards import guarded_allocations
+from support.layer_strategies import dense_updates
 from support.strategies import check_calls, prefills, splits, stateful_calls
 from support.wrappers import WRITTEN, check_through, indices_of, tensors_of
 from torch.utils._pytree import tree_leaves
+
+
+@pytest.fixture(autouse=True)
+def _indices_are_unread_as_on_a_gpu(monkeypatch):
+    """A dense update that cannot be fused finds its states by torch's ops."""
+    if EMULATED:
+        monkeypatch.setattr("causal_conv.reference._slots.can_read_values", lambda _: False)
 
 
 def copies(arguments):
@@ -51,7 +59,17 @@ def make_wild(indices):
     indices.copy_(wild.where(torch.rand(indices.shape, device=indices.device) < 1 / 3, indices))
 
 
-def test_wild_indices_stay_in_bounds(gpu_kernels, round_number):
+def indexed_dense_updates():
+    return dense_updates().filter(lambda call: max(call.conv_state_indices or [0]) > 0)
+
+
+def indexed_calls():
+    packed = (prefills() | splits(prefills())).filter(lambda call: call.cu_seqlens or call.seq_idx)
+    return stateful_calls() | packed
+
+
+@pytest.mark.parametrize(("calls", "count"), [(indexed_calls, 120), (indexed_dense_updates, 20)])
+def test_wild_indices_stay_in_bounds(gpu_kernels, calls, count, round_number):
     def try_wild_indices(function, arguments):
         wild = copies(arguments)
         for indices in indices_of(wild).values():
@@ -68,8 +86,7 @@ def test_wild_indices_stay_in_bounds(gpu_kernels, round_number):
     def check(call):
         check_through(try_wild_indices, call, gpu_kernels)
 
-    packed = (prefills() | splits(prefills())).filter(lambda call: call.cu_seqlens or call.seq_idx)
-    check_calls(stateful_calls() | packed, 120, round_number, check)
+    check_calls(calls(), count, round_number, check)
 
 
 def first_given(arguments, *names):
@@ -83,7 +100,8 @@ def lengths_of(arguments, count):
     return [x.shape[2]] * count
 
 
-def test_a_bad_slot_is_padding_with_nan_for_its_output(device, round_number):
+@pytest.mark.parametrize(("calls", "count"), [(stateful_calls, 120), (indexed_dense_updates, 25)])
+def test_a_bad_slot_is_padding_with_nan_for_its_output(device, calls, count, round_number):
     spoilt_calls = []
 
     def spoil_a_slot(function, arguments):
@@ -101,11 +119,12 @@ def test_a_bad_slot_is_padding_with_nan_for_its_output(device, round_number):
         padded[name][victim] = -1
         if runs_gpu_kernels(device):
             got, expected = run(function, spoilt), run(function, padded)
-            assert got.isnan().sum() == dim * lengths[victim]
+            lost = dim * lengths[victim] if calls is stateful_calls else len(got) // len(slots)
+            assert got.isnan().sum() == lost
             assert_same_bits(got.nan_to_num(0.0, torch.inf, -torch.inf), expected)
             assert_equal_tensors(spoilt, padded, apart_from=(name, "out"))
         else:
-            with pytest.raises(RuntimeError, match=rf"{name}\[{victim}\]"):
+            with pytest.raises(RuntimeError, match=rf"{name}.*\[{victim}\]"):
                 function(**spoilt)
             assert_equal_tensors(spoilt, arguments, apart_from=(name,))
         return function(**arguments)
@@ -113,5 +132,5 @@ def test_a_bad_slot_is_padding_with_nan_for_its_output(device, round_number):
     def check(call):
         check_through(spoil_a_slot, call, device)
 
-    check_calls(stateful_calls(), 120, round_number, check)
+    check_calls(calls(), count, round_number, check)
     assert len(spoilt_calls) >= 10

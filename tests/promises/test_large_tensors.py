@@ -1,10 +1,14 @@
 """Offsets and sizes that do not fit in 32 bits."""
 
 import mmap
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
-from support import assert_same_bits, randn, with_gradients
+from support import assert_same_bits, kernels_run, randn, with_gradients
+from support.dense_calls import Dense
+from support.layer_strategies import dense_calls, dense_updates, transposed_convs
 from support.strategies import (
     CONVS,
     check_calls,
@@ -77,6 +81,19 @@ def test_far_offsets_in_serving(device, round_number):
 @pytest.mark.parametrize("kind", CONVS)
 def test_far_offsets_in_general_convolution(gpu_kernels, kind, round_number):
     check_stretched(CONVS[kind], 15, round_number, gpu_kernels)
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        dense_calls().map(lambda call: replace(call, repeats_prologue=False)),
+        dense_updates(),
+        transposed_convs(),
+    ],
+    ids=["dense", "updates", "transposed"],
+)
+def test_far_offsets_in_layers(gpu_kernels, calls, round_number):
+    check_stretched(calls, 15, round_number, gpu_kernels)
 
 
 @pytest.fixture(params=[2**14, 2**32], ids=["few", "2_to_the_32"])
@@ -162,3 +179,47 @@ def test_serving_a_batch_of_equal_rows(device, elements, step, seqlen, width):
     for result, alone in zip(results, expected, strict=True):
         for index in (0, batch // 2, batch - 1):
             assert_same_bits(result[index], alone[0])
+
+
+_BLOCK = Dense((1, 32, 0, 0, 0), 32, (3, 3, 3), padding=(1, 1), prologue="l2 silu affine")
+VIDEO_LAYERS = {
+    "lines and epilogue": replace(_BLOCK, residual=True),
+    "borders": replace(_BLOCK, padding_mode="replicate", start="replicate", layout="contiguous"),
+    "stacked rows": replace(_BLOCK, input=(1, 3, 0, 0, 0), prologue="", layout="contiguous"),
+    "last layer": replace(_BLOCK, filters=3),
+}
+
+
+def periodic(period, count):
+    """`count` copies along time, in the layout of `period`."""
+    layout = torch.contiguous_format if period.is_contiguous() else torch.channels_last_3d
+    shape = *period.shape[:2], count * period.shape[2], *period.shape[3:]
+    clip = torch.empty(shape, dtype=period.dtype, device=period.device, memory_format=layout)
+    clip.unflatten(2, (count, -1)).copy_(period.unsqueeze(2))
+    return clip
+
+
+@pytest.mark.parametrize("call", VIDEO_LAYERS.values(), ids=VIDEO_LAYERS)
+@torch.no_grad()
+def test_a_long_clip_whose_frames_repeat(device, elements, call):
+    """A period is three frames, so an offset that wraps at a power of two meets other values."""
+    space = (250, 254) if elements > 2**31 else (3, 10)
+    call = replace(call, input=(*call.input[:2], 3, *space))
+    (x, weight, bias), keywords = call.tensors(device)
+
+    def run(count):
+        residual = {"residual": periodic(keywords["residual"], count)} if call.residual else {}
+        given = keywords | residual | {"return_final_states": True}
+        return call.function()(periodic(x, count), weight, bias, **given)
+
+    count = elements // (32 * x[0, 0].numel()) + 2
+    with kernels_run() as kernels:
+        y, final = run(count)
+    assert not any(name.startswith("generic") for name in kernels)
+    expected, expected_final = run(2)
+    # On the CPU, torch's sums depend on the sizes.
+    same = assert_same_bits if kernels else partial(torch.testing.assert_close, rtol=0.02, atol=0.1)
+    same(final, expected_final)
+    same(y[:, :, :3], expected[:, :, :3])
+    for period in y[:, :, 3:].split(3, 2):
+        same(period, expected[:, :, 3:])

@@ -47,6 +47,14 @@ def arrange(values, layout, device):
     return view.copy_(values)
 
 
+def in_fp64(*tensors):
+    """On the CPU, and with the usual strides: torch's convolutions misread some others."""
+    return [
+        t if t is None else t.to("cpu", torch.float64).clone(memory_format=torch.contiguous_format)
+        for t in tensors
+    ]
+
+
 @contextmanager
 def tf32(allowed):
     switch = torch.backends.cudnn.conv
@@ -100,9 +108,7 @@ class Conv:
             results = with_gradients(self.function(functions), inputs, dy)
 
         def exactly(change):
-            *tensors, incoming = (
-                t if t is None else change(t.cpu().double()) for t in (*inputs, dy)
-            )
+            *tensors, incoming = (t if t is None else change(t) for t in in_fp64(*inputs, dy))
             return map(to_numpy, with_gradients(self.function(F), tensors, incoming))
 
         taps, pixels = math.prod(self.taps), dy[:, 0].numel()

@@ -10,9 +10,18 @@ import torch.nn.functional as F
 
 import causal_conv
 from causal_conv import Prologue
-from support import assert_same_bits, assert_within_bound, kernels_run, randn, to_numpy
-from support.conv_calls import arrange, tf32
+from support import (
+    assert_gaps_untouched,
+    assert_same_bits,
+    assert_within_bound,
+    kernels_run,
+    randn,
+    to_numpy,
+)
+from support.conv_calls import arrange, in_fp64, tf32
 from support.guards import guarded_allocations
+
+PROLOGUES = ["", "l2 silu affine", "rms modulated fp32", "elu", "snake", "rms snake log"]
 
 
 def draw_prologue(kind, x):
@@ -104,6 +113,11 @@ class Dense:
     dtype: torch.dtype = torch.bfloat16
     layout: str = "channels_last"
     tf32: bool = True
+    bias: bool = True
+    other_layout: str | None = None  # of the states and the residual; by default the input's
+    weight_layout: str = "contiguous"
+    # Whether a second call repeats the prologue's bits, so that the product can be judged on those.
+    repeats_prologue: bool = True
 
     @property
     def history(self):
@@ -127,20 +141,19 @@ class Dense:
     def tensors(self, device):
         """((x, weight, bias), keywords)"""
 
-        def draw(*shape):
-            return arrange(randn(*shape, dtype=self.dtype), self.layout, device)
+        def draw(*shape, layout=self.other_layout or self.layout):
+            return arrange(randn(*shape, dtype=self.dtype), layout, device)
 
         batch, channels, _, *space = self.input
         outer, inner = (channels, self.filters) if self.transposed else (self.filters, channels)
-        x = draw(*self.input)
-        weight = randn(outer, inner // self.groups, *self.taps, dtype=self.dtype, device=device)
-        bias = randn(self.filters, dtype=self.dtype, device=device)
+        x = draw(*self.input, layout=self.layout)
+        weight = draw(outer, inner // self.groups, *self.taps, layout=self.weight_layout)
+        bias = randn(self.filters, dtype=self.dtype, device=device) if self.bias else None
         keywords = {"prologue": draw_prologue(self.prologue, x)} if self.prologue else {}
         if self.states:
             keywords["initial_states"] = draw(batch, channels, self.history, *space)
         if self.residual:
-            exact = (t.cpu().double() for t in (x, weight, bias))
-            keywords["residual"] = draw(*self.define(*exact, None)[0].shape)
+            keywords["residual"] = draw(*self.define(*in_fp64(x, weight, None, None))[0].shape)
         return (x, weight, bias), keywords
 
     def define(self, u, weight, bias, past):
@@ -151,6 +164,7 @@ class Dense:
             past = past.repeat_interleave(self.history, 2)
         line = torch.cat([past, u], 2)
         final = line[:, :, tokens:]
+        bias = u.new_zeros(self.filters) if bias is None else bias
         if self.transposed:
             step = self.stride[0]
             whole = F.pad(
@@ -175,25 +189,112 @@ class Dense:
                 x, weight, bias, **keywords, return_final_states=self.final
             )
         y, final = result if self.final else (result, None)
-        u = after_prologue(x, keywords.get("prologue"), functions)
+        self.compare(y, final, (x, weight, bias), keywords, functions)
+        if self.final:
+            assert final.untyped_storage().nbytes() == final.numel() * final.element_size()
+        return kernels
 
-        def exactly(change):
-            tensors = u, weight, bias, keywords.get("initial_states")
-            return self.define(*(t if t is None else change(t.cpu().double()) for t in tensors))
+    def compare(self, y, final, tensors, keywords, functions):
+        prologue, real = keywords.get("prologue"), torch.promote_types(self.dtype, torch.float32)
+        x, weight, bias, past = in_fp64(*tensors, keywords.get("initial_states"))
+        roundings = torch.finfo(self.dtype).eps / torch.finfo(real).eps
+        u, u_size = exact_prologue(x, prologue)
+        doubt = 0 * u  # how far the call's own `u` may be from it, in roundings
+        if self.repeats_prologue:
+            (u,) = in_fp64(after_prologue(tensors[0], prologue, functions))
+        elif prologue is not None:
+            doubt = 24 * u_size + roundings * (u.abs() + torch.finfo(self.dtype).tiny)
 
-        (value, states), (size, _) = exactly(torch.clone), exactly(torch.abs)
+        value, states = self.define(u, weight, bias, past)
+        size, _ = self.define(*(t if t is None else t.abs() for t in (u, weight, bias, past)))
         # Two operands rounded to 11 bits are worth 2^13 roundings of fp32.
         terms = weight[0].numel() * (self.input[1] if self.transposed else 1)
         terms += 2**13 * (self.tf32 and self.dtype == torch.float32)
+        no_past = past if past is None else 0 * past
+        extra, _ = self.define(doubt, weight.abs(), None, no_past)
         if self.residual or self.transposed:  # the sum may be rounded before the last addition
-            real = torch.promote_types(self.dtype, torch.float32)
-            roundings = torch.finfo(self.dtype).eps / torch.finfo(real).eps
-            unrounded = value.abs() + bias.cpu().abs().view(-1, *[1] * len(self.taps))
-            size = size + unrounded * roundings / (terms + 8)
+            addend = 0 if bias is None else bias.abs().view(-1, *[1] * len(self.taps))
+            extra = extra + (value.abs() + addend) * roundings
         if self.residual:
             value = value + keywords["residual"].cpu()
-        assert_near(y, value, size, terms, "y")
-        if self.final:
-            assert_same_bits(final.cpu().contiguous(), states.to(self.dtype).contiguous())
-            assert final.untyped_storage().nbytes() == final.numel() * final.element_size()
+        assert_near(y, value, size + extra / (terms + 8), terms, "y")
+        if final is not None and not doubt.any():
+            assert_same_bits(final.cpu().contiguous(), states.to(final.dtype).contiguous())
+        elif final is not None:
+            assert_near(final, states, self.define(u_size, weight, None, no_past)[1], 16, "states")
+
+
+@dataclass
+class DenseUpdate(Dense):
+    slots: int = 5
+    conv_state_indices: list | None = None
+    has_initial_state: list | None = None
+    index_dtype: torch.dtype = torch.int32
+    state_dtype: torch.dtype | None = None
+    repeats_prologue: bool = False  # On the CPU, an element's bits depend on its place in a vector.
+
+    def check(self, device, functions=causal_conv):
+        """Compares each row with a call on its own state, and returns the kernels that ran."""
+        (x, weight, bias), keywords = self.tensors(device)
+        before = randn(self.slots, x.shape[1], self.history, dtype=self.state_dtype or self.dtype)
+        slots = self.conv_state_indices or range(len(x))
+        running = self.has_initial_state or [True] * len(x)
+        for row, slot in enumerate(slots):  # what must not be read
+            if slot < 0:
+                x[row] = torch.nan
+            elif not running[row]:
+                before[slot] = torch.nan
+        pool = arrange(before, self.other_layout or self.layout, device)
+        indices = {
+            name: torch.tensor(values, dtype=self.index_dtype, device=device)
+            for name in ("conv_state_indices", "has_initial_state")
+            if (values := getattr(self, name)) is not None
+        }
+        with tf32(self.tf32), guarded_allocations(), kernels_run() as kernels:
+            y = self.function(functions, "update")(x, pool, weight, bias, **keywords, **indices)
+
+        assert_gaps_untouched(pool)
+        idle = [slot for slot in range(self.slots) if slot not in slots]
+        assert_same_bits(pool[idle].cpu().contiguous(), before[idle])
+        # A pool of another dtype holds values that have been rounded to both.
+        coarser = min(self.dtype, pool.dtype, key=lambda dtype: dtype.itemsize)
+        for row, slot in enumerate(slots):
+            if slot < 0:
+                assert not y[row].any()
+                continue
+            own = {name: _row_of(value, row) for name, value in keywords.items()}
+            own["initial_states"] = before[slot, None].to(self.dtype) if running[row] else None
+            final, tensors = pool[slot, None].to(coarser), (x[row, None], weight, bias)
+            self.compare(y[row, None], final, tensors, own, causal_conv)
         return kernels
+
+
+def _row_of(value, row):
+    if isinstance(value, Prologue):
+        return Prologue(*(_row_of(field, row) for field in value))
+    return value[row, None] if torch.is_tensor(value) and value.dim() > 1 else value
+
+
+def leaves_of(tensors, keywords):
+    values = [*tensors, *keywords.values(), *keywords.get("prologue", ())]
+    return [value.requires_grad_() for value in values if isinstance(value, torch.Tensor)]
+
+
+def gradients(results, leaves):
+    loss = sum((result.double().cpu().sin()).sum() for result in results)
+    return torch.autograd.grad(loss, leaves)
+
+
+def run_and_define(call, tensors, keywords):
+    """Our results, and those of the definition in fp64."""
+    x, *rest = *tensors, keywords.get("initial_states")
+    u, _ = exact_prologue(x, keywords.get("prologue"))
+    y, final = call.define(*in_fp64(u, *rest))
+    y = y + keywords["residual"].cpu() if call.residual else y
+    return call.function()(*tensors, **keywords, return_final_states=True), (y, final)
+
+
+def assert_gradients_close(got, expected):
+    for ours, exact in zip(got, expected, strict=True):
+        largest = exact.abs().max().item() if exact.numel() else 0
+        torch.testing.assert_close(ours, exact, rtol=0, atol=1e-3 * largest)
