@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import SUITES, families, report
-from .results import OURS, WITHOUT, BadResults, Result, Run, contenders
+from .results import OURS, WITHOUT, BadResults, Result, Run, contenders, files_of_runs
 from .survey import SURVEYS
 
 REGION = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -25,8 +25,7 @@ def suites_in(docs: Path) -> list[str]:
 
 
 def published(docs: Path) -> dict[str, Run]:
-    paths = sorted(docs.glob("figures/*.json"))
-    return {path.stem: Run.read(path) for path in paths if path.stem != "stacks"}
+    return {path.stem: Run.read(path) for path in files_of_runs(docs / "figures")}
 
 
 def one_suite(run: Run, suite: str) -> Run:

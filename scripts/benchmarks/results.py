@@ -88,4 +88,9 @@ class Run:
     @staticmethod
     def read_all(path: Path) -> list["Run"]:
         """Reads one file, or those of a folder."""
-        return [*map(Run.read, sorted(path.glob("*.json")) if path.is_dir() else [path])]
+        return [*map(Run.read, files_of_runs(path) if path.is_dir() else [path])]
+
+
+def files_of_runs(folder: Path) -> list[Path]:
+    """Leaves out the results of whole VAEs and codecs, which have another form."""
+    return sorted(path for path in folder.glob("*.json") if path.stem != "stacks")

@@ -142,6 +142,10 @@ def test_a_loss_of_over_three_percent_fails(run_benchmark, tmp_path, capsys, bef
     assert [line.count("not timed") for line in compared] == [0, 0, 1, 1]
 
 
+def test_the_published_figures_serve_as_a_baseline():
+    assert Run.read_all(DOCS / "figures") == list(figures.published(DOCS).values())
+
+
 def test_a_useless_baseline_is_refused(run_benchmark, tmp_path):
     path = tmp_path / "baseline.json"
     path.write_text("[]")
