@@ -22,7 +22,9 @@ from . import audio, language, video  # noqa: F401
 __all__ = ["patch", "unpatch"]
 
 _log = logging.getLogger("causal_conv")
-_UNKNOWN = "we do not know it. One that imports causal_conv1d, as Mamba's does, needs the stand-in"
+_UNKNOWN = (
+    "we do not know it. One that imports causal_conv1d, as Mamba's does, needs the drop-in package"
+)
 
 
 def patch(

@@ -83,7 +83,7 @@ def test_a_filter_that_its_parent_never_calls_is_not_listed(family, log):
     assert causal_conv.patch(build(family, "cpu")) == []
     (line,) = log()
     assert "left 2 layer(s), first 'backbone.layers.0.mixer'" in line
-    assert "stand-in" in line
+    assert "drop-in package" in line
 
 
 class TwoFilters(torch.nn.Module):
