@@ -5,6 +5,7 @@ The scripts in tests/released made the files. New names, ops and keywords with d
 
 import json
 import re
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 from released import generate
 from support import kernels_run, stand_in
+from support.codecs import assert_near
 from torch.testing import assert_close
 
 import causal_conv
@@ -19,7 +21,9 @@ import causal_conv
 pytestmark = pytest.mark.not_emulated
 
 FOLDER = Path(generate.__file__).parent
-RELEASED = json.loads((FOLDER / "interface.json").read_text())
+INTERFACES = [json.loads(path.read_text()) for path in sorted(FOLDER.rglob("interface.json"))]
+SIGNATURES = [pair for interface in INTERFACES for pair in interface["signatures"].items()]
+SCHEMAS = [text for interface in INTERFACES for text in interface["schemas"]]
 STORED = torch.load(FOLDER / "tensors.pt")
 
 
@@ -66,13 +70,13 @@ def test_which_changes_of_a_signature_pass(present, expected):
     assert still_takes("x, w, b=None, *, d=1", present) == expected
 
 
-@pytest.mark.parametrize("name", RELEASED["signatures"])
-def test_signatures(callables, name):
-    released, present = RELEASED["signatures"][name], generate.parameters(callables[name])
+@pytest.mark.parametrize(("name", "released"), SIGNATURES, ids=[name for name, _ in SIGNATURES])
+def test_signatures(callables, name, released):
+    present = generate.parameters(callables[name])
     assert still_takes(released, present), f"({released}) became ({present})"
 
 
-@pytest.mark.parametrize("text", RELEASED["schemas"], ids=lambda text: text.partition("(")[0])
+@pytest.mark.parametrize("text", SCHEMAS, ids=lambda text: text.partition("(")[0])
 def test_op_schemas(text):
     present = getattr(torch.ops.causal_conv, text.partition("(")[0].partition("::")[2]).default
     arguments, results = text.split(") -> ")
@@ -84,8 +88,9 @@ def test_op_schemas(text):
 def test_pickled_functions_and_classes():
     with stand_in.importable(with_compat=True):
         present = generate.public_callables()
-        for name, value in torch.load(FOLDER / "callables.pt", weights_only=False).items():
-            assert value is present[name], name
+        for path in FOLDER.rglob("callables.pt"):
+            for name, value in torch.load(path, weights_only=False).items():
+                assert value is present[name], name
 
 
 def loaded_layer(name):
@@ -167,3 +172,36 @@ def test_patched_language_models_keep_documents_apart(language_models, name):
         assert causal_conv.patch(model) == []
     assert causal_conv.unpatch(model)
     assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+@cache
+def stored_by_0_3_0(name):
+    return torch.load(FOLDER / "0.3.0" / f"{name}.pt", weights_only=False)
+
+
+def test_dense_and_transposed_modules():
+    for name, (arguments, keywords, pickled, weights, x, y) in stored_by_0_3_0("modules").items():
+        built = getattr(causal_conv.nn, name)(*arguments, **keywords)
+        built.load_state_dict(weights)
+        assert_close([pickled(x), built(x)], [y, y])
+
+
+def test_dense_states_and_prologues():
+    for name, (arguments, keywords, y) in stored_by_0_3_0("dense_states").items():
+        assert_near(getattr(causal_conv, name)(*arguments, **keywords), y)
+
+
+@pytest.mark.parametrize("name", ["wan", "hunyuan", "ltx", "mimi", "qwen", "dac", "transposed"])
+def test_patched_vaes_and_codecs(name):
+    model, x, y, patched = stored_by_0_3_0("patched_models")[name]
+    assert_near(model(x).sample if name == "wan" else model(x), y)
+    assert causal_conv.unpatch(model) == patched != []
+
+
+@pytest.mark.parametrize("name", ["own", "mimi", "qwen"])
+def test_a_stream_carries_on(name):
+    pickled, weights_and_states, slots, x, y = stored_by_0_3_0("streams")[name]
+    built = causal_conv.Stream(pickled.module, pickled.slots)
+    built.load_state_dict(weights_and_states)
+    assert_near(built(x, slots), y)
+    assert_near(pickled(x, slots), y)
