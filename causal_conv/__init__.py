@@ -44,7 +44,7 @@ for _family in (_causal, _light):
 
 _flops.register_formulas()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # `nn` and `distributed` are public too, but a star import of them would replace torch's.
 __all__ = [
