@@ -1,7 +1,8 @@
 """Times whole calls of VAEs and codecs: as they come, compiled, and patched.
 
-"patched-torch" is our pass around torch's product, the route of GPUs other than Hopper. Results are
-added to those that --out holds from the same machine, so the peers need not be timed again.
+"patched-torch" is the route of GPUs other than Hopper: our pass around torch's product, or for
+Qwen3-Omni the model's own code, which should match "eager". Results are added to those that --out
+holds from the same machine, so the peers need not be timed again.
 """
 
 import argparse

@@ -64,6 +64,11 @@ def has_fast_product(x: Tensor) -> bool:
     return x.dtype.itemsize == 2 or (x.dtype is torch.float32 and _rounds_to_tf32())
 
 
+def lacks_fast_product(x: Tensor) -> bool:
+    """Whether this is a GPU on which, by default, torch makes the product."""
+    return x.is_cuda and not has_fast_product(x)
+
+
 def _run_pass(a: PassArguments) -> Tensor:
     tensors = a.initial_states, a.scale, a.shift, a.alpha, a.beta
     if not runs_our_kernels(a.x) or needs_reference(a.x, *tensors):

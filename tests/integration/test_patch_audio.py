@@ -4,6 +4,7 @@ import copy
 import pickle
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import causal_conv
+from causal_conv._dense import routes
 
 pytestmark = pytest.mark.usefixtures("without_tf32")
 not_emulated = pytest.mark.not_emulated
@@ -40,6 +42,11 @@ def with_original(model, device="cpu", **options):
     original = copy.deepcopy(model).double()
     assert causal_conv.patch(model.to(device), strict=True, **options)
     return model, original
+
+
+def needs_dense(build, device):
+    """Without TF32 or Hopper, the vocoder would otherwise run transformers' code on a GPU."""
+    return build is codecs.vocoder and device != "cpu"
 
 
 def stacks_of(model):
@@ -79,7 +86,7 @@ def test_any_length_gives_the_originals_values(build, device):
 @not_emulated
 @pytest.mark.parametrize("build", [codecs.mimi, codecs.encodec, codecs.dac, codecs.vocoder])
 def test_gradients(build, device):
-    model, original = with_original(build().train(), device)
+    model, original = with_original(build().train(), device, dense=needs_dense(build, device))
     x = input_for(decoder_of(model), 2, 5)
     gradients = []
     for stack in (decoder_of(model), decoder_of(original)):
@@ -230,6 +237,52 @@ def test_a_model_on_the_meta_device():
     assert causal_conv.patch(stack, strict=True) == [""]
 
 
+@not_emulated
+@pytest.mark.parametrize(
+    ("build", "dense", "is_fused"),
+    [(codecs.vocoder, False, False), (codecs.vocoder, True, True), (codecs.dac, False, True)],
+    ids=["qwen", "qwen-dense", "dac"],
+)
+@torch.no_grad()
+def test_the_vocoder_is_not_fused_around_torchs_product(build, dense, is_fused, monkeypatch):
+    stack, original = with_original(decoder_of(build()), dense=dense)
+    x, launches = input_for(stack, 2, 6), []
+    monkeypatch.setattr(routes, "lacks_fast_product", lambda _: True)
+    for name in ("convolve", "activate"):
+        route = getattr(routes, name)
+        monkeypatch.setattr(
+            routes, name, lambda *a, route=route, **k: launches.append(route) or route(*a, **k)
+        )
+    assert_near(stack(x), original(x.double()))
+    assert bool(launches) == is_fused
+
+
+@not_emulated
+@torch.no_grad()
+def test_the_vocoder_streams_where_it_is_not_fused(monkeypatch):
+    stack, original = with_original(decoder_of(codecs.vocoder()))
+    monkeypatch.setattr(routes, "lacks_fast_product", lambda _: True)
+    stream, x = causal_conv.Stream(stack, slots=2), input_for(stack, 2, 6)
+    y = torch.cat([stream(chunk) for chunk in x.split([1, 3, 2], 2)], 2)
+    assert_near(y[:, :, stream.lead_in :], original(x.double()))
+
+
+@not_emulated
+@pytest.mark.parametrize(
+    ("is_cuda", "is_hopper", "dtype", "lacks"),
+    [
+        (False, False, torch.bfloat16, False),
+        (True, False, torch.bfloat16, True),
+        (True, True, torch.bfloat16, False),
+        (True, True, torch.float32, True),  # TF32 is off in this file
+    ],
+)
+def test_which_devices_lack_a_fast_product(is_cuda, is_hopper, dtype, lacks, monkeypatch):
+    monkeypatch.setattr(routes, "_has_hopper_kernels", lambda _: is_hopper)
+    x = SimpleNamespace(is_cuda=is_cuda, dtype=dtype, get_device=lambda: 0)
+    assert routes.lacks_fast_product(x) == lacks
+
+
 # ---- On the GPU's kernels ----
 
 
@@ -264,7 +317,7 @@ def test_a_layer_is_one_op(build, prologues, gpu_kernels, monkeypatch):
 @pytest.mark.parametrize("build", [codecs.mimi, codecs.encodec, codecs.dac, codecs.vocoder])
 @torch.no_grad()
 def test_no_convolution_waits_for_the_gpu(build, dtype, gpu):
-    model, original = with_original(build().to(dtype).float(), gpu)
+    model, original = with_original(build().to(dtype).float(), gpu, dense=needs_dense(build, gpu))
     for ours, theirs in zip(stacks_of(model.to(dtype)), stacks_of(original), strict=True):
         x = input_for(ours, 2, 25)
         ours(x)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from ..._dense import routes
 from ..adapter import Adapter
 from ..proof import CONVS
 from . import padding_cache as caches
@@ -19,6 +20,8 @@ class CodecPart(Adapter):
     library = "transformers"
     applies_weight_norm = True
     walk = staticmethod(walk_children)
+    # Whether the layer's own code is faster on a GPU than our pass around torch's product.
+    needs_our_product: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -27,6 +30,8 @@ class CodecPart(Adapter):
 
     def fused(self, x: Tensor, padding_cache: Any = None, **others: Any) -> Any:
         if others or x.dim() != 3:
+            return NotImplemented
+        if self.needs_our_product and not self.patched_dense and routes.lacks_fast_product(x):
             return NotImplemented
         if padding_cache is None:
             stack = Stack(self.patched_dense)

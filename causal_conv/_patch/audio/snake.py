@@ -9,7 +9,13 @@ from .codec import CodecPart
 from .stack import Stack, geometry, span_of, tensor_of, walk_children
 
 
-class Snake(CodecPart):
+class VocoderPart(CodecPart):
+    """Around torch's product, Qwen3-Omni's fused vocoder took ten times as long as its own code."""
+
+    needs_our_product = True
+
+
+class Snake(VocoderPart):
     parts = ("alpha",)
 
     @classmethod
@@ -30,7 +36,7 @@ class Snake(CodecPart):
         return y.contiguous() if x.is_contiguous() else y
 
 
-class CausalConvNet(CodecPart):
+class CausalConvNet(VocoderPart):
     parts = ("conv", "padding", "kernel_size", "_get_extra_padding_for_conv1d")
 
     @staticmethod
@@ -39,7 +45,7 @@ class CausalConvNet(CodecPart):
         stack.convolve(conv, geometry(conv, layer.padding, 0), layer)
 
 
-class TransConvNet(CodecPart):
+class TransConvNet(VocoderPart):
     parts = ("conv", "left_pad", "right_pad")
 
     @classmethod
@@ -52,7 +58,7 @@ class TransConvNet(CodecPart):
         stack.convolve(conv, geometry(conv, layer.left_pad, layer.right_pad))
 
 
-class CausalUnit(CodecPart):
+class CausalUnit(VocoderPart):
     parts = ("act1", "conv1", "act2", "conv2")
 
     @classmethod
@@ -66,7 +72,7 @@ class CausalUnit(CodecPart):
         stack.add_residual(x)
 
 
-class CausalBlock(CodecPart):
+class CausalBlock(VocoderPart):
     parts = ("block",)
 
     @classmethod
