@@ -86,6 +86,8 @@ def activate(x: Tensor, prologue: Prologue) -> Tensor:
 def _torch_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, g: Geometry, padding: Sequence[int]
 ) -> Tensor:
+    if x.is_cpu and not EMULATED:  # There ours is torch's too, but clear of its faults.
+        return _our_product(x, weight, bias, g, padding)
     if not x.is_cuda:
         return reference.torch_product(x, weight, bias, g, padding)
     if x.dim() > 3:

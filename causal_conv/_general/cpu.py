@@ -26,6 +26,11 @@ def has_onednn(dtype: torch.dtype) -> bool:
     return dtype in _ONEDNN_DTYPES and bool(torch.backends.mkldnn.enabled)
 
 
+def may_stride_on_onednn(dtype: torch.dtype) -> bool:
+    """Whether strided and transposed calls may. With AMX, a bf16 gradient has come out wrong."""
+    return dtype not in _HALVES
+
+
 def may_be_misread(weight: Tensor) -> bool:
     """Whether the weight is channels-last, with an axis of size 1 whose stride may hide that."""
     return (

@@ -283,7 +283,8 @@ def convolve_checked(
         x, channels_last = choose_layout(x, weight)
         return ops.forward(ConvArguments(x, weight, steps, pads, gaps, groups, channels_last, bias))
 
-    return _route(by_torch, on_kernels, x, weight, bias, groups)
+    suits_onednn = cpu.may_stride_on_onednn(x.dtype) or all(step == 1 for step in steps)
+    return _route(by_torch, on_kernels, x, weight, bias, groups, suits_onednn)
 
 
 def convolve_transposed(
@@ -313,7 +314,8 @@ def convolve_transposed(
         a = TransposedArguments(x, weight, steps, pads, extra, gaps, groups, channels_last, bias)
         return transposed_ops.forward(a)
 
-    suits_onednn = not transposed_ops.has_wide_output_padding(steps, extra)
+    is_wide = transposed_ops.has_wide_output_padding(steps, extra)
+    suits_onednn = cpu.may_stride_on_onednn(x.dtype) and not is_wide
     return _route(by_torch, on_kernels, x, weight, bias, groups, suits_onednn)
 
 
@@ -324,7 +326,7 @@ def _route(
     weight: Tensor,
     bias: Tensor | None,
     groups: int,
-    suits_onednn: bool = True,
+    suits_onednn: bool,
 ) -> Tensor:
     """Runs a call that has passed its checks. `on_kernels` gets only batches of real numbers."""
     # Without channels there is nothing to compute, and torch has its own rule for the shape.
@@ -337,7 +339,7 @@ def _route(
     if not x.is_floating_point():
 
         def in_fp64(x: Tensor, weight: Tensor) -> Tensor:
-            return _route(by_torch, on_kernels, x, weight, None, groups)
+            return _route(by_torch, on_kernels, x, weight, None, groups, suits_onednn)
 
         y = (convolve_complex if x.is_complex() else convolve_integers)(in_fp64, x, weight)
         return (y if bias is None else y + bias.view(-1, *[1] * (weight.dim() - 2))).to(x.dtype)

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from .._runtime.checks import refuse
-from .cpu import has_onednn, may_be_misread
+from .cpu import has_onednn, may_be_misread, may_stride_on_onednn
 from .functions import (
     EMULATED,
     autocast,
@@ -86,14 +86,15 @@ def _by_torch(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor | 
     return y
 
 
-def _is_right_in_torch(x: Tensor, weight: Tensor) -> bool:
+def _is_right_in_torch(rank: int, x: Tensor, weight: Tensor, stride: Any) -> bool:
     """Whether this is an eager call on the CPU that meets none of the faults in cpu.py."""
     if is_dynamo_compiling() or type(x) is not Tensor or not x.is_cpu or EMULATED:
         return False
     if type(weight) not in (Parameter, Tensor) or may_be_misread(weight):
         return False
     is_cast = x.dtype is not torch.float64 and torch.is_autocast_enabled("cpu")
-    return has_onednn(torch.get_autocast_dtype("cpu") if is_cast else x.dtype)  # type: ignore[no-any-return]
+    dtype = torch.get_autocast_dtype("cpu") if is_cast else x.dtype
+    return has_onednn(dtype) and (may_stride_on_onednn(dtype) or stride == (1,) * rank)
 
 
 def _convolve(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -108,7 +109,7 @@ def _convolve(rank: int, module: Any, x: Tensor, weight: Tensor, bias: Tensor | 
         y = convolve_directly(rank, x, weight, bias, stride, padding, dilation, groups)
         if y is not None:
             return y
-        if _is_right_in_torch(x, weight):
+        if _is_right_in_torch(rank, x, weight, stride):
             try:
                 return _by_torch(rank, module, x, weight, bias)
             except RuntimeError as error:

@@ -9,9 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_same_bits, has_tensor_cores, kernels_run, randn, with_gradients
-from support.conv_calls import Conv, tf32
+from support.conv_calls import Conv, TransposedConv, tf32
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import causal_conv
+from causal_conv._dense import routes
+from causal_conv._dense.arguments import DenseArguments, Geometry
+from causal_conv._general import cpu
 
 # The first four run a matrix product forward, and the rest only for the input's gradient.
 ONE_CHANNEL_A_GROUP = {
@@ -145,3 +149,47 @@ def test_a_module_on_the_cpu_sums_halves_in_fp32(route):
         y = module(x.requires_grad_())
     assert y.dtype == torch.bfloat16
     assert torch.autograd.grad(y.sum(), x)[0].unique().item() == 2**8 + 48
+
+
+class FaultyStrides(TorchDispatchMode):
+    """A processor whose strided and transposed kernels are wrong in 16 bits."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default):
+            given = dict(zip((a.name for a in op._schema.arguments), args, strict=True))
+            if args[0].dtype.itemsize == 2 and (given["transposed"] or max(given["stride"]) > 1):
+                args = (args[0] * torch.nan, *args[1:])
+        return op(*args, **(kwargs or {}))
+
+
+def by_a_module(call):
+    kind = "ConvTranspose1d" if isinstance(call, TransposedConv) else "Conv1d"
+    module = getattr(causal_conv.nn, kind)(call.input[1], call.filters, call.taps, call.stride)
+    return lambda x, weight, _: torch.func.functional_call(
+        module, {"weight": weight, "bias": None}, x
+    )
+
+
+def by_a_fused_block(call):
+    transposed = isinstance(call, TransposedConv)
+    g = Geometry((call.stride,), (1,), (0, 0), transposed=transposed)
+    return lambda *tensors: routes.convolve(DenseArguments(*tensors, g), dense=False)[0]
+
+
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("is_cast", [False, True], ids=["cast", "autocast"])
+@pytest.mark.parametrize("route", [lambda call: call.function(), by_a_module, by_a_fused_block])
+@pytest.mark.parametrize(("kind", "stride"), [(Conv, 2), (TransposedConv, 1), (TransposedConv, 4)])
+def test_the_cpu_runs_strided_halves_in_fp32(kind, stride, route, is_cast, dtype, monkeypatch):
+    monkeypatch.setattr(cpu, "_ONEDNN_DTYPES", {dtype, torch.float32})
+    call = kind((2, 16, 20), 8, (8,), stride, bias=False, dtype=dtype)
+    (x, weight, _), dy = call.tensors("cpu")
+    expected = with_gradients(call.function(F), (x.double(), weight.double(), None), dy.double())
+    inputs = (x.float(), weight.float(), None) if is_cast else (x, weight, None)
+    convolve = torch.autocast("cpu", dtype, enabled=is_cast)(route(call))
+    with FaultyStrides():
+        got = with_gradients(convolve, inputs, dy)
+    assert got[0].dtype == dtype
+    for ours, exact in zip(got, expected, strict=True):
+        torch.testing.assert_close(ours.to(dtype), exact.to(dtype))
