@@ -1,6 +1,7 @@
 """A call that runs out of memory has written nothing, so it can be tried again."""
 
-from contextlib import contextmanager
+import gc
+from contextlib import contextmanager, suppress
 
 import pytest
 import torch
@@ -10,12 +11,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import causal_conv
 
 
-@contextmanager
-def only_room_for(size):
-    torch.cuda.empty_cache()
+def let_the_allocator_grow_by(size):
     total = torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / total)
+
+
+@contextmanager
+def only_room_for(size):
+    """The limit holds only for new segments, so this first fills the gaps in those that are held.
+
+    One live tensor keeps a whole segment, which an earlier test may have made gigabytes long.
+    """
+    gc.collect()
+    torch.cuda.empty_cache()
+    fillers = []
     try:
+        let_the_allocator_grow_by(0)
+        with suppress(torch.OutOfMemoryError):
+            while True:
+                fillers.append(torch.empty(size // 8, dtype=torch.uint8, device="cuda"))
+        let_the_allocator_grow_by(size)
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
@@ -35,7 +50,9 @@ def test_a_split_call_whose_last_part_finds_no_memory(gpu, call):
     x = torch.randn(1, 8 + 2048, 1 << 16, dtype=torch.bfloat16, device=gpu)
     weight, state = x[0, :, :4].clone(), x[..., :3].clone()
     parts = {"sizes": (8, 2048), "l2norm": (None, 128)}
-    with only_room_for(x.nbytes * 3 // 2), pytest.raises(RuntimeError, match="out of memory"):
+    # The results must fit. Only a temporary is asked for in bytes.
+    lack = pytest.raises(torch.OutOfMemoryError, match="with 1-byte elements")
+    with only_room_for(x.nbytes * 3 // 2), lack:
         call(x, state, weight, **parts)
     assert_same_bits(state, x[..., :3])
     call(x, state, weight, **parts)
