@@ -39,8 +39,8 @@ def patch(
 
     It fuses the layers of other libraries that it has an adapter for, once a tiny copy has given
     the original's results on the CPU. It also takes torch's Conv1d, Conv2d and Conv3d where they
-    have one input channel a group or a 1x1 filter. Those may be parametrised, or of a subclass that
-    ends in torch's `_conv_forward`.
+    have one input channel a group or a 1x1 filter, but for depthwise ones whose stride is as large
+    as their filter. They may be parametrised, or of a subclass that ends in `_conv_forward`.
 
     Parameters, hooks and the state dict stay as they are. The logger "causal_conv" gives the reason
     for each convolution that is left, at level INFO, and warns of layers that are left. Neither

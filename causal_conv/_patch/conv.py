@@ -53,10 +53,20 @@ def obstacle(module: Any, dense: bool, pointwise: bool) -> str | None:
     if transposed and not dense:
         return "it is transposed, and dense=False"
     if module.in_channels == module.groups:
-        return None
+        is_left = module.groups > 1 and not dense and _reads_each_input_once(module, rank)
+        return "its stride is as large as its filter, and dense=False" if is_left else None
     if module.kernel_size in (1, (1,) * rank):  # a subclass may store the number it was given
         return None if pointwise else "it is a dense 1x1 filter, and pointwise=False"
     return None if dense else "it is dense or grouped, and dense=False"
+
+
+def _reads_each_input_once(module: Any, rank: int) -> bool:
+    """Our depthwise kernels gain by reusing inputs, and lost by 2.6 times on such a layer."""
+    taps, stride = (
+        (sizes,) * rank if isinstance(sizes, int) else sizes
+        for sizes in (module.kernel_size, module.stride)
+    )
+    return max(stride) > 1 and all(step >= n for step, n in zip(stride, taps, strict=False))
 
 
 def switch(module: Any) -> None:

@@ -134,6 +134,28 @@ def test_a_subclass_that_keeps_its_kernel_size_as_a_number():
     assert patch(model) == ["0"]
 
 
+def test_a_depthwise_layer_whose_stride_is_its_size_goes_with_the_dense_ones(caplog):
+    stored_as_numbers = Empty(4, 4, 2, groups=4)
+    stored_as_numbers.kernel_size = stored_as_numbers.stride = 2
+    left = [
+        nn.Conv1d(4, 4, 16, 16, groups=4),
+        nn.Conv1d(4, 8, 2, 3, groups=4),
+        nn.Conv2d(4, 4, (1, 4), (1, 4), groups=4),
+        stored_as_numbers,
+    ]
+    taken = [
+        nn.Conv1d(4, 4, 16, 15, groups=4),
+        nn.Conv2d(4, 4, (3, 2), 2, groups=4),
+        nn.Conv2d(4, 4, 1, groups=4),
+        nn.Conv2d(1, 64, 16, 16),  # a bank of filters is a matrix product
+    ]
+    model = nn.Sequential(*left, *taken)
+    caplog.set_level(logging.INFO, "causal_conv")
+    assert patch(model) == ["4", "5", "6", "7"]
+    assert ["as large as its filter" in line for line in caplog.messages] == [True] * 4
+    assert patch(model, dense=True) == ["0", "1", "2", "3"]
+
+
 class EmptyUpsampler(nn.ConvTranspose2d):
     pass
 
