@@ -1,7 +1,7 @@
 """Says what a call would run, and what it must cost, without running it."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -45,7 +45,9 @@ class Explanation:
     backward_kernel: str | None  # None for an update, or a call that has no gradient
     flops: int  # forward: a multiply and an add for each tap of each output
     bytes: int  # forward: each input read once, and each output written once
-    reason: str | None = None  # why a generic kernel, the reference or torch runs, if one does
+    reason: str | None = (
+        None  # why a generic kernel, the reference or torch runs, or what is faster
+    )
 
 
 def _size(tensor: Tensor) -> int:
@@ -108,6 +110,8 @@ _COSTS: dict[Callable[..., Any], Callable[[Arguments, Tensor], tuple[int, int]]]
     **dict.fromkeys(_DENSE_TRANSPOSED, partial(_dense_cost, transposed=True)),
 }
 _DESTINATIONS = ("out", "final_states_out")
+_FFT_WIDTH = 2048  # the least at which an FFT was measured to win
+_BEYOND_AN_FFT = ("seq_idx", "cu_seqlens", "initial_states")
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
@@ -147,7 +151,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     is_constant = _pool(arguments) is not None or results[0].dtype in INTEGERS
     backward = Trace() if is_constant else _backward_kernels(fn, arguments)
 
-    kernel, reason = " + ".join(kernels) or "none", _why_generic(kernels, backward)
+    kernel = " + ".join(kernels) or "none"
+    reason = _why_generic(kernels, backward) or _why_an_fft(kernels, arguments)
     backward_kernel = " + ".join(backward) or "none"
     if first is not None and on_reference and not first.is_meta:
         kernel = backward_kernel = "torch" if on_torch else "reference"
@@ -166,6 +171,16 @@ def _why_generic(*traces: Trace) -> str | None:
         subject = f"{', '.join(others)} and {last} do" if others else f"{last} does"
         clauses.append(f"{subject} not take {cause}")
     return ("; ".join(clauses) or "no tuned kernel does all of this call") if generic else None
+
+
+def _why_an_fft(kernels: Sequence[str], arguments: Arguments) -> str | None:
+    """Only for a call that one FFT of each row could make."""
+    if not any(name.startswith(("wide_tensor", "wide_register")) for name in kernels):
+        return None
+    is_plain = _pool(arguments) is None and all(arguments.get(n) is None for n in _BEYOND_AN_FFT)
+    if not is_plain or arguments["weight"].shape[-1] < _FFT_WIDTH:
+        return None
+    return f"from {_FFT_WIDTH} taps on, torch.fft can be faster: see docs/wide-filters.md"
 
 
 def _alias(tensor: Tensor) -> Tensor:

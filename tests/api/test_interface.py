@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import pkgutil
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from support import assert_same_bits, kernels_run, randn, runs_gpu_kernels
 
 import causal_conv
 from causal_conv import causal_conv1d_fn, causal_conv1d_update, explain, gated_conv1d_fn, reference
+from causal_conv._runtime.extension import Trace
 
 PARAMETERS = {
     "causal_conv1d_fn": "x weight bias seq_idx initial_states return_final_states final_states_out "
@@ -243,6 +245,30 @@ def test_explain_says_why_a_generic_kernel_runs(gpu_kernels):
     assert re.search(
         r"(^|; )wide does not take a history", reason(torch.float32, 9, dilation=2**18)
     )
+
+
+def test_explain_says_where_an_fft_is_faster(gpu_kernels):
+    def reason(width, **options):
+        x, weight = (randn(*s, device=gpu_kernels) for s in ((1, 8, 4096), (8, width)))
+        return explain(causal_conv1d_fn, x, weight, **options).reason
+
+    assert "torch.fft" in reason(2048)
+    assert reason(1024) is None
+    assert reason(2048, cu_seqlens=torch.tensor([0, 9, 4096], device=gpu_kernels)) is None
+
+
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("kernel", ["wide_tensor_forward", "wide_register_forward", "cpu"])
+@pytest.mark.parametrize("width", [2047, 2048])
+@pytest.mark.parametrize("has_states", [False, True])
+def test_an_fft_is_named_only_for_long_plain_calls_on_a_gpu(kernel, width, has_states, monkeypatch):
+    trace = Trace([kernel])
+    monkeypatch.setattr("causal_conv._explain.trace_kernels", lambda dry_run: nullcontext(trace))
+    states = randn(1, 2, width - 1) if has_states else None
+    reason = explain(
+        causal_conv1d_fn, randn(1, 2, 9), randn(2, width), initial_states=states
+    ).reason
+    assert ("torch.fft" in (reason or "")) == (kernel != "cpu" and width == 2048 and not has_states)
 
 
 @pytest.mark.not_emulated
