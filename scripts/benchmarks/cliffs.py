@@ -1,7 +1,7 @@
 """The 1-D calls that are hardest to keep near the floor, beside plain PyTorch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,12 @@ from torch import Tensor
 
 import causal_conv
 
-from . import updates, wide
-from .harness import OURS, ROUNDED_ONCE, Floor, Row, Suite, Workload
+from . import peers, updates, wide
+from .harness import DEVICE, OURS, ROUNDED_ONCE, Floor, Row, Suite, Workload, backward
 from .steps import Step, stepping
 
-TORCH = "PyTorch"
+TORCH, FFT = "PyTorch", "FFT"
+DIRECTIONS: dict[str, Any] = {**wide.DIRECTIONS, "training": partial(backward, with_forward=True)}
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Prefill:
     packing: str | None = None  # seq_idx or cu_seqlens, of one row
     document: int = 256  # the tokens of each packed sequence
     initial_states: bool = False  # not with seq_idx
+    weight_dtype: torch.dtype | None = None
 
     @property
     def history(self) -> int:
@@ -43,11 +45,11 @@ class Prefill:
 
     def randn(self, rows: int, channels: int, length: int) -> Tensor:
         order = (0, 1, 2) if self.channel_first else (0, 2, 1)
-        like: dict[str, Any] = {"dtype": self.dtype, "device": "cuda"}
+        like: dict[str, Any] = {"dtype": self.dtype, "device": DEVICE}
         return torch.empty_permuted((rows, channels, length), order, **like).normal_()
 
     def ours(self) -> Callable[..., Tensor]:
-        tokens = torch.arange(self.seqlen + self.document, dtype=torch.int32, device="cuda")
+        tokens = torch.arange(self.seqlen + self.document, dtype=torch.int32, device=DEVICE)
         options: dict[str, Any] = {"dilation": self.dilation}
         if self.packing == "seq_idx":
             options["seq_idx"] = tokens[None, : self.seqlen] // self.document
@@ -62,7 +64,7 @@ class Prefill:
 
     def by_torch(self, real: torch.dtype) -> Callable[..., Tensor]:
         """Computes in `real`. Packed sequences are laid end to end, each after its history."""
-        count = partial(torch.arange, device="cuda")
+        count = partial(torch.arange, device=DEVICE)
         outputs = count(self.seqlen) + count(self.seqlen) // self.document * self.history
         starts = count(self.sequences)[:, None] * (self.document + self.history)
         tokens, columns = outputs + self.history, (starts + count(self.history)).flatten()
@@ -91,10 +93,10 @@ class Prefill:
 
 
 def prefill(call: Prefill, direction: str) -> Workload:
-    is_backward, timed = direction == "backward", wide.DIRECTIONS[direction]
+    is_backward, timed = direction != "forward", DIRECTIONS[direction]
 
     def make_inputs() -> tuple[Tensor | None, ...]:
-        parameter = partial(torch.randn, dtype=call.dtype, device="cuda")
+        parameter = partial(torch.randn, dtype=call.weight_dtype or call.dtype, device=DEVICE)
         return (
             call.randn(call.batch, call.dim * (3 if call.gated else 1), call.seqlen),
             parameter(call.dim, call.width) / call.width**0.5,
@@ -105,7 +107,9 @@ def prefill(call: Prefill, direction: str) -> Workload:
 
     tokens = call.batch * call.seqlen
     columns = call.initial_states * call.sequences * call.history
-    passes = ((4, 7) if call.gated else (2, 3))[is_backward] + (1 + is_backward) * columns / tokens
+    forth = (4 if call.gated else 2) + columns / tokens
+    back = (7 if call.gated else 3) + 2 * columns / tokens
+    passes = {"forward": forth, "backward": back, "training": forth + back}[direction]
     return Workload(
         make_inputs,
         {OURS: timed(call.ours()), TORCH: timed(call.by_torch(call.dtype))},
@@ -117,12 +121,20 @@ def prefill(call: Prefill, direction: str) -> Workload:
     )
 
 
+def against_fft(call: Prefill, direction: str) -> Workload:
+    """For a call without options."""
+    workload = prefill(call, direction)
+    peer = DIRECTIONS[direction](lambda x, weight, bias, _: peers.fft_conv1d(x, weight, bias))
+    return replace(workload, contenders={**workload.contenders, FFT: peer})
+
+
 def _step_by_torch(
     x: Tensor, pool: Tensor, weight: Tensor, bias: Tensor, slots: Tensor, dilation: int
 ) -> Tensor:
     line = torch.cat([pool[slots], x if x.dim() == 3 else x[..., None]], 2)
     pool[slots] = line[..., -pool.shape[2] :]
-    return F.silu(F.conv1d(line, weight[:, None], bias, 1, 0, dilation, len(weight))).view(x.shape)
+    line, filters, bias = (tensor.to(x.dtype) for tensor in (line, weight[:, None], bias))
+    return F.silu(F.conv1d(line, filters, bias, 1, 0, dilation, len(weight))).view(x.shape)
 
 
 def update(step: Step) -> Workload:

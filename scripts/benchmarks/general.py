@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import causal_conv
 
 from .harness import (
+    DEVICE,
     OURS,
     ROUNDED_ONCE,
     Bound,
@@ -30,7 +31,7 @@ from .harness import (
 )
 
 DTYPE = torch.bfloat16
-randn = partial(torch.randn, dtype=DTYPE, device="cuda")
+randn = partial(torch.randn, dtype=DTYPE, device=DEVICE)
 MOST_SETS = 64  # The smallest layers would take thousands to leave L2, where a model has them too.
 
 
@@ -158,7 +159,7 @@ MODULES = {
 def module_call(name: str, channels_last: bool) -> Workload:
     """The host's time for a module before and after `patch`, without gradients."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    plain = MODULES[name](device="cuda", dtype=DTYPE).requires_grad_(False)
+    plain = MODULES[name](device=DEVICE, dtype=DTYPE).requires_grad_(False)
     plain = plain.to(memory_format=layout)  # type: ignore[call-overload]
     patched, exact = copy.deepcopy(plain), copy.deepcopy(plain).float()
     causal_conv.patch(patched, dense=True)

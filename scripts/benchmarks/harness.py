@@ -20,6 +20,8 @@ from causal_conv._runtime.extension import _C, Trace, trace_kernels
 from .results import OURS as OURS
 from .results import WITHOUT, Baseline, Result
 
+# The GPU's rows can be built without one, so that tests can check their values anywhere.
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROTATION_BYTES = 256 << 20  # five times an H100's L2
 SETTLING_RATE = 50e9  # bytes given back for each second of waiting
 KEPT_MEMORY = 0.2  # the share of the GPU's memory that may stay cached from row to row

@@ -19,6 +19,7 @@ from . import engines
 from .harness import Call, Contender
 
 ORIGINAL = "causal-conv1d"
+LONGEST_BAND = 512  # tokens: beyond them, fairseq unfolds its input and builds no band matrix
 
 
 @cache
@@ -72,6 +73,33 @@ def shifted_sum(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str 
     )
     y = y if bias is None else y + bias[:, None]
     return F.silu(y) if activation else y
+
+
+def fft_conv1d(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    n = 2 * max(x.shape[2], weight.shape[1])
+    spectrum = torch.fft.rfft(x.float(), n) * torch.fft.rfft(weight.float().flip(1), n)
+    y: Tensor = torch.fft.irfft(spectrum, n)[..., : x.shape[2]] + bias[:, None]
+    return y.to(x.dtype)
+
+
+def fairseq_conv1d(x: Tensor, weight: Tensor) -> Tensor:
+    """Causal light or dynamic convolution as a batched product, in fairseq's two ways.
+
+    It takes the arguments of `lightconv1d` or `dynamicconv1d`, and computes time first.
+    """
+    (batch, dim, seqlen), x = x.shape, x.permute(2, 0, 1)
+    filters = weight.permute(3, 0, 1, 2) if weight.dim() == 4 else weight
+    heads, width = filters.shape[-2:]
+    filters = filters.expand(seqlen, batch, heads, width)
+    if seqlen > LONGEST_BAND:
+        windows = F.pad(x, (0, 0, 0, 0, width - 1, 0)).unfold(0, width, 1)
+        y = torch.bmm(windows.reshape(-1, dim // heads, width), filters.reshape(-1, width, 1))
+    else:
+        # Rows that are read one element shorter than they were written each move right by one.
+        rows = F.pad(filters.flatten(1, 2).transpose(0, 1), (0, seqlen)).flatten(1)
+        band = rows[:, :-seqlen].unflatten(1, (seqlen, -1))[..., width - 1 :]
+        y = torch.bmm(band, x.reshape(seqlen, batch * heads, -1).transpose(0, 1)).transpose(0, 1)
+    return y.reshape(seqlen, batch, dim).permute(1, 2, 0)
 
 
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

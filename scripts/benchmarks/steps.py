@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .harness import Contender, Floor
+from .harness import DEVICE, Contender, Floor
 
-integers = partial(torch.tensor, dtype=torch.int32, device="cuda")
+integers = partial(torch.tensor, dtype=torch.int32, device=DEVICE)
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Step:
 
         def randn(*sizes: int, dtype: torch.dtype | None = None, swapped: bool = False) -> Tensor:
             order = (0, 2, 1) if swapped else tuple(range(len(sizes)))
-            like: dict[str, Any] = {"dtype": dtype or self.dtype, "device": "cuda"}
+            like: dict[str, Any] = {"dtype": dtype or self.dtype, "device": DEVICE}
             return torch.empty_permuted(sizes, order, **like).normal_()
 
         rows, tokens = (1, sum(self.lengths)) if self.packing else (self.batch, self.seqlen)

@@ -1,6 +1,7 @@
 """Wide causal filters, and lightweight and dynamic convolution."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,18 +12,30 @@ from torch import Tensor
 import causal_conv
 
 from . import charts, peers
-from .harness import OURS, ROUNDED_ONCE, Bound, Floor, Row, Suite, Workload, backward, forward
-from .results import Result, contenders
+from .harness import (
+    DEVICE,
+    OURS,
+    ROUNDED_ONCE,
+    Bound,
+    Floor,
+    Row,
+    Suite,
+    Workload,
+    backward,
+    forward,
+)
+from .results import Baseline, Result, contenders
 
 BATCH, DIM, SEQLEN = 8, 2048, 4096
 WIDTHS = (7, 15, 31, 63, 127, 255)
 DIRECTIONS = {"forward": forward, "backward": backward}
+FAIRSEQ = "fairseq compiled"
 LAYOUTS = {"CF": "channels-first", "CL": "channels-last"}
 
 # A backward on tensor cores rounds the activation's gradient to the dtype of x.
 ROUNDED_GRADIENT = Bound(ulps=2, of_typical=2**-5)
 
-randn = partial(torch.randn, device="cuda")
+randn = partial(torch.randn, device=DEVICE)
 
 
 def in_fp32(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -66,7 +79,7 @@ def causal(
 def packed(width: int, direction: str, keyword: str) -> Workload:
     """40 sequences of random lengths in one channel-last row."""
     tokens, is_backward = BATCH * SEQLEN, direction == "backward"
-    inner = torch.randint(tokens, (39,), device="cuda").sort().values
+    inner = torch.randint(tokens, (39,), device=DEVICE).sort().values
     boundaries = F.pad(F.pad(inner, (1, 0)), (0, 1), value=tokens).int()
     lengths = boundaries.diff().tolist()
     packing: dict[str, Any] = {keyword: boundaries}
@@ -128,6 +141,12 @@ def heads(
     )
 
 
+def beside_fairseq(length: int, batch: int, width: int, direction: str, **options: Any) -> Workload:
+    workload = heads(length, batch, width, direction, **options)
+    peer = DIRECTIONS[direction](peers.compiled(peers.fairseq_conv1d))
+    return replace(workload, contenders={**workload.contenders, FAIRSEQ: peer})
+
+
 def share_against_width(results: list[Result]) -> Any:
     from matplotlib.figure import Figure
 
@@ -158,8 +177,8 @@ def share_against_width(results: list[Result]) -> Any:
     return figure
 
 
-def both_ways(name: str, build: Callable[..., Workload]) -> list[Row]:
-    return [Row(f"{name} {way}", partial(build, direction=way)) for way in DIRECTIONS]
+def both_ways(name: str, build: Callable[..., Workload], baseline: Baseline = None) -> list[Row]:
+    return [Row(f"{name} {way}", partial(build, direction=way), baseline) for way in DIRECTIONS]
 
 
 SUITE = Suite(
@@ -187,17 +206,16 @@ VARIANTS: dict[str, Callable[..., Workload]] = {
 }
 OPTIONS = Suite([row for name, build in VARIANTS.items() for row in both_ways(name, build)])
 
+HEADS: dict[str, Callable[..., Workload]] = {
+    "48x256 width 7": partial(beside_fairseq, 48, 256, 7),
+    "48x256 width 31": partial(beside_fairseq, 48, 256, 31),
+    "4096x16 width 31": partial(beside_fairseq, 4096, 16, 31),
+    "4096x16 width 127": partial(heads, 4096, 16, 127),  # fairseq would unfold it to 17 GB
+    "dynamic 48x256 width 7": partial(beside_fairseq, 48, 256, 7, dynamic=True),
+    "dynamic 4096x16 width 7": partial(beside_fairseq, 4096, 16, 7, dynamic=True),
+    "dynamic CF 4096x16 width 7": partial(beside_fairseq, 4096, 16, 7, dynamic=True, layout="CF"),
+    "dynamic 4096x16 width 31": partial(beside_fairseq, 4096, 16, 31, dynamic=True),
+}
 LIGHT = Suite(
-    [
-        *both_ways("48x256 width 7", partial(heads, 48, 256, 7)),
-        *both_ways("48x256 width 31", partial(heads, 48, 256, 31)),
-        *both_ways("4096x16 width 31", partial(heads, 4096, 16, 31)),
-        *both_ways("4096x16 width 127", partial(heads, 4096, 16, 127)),
-        *both_ways("dynamic 48x256 width 7", partial(heads, 48, 256, 7, dynamic=True)),
-        *both_ways("dynamic 4096x16 width 7", partial(heads, 4096, 16, 7, dynamic=True)),
-        *both_ways(
-            "dynamic CF 4096x16 width 7", partial(heads, 4096, 16, 7, dynamic=True, layout="CF")
-        ),
-        *both_ways("dynamic 4096x16 width 31", partial(heads, 4096, 16, 31, dynamic=True)),
-    ]
+    [row for name, build in HEADS.items() for row in both_ways(name, build, ("F.conv1d", FAIRSEQ))]
 )

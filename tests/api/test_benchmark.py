@@ -4,15 +4,20 @@ import json
 import re
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import benchmark
 import pytest
 import torch
-from benchmarks import SUITES, families, figures, harness
+from benchmarks import SUITES, families, figures, harness, peers, wide
 from benchmarks.harness import Floor, Row, Workload, forward
 from benchmarks.results import OURS, WITHOUT, BadResults, Result, Run
 from benchmarks.survey import SURVEYS
+from support import with_gradients
+from torch._functorch import config as aot_config
+
+from causal_conv import reference
 
 DOCS = Path(__file__).parents[2] / "docs"
 ROW = "cpu_decode/batch 1 fp32"
@@ -120,6 +125,28 @@ def test_the_speedup_is_over_the_fastest_baseline():
     result = Result("row", 1.0, {OURS: 2.0, "vllm": 8.0, "sglang": 6.0, "other": 1.0})
     result.compare_with(("vllm", "sglang", "absent"))
     assert result.speedup == 3
+
+
+@pytest.mark.parametrize("seqlen", [1, 3, 12, peers.LONGEST_BAND + 1])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_fairseqs_form_is_the_same_convolution(seqlen, dynamic):
+    x, dy = torch.randn(2, 3, 8, seqlen, dtype=torch.float64)
+    inputs = x, torch.randn((3, 2, 5, seqlen) if dynamic else (2, 5), dtype=x.dtype)
+    exact = reference.dynamicconv1d if dynamic else reference.lightconv1d
+    torch.testing.assert_close(
+        *(with_gradients(f, inputs, dy) for f in (peers.fairseq_conv1d, exact))
+    )
+
+
+@pytest.mark.parametrize("length", [12, peers.LONGEST_BAND + 1])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_fairseqs_form_is_a_peer_in_one_graph(length, dynamic, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    workload = wide.beside_fairseq(length, 1, 3, "backward", dynamic=dynamic)
+    inputs = workload.make_inputs()
+    with aot_config.patch(donated_buffer=False):  # The peer sets it, and would leave it so.
+        got = workload.contenders[wide.FAIRSEQ](*inputs)()
+    assert not harness.mismatch(got, workload.expected(*inputs)(), harness.PEER_BOUND)
 
 
 def test_a_nan_is_a_mismatch():

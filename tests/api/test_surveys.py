@@ -1,8 +1,11 @@
-"""The layers taken from real models, and the report of a distribution."""
+"""The layers taken from real models, the random calls, and the report of a distribution."""
 
+import random
 from functools import partial
+from pathlib import Path
 
 import benchmark_layers
+import find_cliffs
 import pytest
 import torch
 from benchmarks import figures, general, harness
@@ -38,6 +41,33 @@ def test_a_layers_workload_has_its_options(monkeypatch, has_bias):
     assert inputs[-1].shape == (2, 6, 10)
     gradients = workload.contenders[OURS](*inputs)()
     assert [g.shape for g in gradients] == [layer.input, layer.weight, (6,)][: 2 + has_bias]
+
+
+def test_the_published_seed_still_draws_its_calls_first():
+    run = Run.read(Path(__file__).parents[2] / "docs" / "figures" / "random.json")
+    names = [row.name for row in find_cliffs.random_rows(1231, 200)]
+    published = sorted(result.name for result in run.suites["random"])
+    assert published == sorted(names[: len(published)])
+    assert len({name.partition(":")[0] for name in names[200:]}) == len(find_cliffs.RARE_KINDS)
+
+
+@pytest.mark.parametrize("kind", find_cliffs.RARE_KINDS)
+def test_all_contenders_agree_on_the_rare_kinds(kind, monkeypatch):
+    monkeypatch.setattr(general, "matrix_flops_per_microsecond", lambda: 1.0)
+    monkeypatch.setattr(find_cliffs, "DIMS", (8,) * 4)
+    monkeypatch.setattr(find_cliffs, "ELEMENTS", (1 << 12,))
+    monkeypatch.setattr(find_cliffs, "LONG_WIDTHS", (512,))
+    draw = random.Random(0)
+    for row in (kind(draw) for _ in range(12)):
+        workload, results = row.build(), {}
+        assert workload.eager == (kind is find_cliffs.on_the_host)
+        for name, contender in {"expected": workload.expected, **workload.contenders}.items():
+            torch.manual_seed(0)  # an update writes its inputs
+            results[name] = harness.without_tf32(contender(*workload.make_inputs()))
+        assert ("FFT" in results) == (kind is find_cliffs.long_filter)
+        for name in workload.contenders:
+            bound = workload.bound if name == OURS else harness.PEER_BOUND
+            assert not harness.mismatch(results[name], results["expected"], bound), (row.name, name)
 
 
 def test_a_survey_reports_its_groups_and_its_worst_rows_first(monkeypatch, tmp_path, capsys):
