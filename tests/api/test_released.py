@@ -205,3 +205,10 @@ def test_a_stream_carries_on(name):
     built.load_state_dict(weights_and_states)
     assert_near(built(x, slots), y)
     assert_near(pickled(x, slots), y)
+
+
+def test_a_language_model_keeps_documents_apart_without_another_patch():
+    model, batch, logits = stored_by_0_3_0("language_model")
+    with kernels_run() as kernels:
+        assert_near(model(**batch).logits, logits)
+    assert kernels

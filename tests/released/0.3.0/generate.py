@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from released import generate
 from released.programs import store
-from support import codecs, vaes
+from support import codecs, models, vaes
 
 import causal_conv
 from causal_conv import Prologue, Stream, nn
@@ -64,7 +64,7 @@ def patched_models():
     """name: (model, input, the result before `patch`, the names that it changed)"""
     wan = vaes.build("wan", base_dim=2, dim_mult=[1, 2], temperal_downsample=[True])
     hunyuan, ltx = (vaes.build(name).encoder.down_blocks[0] for name in ("hunyuan", "ltx"))
-    models = {
+    built = {
         "wan": (wan, (1, 3, 5, 4, 4)),
         "hunyuan": (hunyuan, (1, 8, 3, 2, 2)),
         "ltx": (ltx.resnets[0], (1, 8, 3, 2, 2)),
@@ -74,7 +74,7 @@ def patched_models():
         "transposed": (torch.nn.Sequential(torch.nn.ConvTranspose1d(2, 2, 4, 2)), (1, 2, 3)),
     }
     stored = {}
-    for name, (model, shape) in models.items():
+    for name, (model, shape) in built.items():
         x = torch.randn(shape)
         y = model(x).sample if model is wan else model(x)
         stored[name] = (
@@ -84,6 +84,16 @@ def patched_models():
             causal_conv.patch(model, dense=name == "transposed", strict=True),
         )
     return stored
+
+
+def language_model():
+    """(model, a packed batch, its logits)"""
+    model = models.build("qwen3_5", "cpu", hidden_size=8, intermediate_size=8, vocab_size=16).eval()
+    documents = torch.tensor([[5, 9, 3, 7]]), torch.tensor([[4, 8, 6]])
+    logits = torch.cat([model(ids).logits for ids in documents], 1)
+    assert causal_conv.patch(model)
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2]])
+    return model, {"input_ids": torch.cat(documents, 1), "position_ids": positions}, logits
 
 
 def streams():
@@ -161,7 +171,7 @@ def main():
     torch.save({name: callables[name] for name in interface["signatures"]}, FOLDER / "callables.pt")
     export()
     with torch.no_grad():
-        for make in (modules, patched_models, streams, dense_states):
+        for make in (modules, patched_models, streams, dense_states, language_model):
             torch.save(make(), FOLDER / f"{make.__name__}.pt")
 
 
