@@ -176,13 +176,12 @@ def convolve(a: DenseArguments, *, dense: bool = True) -> tuple[Tensor, Tensor |
     return reference.compose(a, _run_pass, _our_product if is_ours else _torch_product)
 
 
-def advance(a: DenseArguments, pool: Pool, *, dense: bool = True) -> Tensor:
+def advance(a: DenseArguments, pool: Pool) -> Tensor:
     """The result of a causal 1-D layer, whose `kept` columns of state lie in a pool."""
     x, weight, bias = under_autocast(a.x, a.weight, a.bias)
     if x is not a.x or weight is not a.weight or bias is not a.bias:
         a = a._replace(x=x, weight=weight, bias=bias)
-    is_ours, tensors = dense or has_fast_product(x), (*_tensors_of(a), *pool)
-    is_alike = pool.conv_state.dtype is x.dtype
-    if is_ours and is_alike and _fuses(a, tensors) and not _is_tracked(tensors):
+    tensors = *_tensors_of(a), *pool
+    if pool.conv_state.dtype is x.dtype and _fuses(a, tensors) and not _is_tracked(tensors):
         return ops.run_layer(a, pool)[0]
-    return reference.advance(a, pool, _run_pass, _our_product if is_ours else _torch_product)
+    return reference.advance(a, pool, _run_pass, _our_product)
