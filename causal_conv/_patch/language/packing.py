@@ -10,11 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Conv1d, Module
 
-from ..bytecode import is_from
-from ..retype import plain_class, runs_own_methods, unwrapped
-from . import rows
+from . import models, rows
 from .call import CACHE_NAMES, first_given
 from .documents import (
     BOUNDARIES,
@@ -28,31 +25,13 @@ from .documents import (
     starting_at,
     visible,
 )
-from .mixer import Mixer
-from .packages import Function
 
-# The models, by `model_type`, that hand their keywords to all layers that mix tokens, and part
-# attention where `position_ids` restart. Granite does the latter only under flash attention.
-_FUSED = {"lfm2", "lfm2_moe", "lfm3", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
-_FUSED |= {"olmo_hybrid", "kimi_linear", "bailing_hybrid", "inkling_text", "lara_mini"}
-_CONVOLVING = ("conv", "linear_attention")  # among `layer_types`
-_MAMBA2 = {"mamba2", "bamba", "falcon_h1", "nemotron_h", "granitemoehybrid"}
-_MAMBA2_FUNCTIONS = ("causal_conv1d_fn", "mamba2_chunk_scan", "mamba2_split_conv1d_scan_combined")
 MARKS = (*BOUNDARIES, "cu_seq_lens_k", "max_length_q", "max_length_k")
 _HAS_CACHE = "a cache has one state a row. Pass no cache, or give each document a row"
 _IS_TRACED = (
     "a compiled or captured model cannot change its course by position_ids. Pass use_cache=False "
     "and no attention_mask, or else seq_idx, as the collator does with return_seq_idx=True"
 )
-
-
-def mixers_of(module: Module) -> list[Any]:
-    """The layers that hold a depthwise filter, but for those of inner models such as encoders."""
-    children = [c for c in module.children() if not hasattr(type(c), "base_model_prefix")]
-    filters = [c for c in map(unwrapped, children) if isinstance(c, Conv1d) and c.groups > 1]
-    if isinstance(module, Mixer) or filters:
-        return [module]
-    return [mixer for child in children for mixer in mixers_of(child)]
 
 
 def keep_apart(model: Any, given: dict[str, Any]) -> tuple[Any, Callable[[Any], Any] | None]:
@@ -120,7 +99,8 @@ class _Batch:
         self.is_stated = self.documents is not None
         if self.is_stated or (self.has_own_mask and self.square is None and self.cache is not None):
             return
-        if self.positions is not None and self.is_plain() and model.config.model_type in _FUSED:
+        kind = model.config.model_type
+        if self.positions is not None and self.is_plain() and kind in models.FUSED:
             starts = _jumps(self.positions)  # transformers parts attention at each of these
         elif self.positions is not None:
             back = restarts(self.positions, self.real, is_tree=self.has_own_mask)
@@ -138,25 +118,16 @@ class _Batch:
         return self.mask is None and not has_cache and not self.is_flash
 
     def can_stay_in_place(self) -> bool:
-        kind, mixers = self.model.config.model_type, mixers_of(self.model)
+        kind = self.model.config.model_type
         if isinstance(self.mask, dict) and not self.has_own_mask:
             return False
-        if kind not in _FUSED | _MAMBA2 or not _hands_keywords_on(self.model):
-            return False
-        if kind in _FUSED:
-            layers = zip(self.model.layers, self.model.config.layer_types, strict=False)
-            if not all(mixers_of(layer) for layer, name in layers if name in _CONVOLVING):
-                return False
-            return all(isinstance(mixer, Mixer) and mixer.runs_fused() for mixer in mixers)
-        # Mamba-2's layers hand `seq_idx` to packages. transformers' own functions cannot take it.
-        if self.cache is not None or torch.compiler.is_compiling():
+        if kind in models.FUSED:
+            return models.is_all_fused(self.model)
+        if kind not in models.MAMBA2 or self.cache is not None or torch.compiler.is_compiling():
             return False
         if kind == "granitemoehybrid" and not (self.is_flash or self.has_own_mask):
             return False
-        functions = (
-            Function(m, f, self.tokens.device) for m in mixers[:1] for f in _MAMBA2_FUNCTIONS
-        )
-        return all(map(_is_transformers, mixers)) and all("seq_idx" in f.takes for f in functions)
+        return models.packages_take_boundaries(self.model, self.tokens.device)
 
     def mask_only_marks(self, documents: Documents) -> bool:
         """Whether there is a 4-D mask that is plainly causal within each document."""
@@ -175,10 +146,8 @@ class _Batch:
         if first_given(self.given.get("output_attentions"), self.model.config.output_attentions):
             return "output_attentions needs them in one row. Give each document a row"
         is_parallel = torch.distributed.is_available() and torch.distributed.is_initialized()
-        mixers = (
-            mixers_of(self.model) if is_parallel and torch.distributed.get_world_size() > 1 else []
-        )
-        if not all(map(_is_transformers, mixers)):
+        has_ranks = is_parallel and torch.distributed.get_world_size() > 1
+        if has_ranks and not all(map(models.is_transformers, models.mixers_of(self.model))):
             return (
                 "a layer has someone else's forward, which may share its row with other ranks. "
                 "Give each document a row, or unpatch the model if that forward keeps them apart"
@@ -219,18 +188,3 @@ class _Batch:
 
 def _jumps(positions: Tensor) -> Tensor:
     return positions.diff(prepend=positions[:, :1] - 1) != 1
-
-
-def _hands_keywords_on(model: Any) -> bool:
-    """Someone else's `forward` may drop them. Dynamo cannot ask whose a function is."""
-    if torch.compiler.is_compiling():
-        return True
-    layers = [getattr(layer, "_orig_mod", layer) for layer in model.layers]  # each may be compiled
-    is_own = is_from(plain_class(model).forward, "transformers")
-    return is_own and all(map(_is_transformers, layers))
-
-
-def _is_transformers(layer: Any) -> bool:
-    if isinstance(layer, Mixer):
-        return layer.runs_fused()
-    return runs_own_methods(layer, ["forward"]) and is_from(type(layer).forward, "transformers")

@@ -10,7 +10,8 @@ from torch.nn import Module
 
 from ..retype import own_class, plain_class, retype, runs_own_methods
 from . import inkling
-from .packing import MARKS, keep_apart, mixers_of
+from .models import mixers_of
+from .packing import MARKS, keep_apart
 
 _HANDLE = "_causal_conv_hook"
 
