@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from ..nn._conv import ShownAsOurs
-from .proof import CONVS, miniature
+from .copies import miniature
+from .proof import CONVS
 
 ADAPTERS: list[type["Adapter"]] = []
 
@@ -92,7 +93,7 @@ class Adapter(ShownAsOurs):
         """A copy with the layer's attributes, fewer channels, and room for random weights.
 
         The greatest common divisor of its convolutions' channels, of those from 32 up, becomes 8,
-        and each size that it divides shrinks with it. `proof.miniature` takes any other rule.
+        and each size that it divides shrinks with it. `copies.miniature` takes any other rule.
         """
         convs = [module for module in layer.modules() if isinstance(module, CONVS)]
         unit = math.gcd(*(n for c in convs for n in (c.in_channels, c.out_channels) if n >= 32))

@@ -13,6 +13,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from . import proof
 from .adapter import ADAPTERS, Adapter
 from .bytecode import is_from, methods_used, names_used
+from .copies import description
 from .retype import plain_class, retype, runs_own_methods
 
 # The fused class, or why there is none. A helper may change at any time, so `patch` empties it.
@@ -77,7 +78,7 @@ def _proved(adapter: Any, layer: Any, dense: bool) -> Any:
     key: Any = None
     try:
         small = adapter.miniature(layer)
-        key = (adapter, dense, proof.description(small))
+        key = (adapter, dense, description(small))
         if key not in _PROOFS:
             _PROOFS[key] = _prove(adapter, small, adapter.miniature(layer), dense)
     except Exception as error:  # the library's code may raise anything

@@ -11,11 +11,10 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from .._dense.arguments import DenseArguments, Geometry
 from .._patch.audio.stack import span_of, walk_of
-from .._patch.proof import CONVS, exact_and_seeded, in_isolation
+from .._patch.copies import shallow_copy
+from .._patch.proof import CONVS, exact_and_seeded, in_isolation, is_close
 from .._patch.retype import runs_own_methods
-from .step import Step, shallow_copy
-
-_TOLERANCE = 2e-4  # as a share of a tensor's largest element
+from .step import Step
 
 
 class Plan(NamedTuple):
@@ -106,7 +105,7 @@ def _compare(copy: nn.Module) -> Plan:
         if _differs_in_chunks(result, [part for _, part in parts]):
             mode = ". It is in training mode" if copy.training else ""
             raise NotStreamable(name, f"gives other values in chunks than in one call{mode}")
-    if not _is_close(whole[-1][1][:, :, lead_in:], expected):
+    if not is_close(whole[-1][1][:, :, lead_in:], expected):
         raise NotStreamable(names[copy], "does not compute what we take its layers to")
     return plan
 
@@ -168,14 +167,9 @@ def _differs_in_chunks(whole: Tensor, parts: list[Tensor]) -> bool:
     """Someone else's code may have put time on any axis."""
     for axis in range(1, whole.dim()):
         with suppress(RuntimeError):
-            if _is_close(torch.cat(parts, axis)[: len(whole)], whole):
+            if is_close(torch.cat(parts, axis)[: len(whole)], whole):
                 return False
-    return not all(_is_close(part, whole) for part in parts)  # such as a computed weight
-
-
-def _is_close(got: Tensor, expected: Tensor) -> bool:
-    allowed = _TOLERANCE * expected.abs().max().item() if expected.numel() else 0
-    return got.shape == expected.shape and torch.allclose(got, expected, 0, allowed)
+    return not all(is_close(part, whole) for part in parts)  # such as a computed weight
 
 
 def _evident_fault(layer: Any) -> str | None:
@@ -207,7 +201,8 @@ def _random_copy(module: nn.Module) -> Any:
         # `from_pretrained` leaves some of Mimi's unused attributes on the meta device.
         return value if value.is_meta else value.detach().to("cpu", dtype, copy=True)
 
-    copy = shallow_copy(module)
+    children = {name: c if c is None else _random_copy(c) for name, c in module._modules.items()}
+    copy = shallow_copy(module, children)
     members = vars(copy)
     members.pop("forward", None)
     for name, value in members.items():
@@ -219,8 +214,6 @@ def _random_copy(module: nn.Module) -> Any:
         copy._parameters[name] = None if value is None else random(name, value)
     for name, value in module._buffers.items():
         copy._buffers[name] = None if value is None else on_cpu(value)
-    for name, child in module._modules.items():
-        copy._modules[name] = None if child is None else _random_copy(child)
     return copy
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .._dense import routes
 from .._dense.arguments import DenseArguments, Pool, Prologue, history_of
 from .._patch.audio.stack import Stack, apply_weight_norm, geometry, register, span_of, walk_of
+from .._patch.copies import shallow_copy
 from ..nn import CausalConv1d, DenseConv1d, TransposedConv1d
 
 _ALIGNMENT = 8  # in elements, so that the kernels can read a pool 16 bytes at a time
@@ -93,12 +94,11 @@ class Step(Stack):
         is_known = walk is not None and (module._modules or hasattr(module, "weight"))
         if not (is_known or module._modules):
             return module
-        shadow = shallow_copy(module)
-        shadow._modules.update(
-            (name, self._shadow(child))
+        children = {
+            name: child if child is None or name == "parametrizations" else self._shadow(child)
             for name, child in module._modules.items()
-            if child is not None and name != "parametrizations"
-        )
+        }
+        shadow = shallow_copy(module, children)
         if is_known:
             shadow.forward = partial(self._forward, module)
         return shadow
@@ -117,13 +117,6 @@ class Step(Stack):
         if residual is not None:
             self.add_residual(residual)
         return self.result()
-
-
-def shallow_copy(module: nn.Module) -> Any:
-    """It shares everything but the list of children. `copy.copy` refuses a parametrised module."""
-    copy = object.__new__(type(module))
-    vars(copy).update(vars(module), _modules=dict(module._modules), _compiled_call_impl=None)
-    return copy
 
 
 def _walk_dense(conv: DenseConv1d, stack: Stack) -> None:

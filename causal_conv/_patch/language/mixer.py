@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..adapter import Adapter
 from ..bytecode import is_filter
-from ..proof import miniature
+from ..copies import miniature
 from ..retype import runs_own_methods
 from .call import CACHE_NAMES, Call, first_given, masked
 from .documents import KEYWORD

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._causal.functions import causal_conv1d_fn, causal_conv1d_update
+from ..copies import shallow_copy
 from .call import Call, first_given
 from .mixer import Mixer
 
@@ -22,9 +23,7 @@ class EmbeddingConv(Mixer):
     @classmethod
     def miniature(cls, layer: Any) -> Any:
         """Without the embedding, whose table is huge."""
-        bare = object.__new__(type(layer))
-        vars(bare).update(vars(layer), _modules={"conv1d": layer.conv1d})
-        return super().miniature(bare)
+        return super().miniature(shallow_copy(layer, {"conv1d": layer.conv1d}))
 
     def fused(
         self, hidden_states: Tensor, cache: Any = None, past_key_values: Any = None, **keywords: Any

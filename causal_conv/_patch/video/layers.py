@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from ..._dense import routes
 from ..._dense.arguments import DenseArguments, Geometry, Prologue
 from ..adapter import Adapter
-from ..proof import CONVS, miniature
+from ..copies import miniature, shallow_copy
+from ..proof import CONVS
 
 ONES, NO_PADDING = (1, 1, 1), (0,) * 6
 _FEW_CHANNELS = 8
@@ -90,10 +91,8 @@ class Coder(VaeLayer):
         def hollow(module: Any) -> Any:
             if module is None or module in trunk:
                 return None if module is None else _Probe(module, channels)
-            shell = object.__new__(type(module))
             children = {name: hollow(child) for name, child in module._modules.items()}
-            vars(shell).update(vars(module), _modules=children)
-            return shell
+            return shallow_copy(module, children)
 
         small: nn.Module = miniature(hollow(layer), lambda n: n)
         vars(small)["gradient_checkpointing"] = False
