@@ -29,6 +29,7 @@ from ._general.functions import (
     conv_transpose3d,
 )
 from ._general.modules import pinned_conv
+from ._light import stored as _stored_light_ops  # noqa: F401
 from ._light.functions import dynamicconv1d, lightconv1d
 from ._patch import patch, unpatch
 from ._split.functions import split_conv1d_fn, split_conv1d_update

@@ -43,17 +43,18 @@ def _depthwise(a: Arguments, _: Any) -> int:
 
 def _depthwise_backward(a: Arguments, _: Any) -> int:
     (batch, channels, seqlen), width = a["x"].shape, a["weight"].shape[-1]
-    shape = batch, channels // (3 if a.get("gated") else 1), seqlen - a.get("past", 0)
+    shape = batch, channels // (3 if a.get("gated") else 1), seqlen
     return _torch_backward(shape, shape, (shape[1], 1, width), *_wanted(a["x"], a["weight"]))
 
 
-def _heads(a: Arguments, y: Tensor) -> int:
-    width: int = a["weight"].shape[2 if a["weight"].dim() == 4 else 1]
-    return 2 * y.numel() * width
+def _heads(a: Arguments, _: Any) -> int:
+    return 2 * a["x"].numel() * a["weight"].shape[2 if a["dynamic"] else 1]  # type: ignore[no-any-return]
 
 
-def _dynamic_backward(a: Arguments, _: Any) -> int:
-    return _heads(a, a["dout"]) * sum(_wanted(a["x"], a["weight"]))
+def _heads_backward(a: Arguments, result: Any) -> int:
+    if not a["dynamic"]:
+        return _depthwise_backward(a, result)
+    return _heads(a, result) * sum(_wanted(a["x"], a["weight"]))
 
 
 def _general(a: Arguments, y: Tensor) -> int:
@@ -77,11 +78,9 @@ _FORMULAS: dict[Callable[[Arguments, Any], int], tuple[str, ...]] = {
         *("vllm_update", "vllm_update_into", "vllm_update_view"),
         *("vllm_early_update", "vllm_early_update_into", "vllm_early_update_view"),
     ),
-    _depthwise_backward: (
-        *("causal_backward", "causal_backward_into", "split_backward", "light_backward"),
-    ),
-    _heads: ("light_forward", "dynamic_forward"),
-    _dynamic_backward: ("dynamic_backward",),
+    _depthwise_backward: ("causal_backward", "causal_backward_into", "split_backward"),
+    _heads: ("heads_forward", "heads_forward_into"),
+    _heads_backward: ("heads_backward",),
     _general: ("conv_forward", "conv_transpose_forward"),
     _general_backward: ("conv_backward", "conv_transpose_backward"),
 }

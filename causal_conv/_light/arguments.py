@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._runtime.checks import MAX_WIDTH, expect, refuse
+from .._causal.arguments import StateShape
+from .._runtime.checks import INTEGERS, MAX_WIDTH, expect, refuse
+from .._runtime.extension import not_a_tensor
 
 
 class HeadArguments(NamedTuple):
@@ -12,12 +14,23 @@ class HeadArguments(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     padding_l: int | None
-    past: int = 0  # the first tokens of x that are context alone, and have no outputs
+    dynamic: bool = False
+    initial_states: Tensor | None = None
+    seq_idx: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+
+    @property
+    def is_packed(self) -> bool:
+        return self.seq_idx is not None or self.cu_seqlens is not None
 
 
-def check_heads(a: HeadArguments, dynamic: bool) -> tuple[int, int, int]:
-    """Returns (heads, width, padding_l)."""
-    x, weight, past = a.x, a.weight, a.past
+def check_heads(
+    a: HeadArguments, wants_states: bool = False, final_states_out: Tensor | None = None
+) -> StateShape:
+    x, weight, dynamic = a.x, a.weight, a.dynamic
+    for name, tensor in (("x", x), ("weight", weight)):
+        if not isinstance(tensor, Tensor):
+            raise not_a_tensor(name, tensor)
     if x.dim() != 3:
         raise refuse("x", "have shape (batch, dim, seqlen)", tuple(x.shape))
     if weight.dim() != (4 if dynamic else 2):
@@ -34,6 +47,24 @@ def check_heads(a: HeadArguments, dynamic: bool) -> tuple[int, int, int]:
     if not 0 <= padding_l < width:
         raise refuse("padding_l", f"be from 0 to width - 1 = {width - 1}", padding_l)
     expect("x", x, x, tuple(x.shape))
-    expect("weight", weight, x, (batch, heads, width, seqlen - past) if dynamic else (heads, width))
+    expect("weight", weight, x, (batch, heads, width, seqlen) if dynamic else (heads, width))
     expect("bias", a.bias, x, (dim,))
-    return heads, width, padding_l
+    sizes = _count_sequences(a), dim, width - 1
+    expect("seq_idx", a.seq_idx, x, (batch, seqlen), INTEGERS)
+    has_states = wants_states or a.initial_states is not None or final_states_out is not None
+    if has_states and padding_l != width - 1:
+        raise refuse("padding_l", f"be width - 1 = {width - 1} in a call with states", padding_l)
+    expect("initial_states", a.initial_states, x, sizes, or_longer=True)
+    expect("final_states_out", final_states_out, x, sizes, or_longer=True)
+    return sizes
+
+
+def _count_sequences(a: HeadArguments) -> int:
+    if a.cu_seqlens is None:
+        return a.x.shape[0]
+    if a.seq_idx is not None:
+        raise RuntimeError("causal_conv: give seq_idx or cu_seqlens, got both")
+    if a.x.shape[0] != 1:
+        raise refuse("with cu_seqlens, x", "have shape (1, dim, tokens)", tuple(a.x.shape))
+    expect("cu_seqlens", a.cu_seqlens, a.x, (1,), INTEGERS, or_longer=True)
+    return a.cu_seqlens.shape[0] - 1

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._runtime.history import can_follow, overwrite
+from .._runtime.history import can_follow, for_reading, overwrite
 
 IncrementalState = dict[str, Any]
 
@@ -49,7 +49,7 @@ class Incremental(nn.Module):
         """Makes batch row `i` of this layer's buffer the old row `new_order[i]`."""
         if incremental_state and (key := self._key_in(incremental_state)) in incremental_state:
             buffer, order = incremental_state[key], new_order.clone()
-            if len(order) == buffer.shape[1] and _is_writable(buffer):
+            if len(order) == buffer.shape[1] and is_writable(buffer):
                 overwrite(buffer, order, _reorder, _WRITES_A_STEP * len(buffer))
             else:
                 incremental_state[key] = buffer.index_select(1, order)
@@ -68,28 +68,27 @@ class Incremental(nn.Module):
         return self._key
 
     def _store(
-        self, incremental_state: IncrementalState, inputs: Tensor, x: Tensor, history: int
+        self, incremental_state: IncrementalState, tail: Tensor, tokens: int, history: int
     ) -> None:
-        """Keeps the last `history` of `inputs`, which end with the new ones, `x`.
+        """Appends `tail`, a copy of the last of `tokens` new inputs, by ops that autograd follows.
 
         The buffer keeps its shape and its memory, so that a CUDA graph can replay a step. So it
         has zeros for what came before the first token.
         """
-        key, tokens = self._key_in(incremental_state), x.shape[0]
-        old: Any = incremental_state.get(key)
-        buffer = old
-        is_full = old is not None and old.shape[0] == history and old.dtype == inputs.dtype
-        if not is_full or not _is_writable(old):
-            kept = F.pad(inputs, (0, 0, 0, 0, history - inputs.shape[0], 0))  # this cuts, too
-            buffer = incremental_state[key] = kept.contiguous()
-        elif inputs.requires_grad or old.requires_grad:
-            # Only the new tokens: the others would tie the buffer to all of its past.
-            tail = x[max(tokens - history, 0) :].clone()
+        key = self._key_in(incremental_state)
+        old = buffer = incremental_state.get(key)
+        if (
+            old is not None
+            and len(old) == history
+            and holds_exactly(old, tail)
+            and is_writable(old)
+        ):
             overwrite(old, tail, _shift, _WRITES_A_STEP * history)
         else:
-            old.copy_(inputs[tokens:])
-        if not is_compiling():
-            buffer.tokens_seen = getattr(old, "tokens_seen", 0) + tokens
+            inputs = tail if old is None else torch.cat([for_reading(old), tail])
+            kept = F.pad(inputs, (0, 0, 0, 0, history - len(inputs), 0))  # this cuts, too
+            buffer = incremental_state[key] = kept.contiguous()
+        count_tokens(buffer, old, tokens)
 
     def _expect_first_step(self, incremental_state: IncrementalState, tokens: int) -> None:
         """At a first step, the only buffers are those that other layers have just made."""
@@ -115,7 +114,17 @@ def _reorder(buffer: Tensor, order: Tensor) -> None:
     buffer.copy_(buffer.index_select(1, order))
 
 
-def _is_writable(buffer: Tensor) -> bool:
+def count_tokens(buffer: Any, old: Tensor | None, tokens: int) -> None:
+    if not is_compiling():
+        buffer.tokens_seen = getattr(old, "tokens_seen", 0) + tokens
+
+
+def holds_exactly(buffer: Tensor, inputs: Tensor) -> bool:
+    dtype = buffer.dtype
+    return dtype == inputs.dtype or dtype == torch.promote_types(dtype, inputs.dtype)
+
+
+def is_writable(buffer: Tensor) -> bool:
     return can_follow(buffer) or torch.is_inference_mode_enabled()
 
 

@@ -1,6 +1,7 @@
 """fairseq's lightweight and dynamic convolution layers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,14 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .._light.arguments import HeadArguments
-from .._light.ops import dynamic, light
+from .._light.functions import dynamicconv1d, lightconv1d
+from .._runtime.autograd import needs_gradient
 from .._runtime.checks import MAX_WIDTH, expect_flags, expect_integers, expect_numbers, refuse
 from .._runtime.history import for_reading, saved_as_it_is
 from .._runtime.tools import record_call
-from ._incremental import Incremental, IncrementalState
+from ._incremental import Incremental, IncrementalState, count_tokens, holds_exactly, is_writable
 
-_MARKS = 8  # one would do, but eight keep the rows aligned
+# Channels of ones, which tell a buffer's inputs from its padding. A count on the host would stand
+# still in a CUDA graph. One would do, but eight keep the rows aligned.
+_MARKS = 8
 
 
 class _HeadConv(Incremental):
@@ -74,7 +77,7 @@ class _HeadConv(Incremental):
         if buffer.shape[1] != x.shape[1]:
             expected = f"have the batch of incremental_state, {buffer.shape[1]}"
             raise refuse("x", expected, tuple(x.shape))
-        return saved_as_it_is(for_reading(buffer)) if torch.is_grad_enabled() else buffer
+        return buffer
 
     def _normalized(self, weight: Tensor) -> Tensor:
         if self.weight_softmax:
@@ -83,15 +86,43 @@ class _HeadConv(Incremental):
 
     def _convolve(
         self,
-        function: Callable[[HeadArguments], Tensor],
-        inputs: Tensor,
-        buffer: Tensor | None,
+        function: Callable[..., Tensor],
+        x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        incremental_state: IncrementalState | None,
+        buffer: Tensor | None,
+        marks: int = 0,
     ) -> Tensor:
-        past = 0 if buffer is None else buffer.shape[0]
-        y = function(HeadArguments(inputs.permute(1, 2, 0), weight, bias, self.padding_l, past))
+        """Convolves `x` after `buffer`, and advances that. Its last `marks` channels are ones."""
+        convolve = partial(function, x.permute(1, 2, 0), weight, bias, padding_l=self.padding_l)
+        if incremental_state is None:
+            return convolve().permute(2, 0, 1)
+
+        history, tokens = self.padding_l, x.shape[0]
+        if buffer is not None and self._can_advance(buffer, x, weight, bias):
+            states = buffer[..., : self.input_size].permute(1, 2, 0)
+            y = convolve(initial_states=states, final_states_out=states)
+            if marks:
+                real = buffer[..., -marks:]
+                real.copy_(F.pad(real[tokens:], (0, 0, 0, 0, 0, min(tokens, history)), value=1))
+            count_tokens(buffer, buffer, tokens)
+            return y.permute(2, 0, 1)
+
+        past = None
+        if buffer is not None:
+            # Backward needs what the buffer holds now. Releases up to 0.2.0 left out its padding.
+            kept = for_reading(buffer)[..., : self.input_size]
+            past = saved_as_it_is(F.pad(kept, (0, 0, 0, 0, history - len(kept), 0)))
+        y = convolve(initial_states=None if past is None else past.permute(1, 2, 0))
+        tail = F.pad(x[max(tokens - history, 0) :], (0, marks), value=1)
+        self._store(incremental_state, tail, tokens, history)
         return y.permute(2, 0, 1)
+
+    def _can_advance(self, buffer: Tensor, x: Tensor, *parameters: Tensor | None) -> bool:
+        """Whether the kernels can shift the buffer where it lies."""
+        is_full = len(buffer) == self.padding_l and holds_exactly(buffer, x)
+        return is_full and is_writable(buffer) and not needs_gradient(buffer, x, *parameters)
 
 
 class LightweightConv(_HeadConv):
@@ -136,11 +167,8 @@ class LightweightConv(_HeadConv):
     def forward(self, x: Tensor, incremental_state: IncrementalState | None = None) -> Tensor:
         """With `incremental_state`, a dict, `x` continues the earlier calls that were given it."""
         buffer = self._buffer(x, incremental_state)
-        inputs = x if buffer is None else torch.cat([buffer, x])
-        y = self._convolve(light, inputs, buffer, self._normalized(self.weight[:, 0]), self.bias)
-        if incremental_state is not None:
-            self._store(incremental_state, inputs, x, self.padding_l)
-        return y
+        weight = self._normalized(self.weight[:, 0])
+        return self._convolve(lightconv1d, x, weight, self.bias, incremental_state, buffer)
 
 
 def _accept_flat_weight(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
@@ -205,42 +233,29 @@ class DynamicConv(_HeadConv):
             x.shape[0], x.shape[1], self.num_heads, self.kernel_size
         )
         renormalizes = self.weight_softmax and self.renorm_padding
-        is_marked = renormalizes and incremental_state is not None
-        if is_marked:
-            x = _marked(x)
-            if buffer is not None and buffer.shape[2] == self.input_size:
-                buffer = self._migrate(incremental_state)
-        inputs = x if buffer is None else torch.cat([buffer, x])
-        if is_marked and buffer is not None and x.shape[0] > 0:
-            on_padding = inputs[..., -1].unfold(0, self.kernel_size, 1).logical_not()
+        marks = _MARKS if renormalizes and incremental_state is not None else 0
+        if marks and buffer is not None and buffer.shape[2] == self.input_size:
+            buffer = self._migrate(incremental_state)
+        if marks and buffer is not None and x.shape[0] > 0:
+            is_real = F.pad(buffer.detach()[..., -1], (0, 0, 0, x.shape[0]), value=1)
+            on_padding = is_real.unfold(0, self.kernel_size, 1).logical_not()
             weight = weight.masked_fill(on_padding.unsqueeze(2), -torch.inf)
         elif renormalizes:
             weight = _without_padding(weight, self.padding_l)
         weight = self._normalized(weight).permute(1, 2, 3, 0)
-        channels = inputs[..., :-_MARKS] if is_marked else inputs
-        y = self._convolve(dynamic, channels, buffer, weight, self.conv_bias)
-        if incremental_state is not None:
-            self._store(incremental_state, inputs, x, self.padding_l)
-        return y
+        bias = self.conv_bias
+        return self._convolve(dynamicconv1d, x, weight, bias, incremental_state, buffer, marks)
 
     def _migrate(self, incremental_state: Any) -> Tensor:
         """Releases up to 0.2.0 stored the inputs alone, without padding or marks."""
         key = self._key_in(incremental_state)
-        inputs = _marked(incremental_state[key])
+        inputs = F.pad(incremental_state[key], (0, _MARKS), value=1)
         incremental_state[key] = F.pad(inputs, (0, 0, 0, 0, self.padding_l - len(inputs), 0))
         return incremental_state[key]  # type: ignore[no-any-return]
 
     def _check_query(self, x: Tensor, query: Tensor) -> None:
         if query.shape != (expected := (*x.shape[:2], self.query_size)):
             raise refuse("query", f"have shape {expected}", tuple(query.shape))
-
-
-def _marked(inputs: Tensor) -> Tensor:
-    """With channels of ones, which tell a buffer's inputs from its padding.
-
-    A count on the host would stand still in a CUDA graph.
-    """
-    return F.pad(inputs, (0, _MARKS), value=1)
 
 
 def _without_padding(weight: Tensor, padding_l: int, past: int = 0) -> Tensor:

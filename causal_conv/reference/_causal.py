@@ -188,11 +188,9 @@ def _sum_taps(
 ) -> tuple[Tensor, Tensor]:
     """The sums before the activation, and the final states."""
     past, real = a.initial_states, u.dtype
-    if past is None:
-        sequences = u.shape[0] if a.cu_seqlens is None else a.cu_seqlens.shape[0] - 1
-        past = u.new_zeros(sequences, u.shape[1], 0)
-    exact = torch.promote_types(real, past.dtype)
-    timeline = Timeline(u.to(exact), past.to(exact), a.seq_idx, a.cu_seqlens)
+    exact = real if past is None else torch.promote_types(real, past.dtype)
+    past = None if past is None else past.to(exact)
+    timeline = Timeline(u.to(exact), past, a.seq_idx, a.cu_seqlens)
 
     taps = a.weight.flatten(1).to(real)
     y = torch.zeros_like(u) + (0 if a.bias is None else a.bias.to(real)[:, None])

@@ -29,9 +29,11 @@ class Timeline:
     """
 
     def __init__(
-        self, u: Tensor, past: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None
+        self, u: Tensor, past: Tensor | None, seq_idx: Tensor | None, cu_seqlens: Tensor | None
     ) -> None:
         batch, dim, seqlen = u.shape
+        if past is None:
+            past = u.new_zeros(batch if cu_seqlens is None else cu_seqlens.shape[0] - 1, dim, 1)
         # To ONNX a size of 0 in a reshape means "as it was", so no state is left empty.
         past = past if past.shape[2] > 0 else F.pad(past, (1, 0))
         sequences, _, self.columns = past.shape
@@ -68,10 +70,12 @@ class Timeline:
         return self.table[torch.where(wanted, row, self.zero_row).clamp(0, self.zero_row)]
 
     def tap(self, distance: int, live: Tensor) -> Tensor:
-        """(batch, dim, seqlen): the input `distance` before each live token."""
-        return self.read(self.sequence, self.position - distance, self.position, live).transpose(
-            1, 2
-        )
+        """(batch, dim, seqlen): the input `distance` before each live token, or after it."""
+        source = self.position - distance
+        if distance < 0:
+            live = live & (source < F.pad(self.lengths, (0, 1))[self.sequence])
+            source = torch.where(live, source, self.position)
+        return self.read(self.sequence, source, self.position, live).transpose(1, 2)
 
     def last(self, columns: int) -> Tensor:
         """(sequences, dim, columns): the newest inputs of each sequence, channel-last."""

@@ -12,8 +12,9 @@
 namespace causal_conv {
 
 namespace cpu {
-void count_padding(const DepthwiseParams& p, int* counts, Context& context);
+void count_padding(const Sequences& p, int* counts, Context& context);
 void depthwise_forward(const DepthwiseParams& p, Context& context);
+void store_final_states(const DepthwiseParams& p, Context& context);
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
 void tree_forward(const TreeParams& p, Context& context);
 void dynamic_forward(const DynamicParams& p, Context& context);
@@ -23,8 +24,9 @@ void split_backward(const SplitParams& p, const SplitGrads& g, Context& context)
 }  // namespace cpu
 
 namespace gpu {
-void count_padding(const DepthwiseParams& p, int* counts, Context& context);
+void count_padding(const Sequences& p, int* counts, Context& context);
 void depthwise_forward(const DepthwiseParams& p, Context& context);
+void store_final_states(const DepthwiseParams& p, Context& context);
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context);
 void tree_forward(const TreeParams& p, Context& context);
 void dynamic_forward(const DynamicParams& p, Context& context);

@@ -5,6 +5,7 @@
 // The build forbids the compiler to contract or reorder any of it.
 #pragma once
 
+#include "core/depthwise_params.h"
 #include "core/fusion.h"
 #include "core/sequence.h"
 

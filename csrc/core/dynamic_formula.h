@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dynamic_params.h"
+#include "core/sequence.h"
 
 namespace causal_conv {
 
@@ -14,37 +15,49 @@ struct DynamicFormula {
     return load_any<Math, Real>(view, row, c, t);
   }
 
-  // Beyond its ends, x is zeros.
-  CC_INLINE Real input(int row, int c, int64_t t) const {
-    return 0 <= t && t < p.seqlen ? load(p.x, row, c, t) : 0;
+  // What tap `tap` of output `t` reads: a token of its document, a column of its state, or zero.
+  CC_INLINE Real input(const Sequence& s, int c, int64_t t, int tap) const {
+    const int64_t from = t + tap - p.pad_left;
+    if (from >= s.end || !same_document(p, s, from, t)) return 0;
+    if (from >= s.begin) return load(p.x, s.row, c, from);
+    const int column = past_column(p.states, s, s.begin - from);
+    return column < 0 ? 0 : load(p.states.initial, s.read_slot, c, column);
   }
 
-  CC_INLINE Real output(int row, int c, int64_t t) const {
-    const int head = c / p.channels_per_head;
-    Real sum = p.bias ? load(p.bias, 0, c, 0) : 0;
-    for (int tap = 0; tap < p.width; ++tap) {
-      const Real weight = load(p.weight.tap(tap), row, head, t);
-      sum = Math::fma(weight, input(row, c, t + tap - p.pad_left), sum);
-    }
-    return sum;
-  }
-
-  CC_INLINE Real dx(const View& dy, int row, int c, int64_t from) const {
+  // The GPU's recipe for a short filter: add the taps by FMA from the oldest, and then the bias.
+  CC_INLINE Real output(const Sequence& s, int c, int64_t t) const {
+    if (token_kind(p, s, t) != Sequence::kLive) return 0;
     const int head = c / p.channels_per_head;
     Real sum = 0;
+    for (int tap = 0; tap < p.width; ++tap)
+      sum = Math::fma(load(p.weight.tap(tap), s.row, head, t), input(s, c, t, tap), sum);
+    return p.bias ? sum + load(p.bias, 0, c, 0) : sum;
+  }
+
+  // The gradient of the input at `from`: a token or, before `s.begin`, a column of the state.
+  CC_INLINE Real input_gradient(const DynamicGrads& g, const Sequence& s, int c,
+                                int64_t from) const {
+    const int head = c / p.channels_per_head;
+    const int column = g.dfinal ? kept_column(p, s, from) : -1;
+    Real sum = column < 0 ? 0 : load(g.dfinal, s.index, c, column);
     for (int tap = 0; tap < p.width; ++tap) {
       const int64_t t = from + p.pad_left - tap;
-      if (t < 0 || t >= p.out_len) continue;
-      sum = Math::fma(load(p.weight.tap(tap), row, head, t), load(dy, row, c, t), sum);
+      if (t < s.begin || t >= s.end || !same_document(p, s, from, t)) continue;
+      sum = Math::fma(load(p.weight.tap(tap), s.row, head, t), load(g.dy, s.row, c, t), sum);
     }
     return sum;
   }
 
-  CC_INLINE Real dweight(const View& dy, int row, int head, int tap, int64_t t) const {
+  CC_INLINE Real dx(const DynamicGrads& g, const Sequence& s, int c, int64_t t) const {
+    return token_kind(p, s, t) == Sequence::kLive ? input_gradient(g, s, c, t) : 0;
+  }
+
+  CC_INLINE Real dweight(const DynamicGrads& g, const Sequence& s, int head, int tap,
+                         int64_t t) const {
+    if (token_kind(p, s, t) != Sequence::kLive) return 0;
     Real sum = 0;
-    for (int c = head * p.channels_per_head; c < (head + 1) * p.channels_per_head; ++c) {
-      sum = Math::fma(load(dy, row, c, t), input(row, c, t + tap - p.pad_left), sum);
-    }
+    for (int c = head * p.channels_per_head; c < (head + 1) * p.channels_per_head; ++c)
+      sum = Math::fma(load(g.dy, s.row, c, t), input(s, c, t, tap), sum);
     return sum;
   }
 };

@@ -3,7 +3,7 @@
 //   y[b, c, t] = bias[c] + sum_k weight[b, c / channels_per_head, k, t] * x[b, c, t + k - pad_left]
 #pragma once
 
-#include "core/view.h"
+#include "core/sequence_params.h"
 
 namespace causal_conv {
 
@@ -19,22 +19,22 @@ struct TokenFilters {
   }
 };
 
-struct DynamicParams {
-  // `out_len` is under `seqlen` in decoding, where x starts with tokens that are only context.
-  int batch = 0, dim = 0, seqlen = 0, out_len = 0;
-  int width = 0, pad_left = 0;  // 0 <= pad_left < width
+struct DynamicOperands {
   int heads = 0, channels_per_head = 0;
-
   View x, y;
-  TokenFilters weight;  // `out_len` tokens
-  View bias;            // (-, channel, -); optional
+  TokenFilters weight;
+  View bias;  // (-, channel, -); optional
 };
+
+// There is no dilation, and an output for each input. States have no indices. The kernels read the
+// initial ones, and leave the final ones to `store_final_states`.
+struct DynamicParams : Sequences, DynamicOperands {};
 
 // Each has the shape of its namesake. Backward does not read `y`.
 struct DynamicGrads {
-  View dy, dx;
+  View dy, dfinal;
+  View dx, dbias, dinitial;  // the last two are optional
   TokenFilters dweight;
-  View dbias;  // optional
 };
 
 }  // namespace causal_conv

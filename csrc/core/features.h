@@ -72,24 +72,31 @@ inline constexpr Features kPacking = kSeqIdx | kCuSeqlens;
 inline constexpr Features kSlotIndices =
     kReadSlots | kWriteSlots | kFreshSequences | kRollback | kRing;
 
+inline Features when(const auto& given, Feature feature) { return given ? feature : Features{}; }
+
 // These functions bind every field of their struct, in its order. So a new field does not compile
 // until someone has decided here whether it is a feature.
-inline Features features_of(const DepthwiseParams& p) {
-  const auto& [batch, dim, seqlen, out_len, width, dilation, pad_left, channels_per_filter,
-               activation, batch_invariant, early_indices, x, y, weight, bias, residual, in_gate,
-               out_gate, sequences, seq_idx, cu_seqlens, states] = p;
+inline Features features_of(const Sequences& p) {
+  const auto& [batch, dim, seqlen, out_len, width, dilation, pad_left, sequences, seq_idx,
+               cu_seqlens, states] = p;
   const auto& [initial, final, initial_len, final_len, slots, read_slots, write_slots, has_initial,
                rollback, ring_counts, accepted, aligned_left, null_slot, padding] = states;
-  const auto when = [](const auto& given, Feature feature) { return given ? feature : Features{}; };
-  const Features features =
-      when(x.dtype == DType::kDouble, kFp64) | when(activation != Activation::kNone, kActivation) |
-      when(dilation != 1, kDilation) | when(p.lead() != 0 || out_len != seqlen, kLookahead) |
-      when(channels_per_filter != 1, kSharedFilters) | when(in_gate || out_gate, kGates) |
-      when(residual, kResidual) | when(seq_idx, kSeqIdx) | when(cu_seqlens, kCuSeqlens) |
-      when(initial || final_len > 0, kStates) | when(read_slots, kReadSlots) |
-      when(write_slots, kWriteSlots) | when(has_initial, kFreshSequences) |
-      when(rollback, kRollback) | when(ring_counts, kRing) |
-      when(aligned_left || null_slot >= 0, kEngineSlots) | when(accepted, kAccepted);
+  return when(dilation != 1, kDilation) | when(p.lead() != 0 || out_len != seqlen, kLookahead) |
+         when(seq_idx, kSeqIdx) | when(cu_seqlens, kCuSeqlens) |
+         when(initial || final_len > 0, kStates) | when(read_slots, kReadSlots) |
+         when(write_slots, kWriteSlots) | when(has_initial, kFreshSequences) |
+         when(rollback, kRollback) | when(ring_counts, kRing) |
+         when(aligned_left || null_slot >= 0, kEngineSlots) | when(accepted, kAccepted);
+}
+
+inline Features features_of(const DepthwiseParams& p) {
+  const auto& [channels_per_filter, activation, batch_invariant, early_indices, x, y, weight, bias,
+               residual, in_gate, out_gate] = static_cast<const DepthwiseOperands&>(p);
+  const Features features = features_of(static_cast<const Sequences&>(p)) |
+                            when(x.dtype == DType::kDouble, kFp64) |
+                            when(activation != Activation::kNone, kActivation) |
+                            when(channels_per_filter != 1, kSharedFilters) |
+                            when(in_gate || out_gate, kGates) | when(residual, kResidual);
   // No kernel knows these mixes: see DepthwiseParams.
   const bool needs_causal = features & (kGates | kPacking | kStates);
   if ((needs_causal && features & kLookahead) ||
@@ -113,15 +120,15 @@ inline Features features_of(const TreeParams& p) {
 }
 
 inline Features features_of(const DynamicParams& p) {
-  const auto& [batch, dim, seqlen, out_len, width, pad_left, heads, channels_per_head, x, y, weight,
-               bias] = p;
-  return x.dtype == DType::kDouble ? kFp64 : Features{};
+  const auto& [heads, channels_per_head, x, y, weight, bias] =
+      static_cast<const DynamicOperands&>(p);
+  return features_of(static_cast<const Sequences&>(p)) | when(x.dtype == DType::kDouble, kFp64);
 }
 
 inline Features features_of(const GeneralParams& p) {
   const auto& [dtype, allow_tf32, batch, groups, in_channels, out_channels, axes, x, y, weight,
                bias] = p;
-  return dtype == DType::kDouble ? kFp64 : Features{};
+  return when(dtype == DType::kDouble, kFp64);
 }
 
 // Why `Family` does not take the call, if it does not. Forward, `g` is empty. A family is a struct:

@@ -2,7 +2,7 @@
 // results stay in bounds.
 #pragma once
 
-#include "core/depthwise_params.h"
+#include "core/sequence_params.h"
 
 namespace causal_conv {
 
@@ -56,8 +56,7 @@ CC_INLINE const View& offsets_of(const States& states) {
                             : states.rollback;
 }
 
-CC_INLINE Sequence sequence_from(const DepthwiseParams& p, int index,
-                                 const SequenceIndices& given) {
+CC_INLINE Sequence sequence_from(const Sequences& p, int index, const SequenceIndices& given) {
   Sequence s;
   s.index = index;
   if (p.cu_seqlens) {
@@ -97,7 +96,7 @@ CC_INLINE Sequence sequence_from(const DepthwiseParams& p, int index,
 }
 
 // A row's sequence, less the padding at either end that its states skip.
-CC_INLINE Sequence without_padding(const DepthwiseParams& p, Sequence s) {
+CC_INLINE Sequence without_padding(const Sequences& p, Sequence s) {
   if (!p.states.padding) return s;
   const int* counts = p.states.padding + int64_t{2} * s.row;
   s.end = p.seqlen - counts[1];
@@ -105,7 +104,7 @@ CC_INLINE Sequence without_padding(const DepthwiseParams& p, Sequence s) {
   return s;
 }
 
-CC_INLINE Sequence sequence_at(const DepthwiseParams& p, int index) {
+CC_INLINE Sequence sequence_at(const Sequences& p, int index) {
   const States& states = p.states;
   const auto read = [](const View& view, int i, int ring_length = 0) {
     return view ? narrow_index(view.integer(i), ring_length) : 0;
@@ -120,7 +119,7 @@ CC_INLINE Sequence sequence_at(const DepthwiseParams& p, int index) {
 
 // The sequence of token `t` of `row`: the row's own, or with `cu_seqlens` the one that holds the
 // token, or else an empty padding one.
-CC_INLINE Sequence sequence_of(const DepthwiseParams& p, int row, int t) {
+CC_INLINE Sequence sequence_of(const Sequences& p, int row, int t) {
   if (!p.cu_seqlens) return sequence_at(p, row);
   int low = 0, high = p.sequences;  // finds the first sequence that ends after t
   while (low < high) {
@@ -136,14 +135,26 @@ CC_INLINE Sequence sequence_of(const DepthwiseParams& p, int row, int t) {
   return s.begin <= t && t < s.end ? s : Sequence{};
 }
 
+// The end of the tokens from `t` on that share its sequence `s`, or `limit` if that comes first.
+CC_INLINE int end_of_sequence(const Sequences& p, const Sequence& s, int t, int limit) {
+  if (!p.cu_seqlens) return limit;
+  const int64_t boundary = s.length() > 0 ? s.end : p.cu_seqlens.integer(0);
+  return t < boundary && boundary < limit ? static_cast<int>(boundary) : limit;
+}
+
 // What token `t` of its sequence is: live, padding or invalid.
-CC_INLINE Sequence::Kind token_kind(const DepthwiseParams& p, const Sequence& s, int64_t t) {
+CC_INLINE Sequence::Kind token_kind(const Sequences& p, const Sequence& s, int64_t t) {
   return p.seq_idx && p.seq_idx.integer(s.row, t) < 0 ? Sequence::kPadding : s.kind;
 }
 
+// For calls whose states have no indices, this needs no search for the token's sequence.
+CC_INLINE bool is_padding(const Sequences& p, int row, int64_t t) {
+  if (p.seq_idx) return p.seq_idx.integer(row, t) < 0;
+  return p.cu_seqlens && (t < p.cu_seqlens.integer(0) || t >= p.cu_seqlens.integer(p.sequences));
+}
+
 // Whether `seq_idx` lets token `t` see the input at `source`. States carry the first token's id.
-CC_INLINE bool same_document(const DepthwiseParams& p, const Sequence& s, int64_t source,
-                             int64_t t) {
+CC_INLINE bool same_document(const Sequences& p, const Sequence& s, int64_t source, int64_t t) {
   if (!p.seq_idx) return true;
   const auto id = [&](int64_t at) {
     return p.seq_idx.integer(s.row, greater<int64_t>(at, s.begin));
@@ -153,8 +164,8 @@ CC_INLINE bool same_document(const DepthwiseParams& p, const Sequence& s, int64_
 
 // Bit `i` says whether there is an input at `first + i * step`, in the same document as that at
 // `t`.
-CC_INLINE uint32_t document_mask(const DepthwiseParams& p, const Sequence& s, int t, int first,
-                                 int step, int count) {
+CC_INLINE uint32_t document_mask(const Sequences& p, const Sequence& s, int t, int first, int step,
+                                 int count) {
   uint32_t mask = 0;
   for (int i = 0; i < count; ++i) {
     const int source = first + i * step;
@@ -166,7 +177,7 @@ CC_INLINE uint32_t document_mask(const DepthwiseParams& p, const Sequence& s, in
 
 // Which taps of a short filter count for token `t`: bit `lag` stands for the input that many taps
 // back. None counts for padding.
-CC_INLINE uint32_t tap_mask(const DepthwiseParams& p, const Sequence& s, int t) {
+CC_INLINE uint32_t tap_mask(const Sequences& p, const Sequence& s, int t) {
   return t < s.begin || t >= s.end ? 0 : document_mask(p, s, t, t, -p.dilation, p.width);
 }
 
@@ -190,14 +201,14 @@ CC_INLINE int final_column(const States& states, const Sequence& s, int age) {
 }
 
 // Whether the input at `t` is carried into the final state.
-CC_INLINE bool survives(const DepthwiseParams& p, const Sequence& s, int64_t t) {
+CC_INLINE bool survives(const Sequences& p, const Sequence& s, int64_t t) {
   return s.length() == 0 || same_document(p, s, t, s.end - 1);
 }
 
 // The column of the final state that keeps the input at `t`, or -1. For gradients, which know no
 // rings.
 template <class Token>
-CC_INLINE int kept_column(const DepthwiseParams& p, const Sequence& s, Token t) {
+CC_INLINE int kept_column(const Sequences& p, const Sequence& s, Token t) {
   const Token column = t - s.end + p.states.final_len;
   return t < s.end && column >= 0 && survives(p, s, t) ? static_cast<int>(column) : -1;
 }
@@ -218,13 +229,13 @@ CC_INLINE bool columns_move_right(const Sequence& s) {
 
 // With one token a sequence, `y` may be `x`. One kernel must then store the state, and `y` after
 // it.
-CC_INLINE bool is_single_step(const DepthwiseParams& p) {
+CC_INLINE bool is_single_step(const Sequences& p) {
   return p.states.final && p.seqlen == 1 && !p.cu_seqlens;
 }
 
 // The length of a sequence's *prefix*: its first tokens, which read the initial state. The short
 // family's kernels for long rows leave these to the kernels that know about states.
-CC_INLINE int prefix_length(const DepthwiseParams& p) {
+CC_INLINE int prefix_length(const Sequences& p) {
   return p.states.initial ? lesser(p.history(), p.seqlen) : 0;
 }
 

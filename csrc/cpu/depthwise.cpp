@@ -62,7 +62,7 @@ void sum_filter_gradients(const DepthwiseParams& p, const DepthwiseGrads& g,
 
 }  // namespace
 
-void count_padding(const DepthwiseParams& p, int* counts, Context&) {
+void count_padding(const Sequences& p, int* counts, Context&) {
   for (int row = 0; row < p.batch; ++row) {
     int before = 0, after = 0;
     while (before < p.seqlen && p.seq_idx.integer(row, before) < 0) ++before;
@@ -76,18 +76,21 @@ void depthwise_forward(const DepthwiseParams& p, Context& context) {
   expect_support(p);
   const Kernels& kernels = kernels_for(p.x.dtype);
   const Plan plan = plan_tokens(p, p.out_len, 1);
-  const double states = state_work(p, p.states.final_len);
+  const double states = is_single_step(p) ? state_work(p, p.states.final_len) : 0;
   if (announce(context, kernels, plan, is_single_step(p) ? "step" : "forward")) {
-    launch(context, kernels, plan, plan.items(),
-           token_work(p, plan) + (is_single_step(p) ? states : 0),
+    launch(context, kernels, plan, plan.items(), token_work(p, plan) + states,
            [&](const Share& share) { kernels.forward(p, share); });
   }
-
   // A pass of its own, for it may overwrite the columns that the first tokens read.
-  if (!p.states.final || is_single_step(p)) return;
+  if (p.states.final && !is_single_step(p)) store_final_states(p, context);
+}
+
+void store_final_states(const DepthwiseParams& p, Context& context) {
+  const Kernels& kernels = kernels_for(p.x.dtype);
   const Plan columns = make_plan(extent(p, 1), /*along_time=*/false, 0);
   if (announce(context, kernels, columns, "final_states")) {
-    launch(context, kernels, columns, p.sequences * columns.blocks, states,
+    launch(context, kernels, columns, p.sequences * columns.blocks,
+           state_work(p, p.states.final_len),
            [&](const Share& share) { kernels.final_states(p, share); });
   }
 }

@@ -19,27 +19,35 @@ Plan plan_heads(const DynamicParams& p, int length) {
   return plan;
 }
 
-double work(const DynamicParams& p, const Plan& plan) {
-  return static_cast<double>(plan.tokens) * p.dim * (p.width + kElementWork);
+double work(const DynamicParams& p, int64_t tokens) {
+  return static_cast<double>(tokens) * p.dim * (p.width + kElementWork);
 }
 
 }  // namespace
 
 void dynamic_forward(const DynamicParams& p, Context& context) {
   const Kernels& kernels = kernels_for(p.x.dtype);
-  const Plan plan = plan_heads(p, p.out_len);
+  const Plan plan = plan_heads(p, p.seqlen);
   if (!announce(context, kernels, plan, "dynamic_forward")) return;
-  launch(context, kernels, plan, plan.items(), work(p, plan),
+  launch(context, kernels, plan, plan.items(), work(p, plan.tokens),
          [&](const Share& share) { kernels.dynamic_forward(p, share); });
 }
 
 void dynamic_backward(const DynamicParams& p, const DynamicGrads& g, Context& context) {
   const Kernels& kernels = kernels_for(p.x.dtype);
+  if (g.dinitial) {
+    const Plan columns = plan_heads(p, p.states.initial_len);
+    if (announce(context, kernels, columns, "dynamic_initial_gradients")) {
+      launch(context, kernels, columns, p.sequences * columns.blocks,
+             work(p, int64_t{p.sequences} * columns.length),
+             [&](const Share& share) { kernels.dynamic_initial_gradients(p, g, share); });
+    }
+  }
   const Plan plan = plan_heads(p, p.seqlen);
   if (!announce(context, kernels, plan, "dynamic_backward")) return;
   dispatch_real(p.x.dtype, [&]<class Real>(Tag<Real>) {
     Real* partial_sums = g.dbias ? context.scratch<Real>(plan.spans * p.dim) : nullptr;
-    launch(context, kernels, plan, plan.items(), 2 * work(p, plan),
+    launch(context, kernels, plan, plan.items(), 2 * work(p, plan.tokens),
            [&](const Share& share) { kernels.dynamic_backward(p, g, partial_sums, share); });
     for (int c = 0; g.dbias && c < p.dim; ++c) {
       double sum = 0;

@@ -1,6 +1,7 @@
 // The only door between baseline code and the builds of simd/kernels.cpp.
 #pragma once
 
+#include "core/depthwise_params.h"
 #include "core/dynamic_params.h"
 #include "core/tree.h"
 #include "cpu/plan.h"
@@ -27,10 +28,11 @@ struct Kernels {
   void (*initial_gradients)(const DepthwiseParams&, const DepthwiseGrads&, const Share&);
   void (*tree_forward)(const TreeParams&, const int* parents, const Share&);
 
-  // A block of these two is a head. `partial_sums` is the bias's gradient: (span, channel).
+  // A block of these three is a head. `partial_sums` is the bias's gradient: (span, channel).
   void (*dynamic_forward)(const DynamicParams&, const Share&);
   void (*dynamic_backward)(const DynamicParams&, const DynamicGrads&, void* partial_sums,
                            const Share&);
+  void (*dynamic_initial_gradients)(const DynamicParams&, const DynamicGrads&, const Share&);
 
   // The items of these two are tokens. Both overwrite `y`: the second with its gradient.
   void (*normalise)(const Heads&, const View& out, const Share&);

@@ -37,8 +37,7 @@ bool needs_one_launch(const DepthwiseParams& p) {
 
 void finish_edges(const DepthwiseParams& p, Context& context) {
   if (p.width > kMaxShortWidth) {  // Wide tiles read the initial states themselves.
-    if (p.states.final && !try_forward<wide::FinalStates>(p, context))
-      generic::edges_forward(p, 0, context);
+    if (p.states.final) store_final_states(p, context);
   } else if (suits_update(p)) {
     Update::edges(p, context);
   } else {
@@ -80,6 +79,11 @@ void depthwise_forward(const DepthwiseParams& p, Context& context) {
                                  WithEdges<ChannelFirstAny>,   //
                                  WithEdges<ChannelLast>>(p, context);
   if (!taken) generic::forward(p, context);
+}
+
+void store_final_states(const DepthwiseParams& p, Context& context) {
+  if (p.width <= kMaxShortWidth || !try_forward<wide::FinalStates>(p, context))
+    generic::edges_forward(p, 0, context);
 }
 
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context) {

@@ -26,6 +26,11 @@ CausalCall::CausalCall(const CausalInputs& inputs) : in_(inputs) {
 void CausalCall::expect_packed() const {
   const Argument &x = in_.x, &weight = in_.weight;
   if (in_.seq_idx) fail("give seq_idx or cu_seqlens, got both");
+  if (in_.filters != Filters::kPerChannel) {
+    if (x.rank() != 3 || x.size(0) != 1)
+      fail("with cu_seqlens, x must have shape (1, dim, tokens), got ", x.shape());
+    return;
+  }
   if (weight.rank() < 2) return;  // `read_filter` refuses it.
   const int64_t channels = weight.sizes[0] * (in_.gated ? 3 : 1);
   if (x.rank() != 3 || x.size(0) != 1 || x.size(1) != channels) {
@@ -52,12 +57,7 @@ void CausalCall::read_filter() {
   p.seqlen = p.out_len = x.rank() == 3 ? x.size(2) : 1;
   output_sizes_ = {p.batch, p.dim, p.seqlen};
 
-  const bool is_filter = weight.rank() == 2 || (weight.rank() == 3 && weight.size(1) == 1);
-  if (!is_filter || weight.size(0) != p.dim) {
-    fail("weight must have shape (dim, width) or (dim, 1, width) with dim = ", p.dim, ", got ",
-         weight.shape());
-  }
-  p.width = weight.size(weight.rank() - 1);
+  p.width = in_.filters == Filters::kPerChannel ? channel_width() : head_width();
   if (p.width < 1 || p.width > kMaxWidth) {
     fail("weight must have a width from 1 to ", kMaxWidth, ", got shape ", weight.shape());
   }
@@ -67,6 +67,8 @@ void CausalCall::read_filter() {
   if (activation < 0 || activation >= kActivationCount || (gated && activation != 0)) {
     fail("activation must be the code of one that this op has, got ", activation);
   }
+  if (in_.padding_l && (*in_.padding_l < 0 || *in_.padding_l >= p.width))
+    fail("padding_l must be from 0 to width - 1 = ", p.width - 1, ", got ", *in_.padding_l);
   bias.expect_shape({p.dim}, "one value a channel");
   for (const Argument* tensor : {&x, &weight, &bias}) {
     tensor->expect_floating();
@@ -74,15 +76,41 @@ void CausalCall::read_filter() {
   }
 
   p.dilation = p.width == 1 ? 1 : static_cast<int>(dilation);
-  p.pad_left = p.history();
+  p.pad_left = static_cast<int>(in_.padding_l.value_or(p.history()));
   p.activation = static_cast<Activation>(activation);
-  p.weight = weight.view(-1, 0, weight.rank() - 1);
+  if (in_.filters != Filters::kPerToken) p.weight = weight.view(-1, 0, weight.rank() - 1);
+  if (in_.filters == Filters::kPerHead) p.channels_per_filter = greater(p.dim / weight.size(0), 1);
   p.bias = bias.view(-1, 0, -1);
   p.x = x.view(0, 1, 2);
   if (gated) {
     const auto [in_gate, out_gate, values] = thirds(x);
     p.in_gate = in_gate, p.out_gate = out_gate, p.x = values;
   }
+}
+
+int CausalCall::channel_width() const {
+  const Argument& weight = in_.weight;
+  const bool is_filter = weight.rank() == 2 || (weight.rank() == 3 && weight.size(1) == 1);
+  if (!is_filter || weight.size(0) != params.dim) {
+    fail("weight must have shape (dim, width) or (dim, 1, width) with dim = ", params.dim, ", got ",
+         weight.shape());
+  }
+  return weight.size(weight.rank() - 1);
+}
+
+int CausalCall::head_width() const {
+  const Argument& weight = in_.weight;
+  const bool dynamic = in_.filters == Filters::kPerToken;
+  const char* shape = dynamic ? "(batch, heads, width, seqlen)" : "(heads, width)";
+  if (weight.rank() != (dynamic ? 4 : 2))
+    fail("weight must have shape ", shape, ", got ", weight.shape());
+  const int heads = weight.size(dynamic), width = weight.size(dynamic + 1);
+  if (heads < 1 || params.dim % heads != 0) {
+    fail("weight must have a number of heads that divides dim = ", params.dim, ", got shape ",
+         weight.shape());
+  }
+  if (dynamic) weight.expect_shape({params.batch, heads, width, params.seqlen}, shape);
+  return width;
 }
 
 std::array<View, 3> CausalCall::thirds(const Argument& bcx) const {
@@ -214,6 +242,10 @@ void CausalCall::expect_like_output(const Argument& tensor) const {
 
 void CausalCall::expect_like_states(const Argument& states, int least_columns) const {
   if (!states) return;
+  if (params.lead() != 0) {
+    fail("padding_l must be width - 1 = ", params.history(), " in a call with states, got ",
+         params.pad_left);
+  }
   if (states.rank() != 3 || states.size(0) != params.sequences || states.size(1) != params.dim ||
       states.size(2) < least_columns) {
     fail(states.name, " must have shape (", params.sequences, ", ", params.dim, ", ", least_columns,

@@ -1,4 +1,4 @@
-// Checks the arguments of a causal call, plain or gated, and gathers them into a parameter struct.
+// Checks the arguments of a depthwise 1-D call, and gathers them into a parameter struct.
 #pragma once
 
 #include <array>
@@ -9,12 +9,17 @@
 
 namespace causal_conv::ops {
 
+// What has a filter of its own.
+enum class Filters { kPerChannel, kPerHead, kPerToken };
+
 // What a causal op is given, but for its destinations. An op names only the fields that it has.
 struct CausalInputs {
   Argument x, weight, bias;
   int64_t activation;
   bool gated;
   int64_t dilation = 1;
+  Filters filters = Filters::kPerChannel;
+  std::optional<int64_t> padding_l{};  // absent: the filter is causal
   Argument residual{}, cu_seqlens{};
   // Only in forward and backward.
   Argument seq_idx{}, initial_states{};
@@ -31,7 +36,7 @@ struct CausalInputs {
 // It keeps pointers to the arguments that it is given, so they must outlive it.
 class CausalCall {
  public:
-  DepthwiseParams params;
+  DepthwiseParams params;  // without `weight`, where each token has a filter
 
   explicit CausalCall(const CausalInputs& inputs);
   explicit CausalCall(CausalInputs&&) = delete;
@@ -58,6 +63,8 @@ class CausalCall {
  private:
   void expect_packed() const;
   void read_filter();
+  int channel_width() const;
+  int head_width() const;
   void read_packing();
   void read_state_pool();
   void expect_like_output(const Argument& tensor) const;

@@ -32,7 +32,9 @@ Tensor empty_states(const Argument& x, const DepthwiseParams& p, int64_t final_l
 }
 
 std::tuple<Tensor, Tensor, Tensor> empty_gradients(const CausalInputs& in, DepthwiseGrads& g) {
-  const Tensor dweight = empty_contiguous(in.weight, in.weight.sizes);
+  const bool per_channel = in.filters == Filters::kPerChannel;
+  const Tensor dweight =
+      per_channel ? empty_contiguous(in.weight, in.weight.sizes) : empty_like(in.weight);
   const Tensor dbias = in.bias ? empty_contiguous(in.bias, in.bias.sizes) : empty_placeholder(in.x);
   const Tensor dinitial =
       in.initial_states ? empty_like(in.initial_states) : empty_placeholder(in.x);

@@ -81,7 +81,7 @@ View TorchContext::in_layout_of(const Argument& x, const Tensor& gradient) {
   return Argument("dout", copy).view(0, 1, 2);
 }
 
-void TorchContext::skip_padding(DepthwiseParams& p) {
+void TorchContext::skip_padding(Sequences& p) {
   if (!p.seq_idx || (!p.states.initial && p.states.final_len == 0)) return;
   int* counts = scratch<int>(int64_t{2} * p.batch);
   CC_RUN(on_, count_padding, p, counts, *this);

@@ -48,7 +48,7 @@ class TorchContext final : public Context {
   View in_layout_of(const Argument& x, const Tensor& gradient);
 
   // Lets the states of a call with `seq_idx` skip the padding at either end of each row.
-  void skip_padding(DepthwiseParams& p);
+  void skip_padding(Sequences& p);
 
  private:
   void* allocate(int64_t bytes) override;

@@ -8,6 +8,7 @@ from . import (
     families,
     gated,
     general,
+    light,
     neighbours,
     serving,
     short,
@@ -37,7 +38,9 @@ SUITES: dict[str, Suite] = {
     "stack_layers": stack_layers.SUITE,
     "wide": wide.SUITE,
     "wide_options": wide.OPTIONS,
-    "light": wide.LIGHT,
+    "light": light.LIGHT,
+    "dynamic": light.DYNAMIC,
+    "light_sequences": light.SEQUENCES,
     "cliffs": cliffs.SUITE,
     "families": families.SUITE,
 }

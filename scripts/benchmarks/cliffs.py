@@ -196,11 +196,5 @@ _BUILDS: dict[str, Callable[[], Workload]] = {
         for name, call in BOTH_WAYS.items()
         for way in wide.DIRECTIONS
     },
-    "dynamic, length 4095, width 7, CF forward": partial(
-        wide.heads, 4095, 4, 7, "forward", True, "CF"
-    ),
-    "dynamic, a head a channel forward": partial(
-        wide.heads, 4096, 4, 4, "forward", True, count=1024
-    ),
 }
 SUITE = Suite([Row(name, build, TORCH) for name, build in _BUILDS.items()])

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from . import cliffs, decode, delta, general, neighbours, serving, short, wide
+from . import cliffs, decode, delta, general, light, neighbours, serving, short
 from .harness import Row, Suite
 from .results import OURS, WITHOUT, Result
 from .steps import Step
@@ -124,22 +124,16 @@ FAMILIES = [
         [Row("chunks of 512, width 31", partial(cliffs.update, _WIDE_CHUNKS))],
     ),
     Family(
-        "dynamic",
-        "dynamic/tiled.cu",
-        "fairseq's DynamicConv",
-        _both_ways(wide.LIGHT, "dynamic 48x256 width 7"),
-    ),
-    Family(
-        "rows_dynamic",
-        "dynamic/rows.cu",
-        "no model that we know",
-        _rows(cliffs.SUITE, "dynamic, length 4095, width 7, CF forward"),
+        "banded_dynamic",
+        "dynamic/banded.cu dynamic/run.cuh dynamic/tile.cuh dynamic/products.cuh",
+        "fairseq's DynamicConv, Inkling 2",
+        _both_ways(light.DYNAMIC, "48x256 width 7"),
     ),
     Family(
         "strided_dynamic",
         "dynamic/strided.cu",
-        "dynamic filters in other layouts",
-        _rows(cliffs.SUITE, "dynamic, a head a channel forward"),
+        "dynamic filters in fp32, or on narrow heads",
+        _rows(light.DYNAMIC, "a head a channel forward"),
     ),
     Family(
         "strips",

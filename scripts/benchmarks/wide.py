@@ -1,7 +1,6 @@
-"""Wide causal filters, and lightweight and dynamic convolution."""
+"""Wide causal filters."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,7 +28,6 @@ from .results import Baseline, Result, contenders
 BATCH, DIM, SEQLEN = 8, 2048, 4096
 WIDTHS = (7, 15, 31, 63, 127, 255)
 DIRECTIONS = {"forward": forward, "backward": backward}
-FAIRSEQ = "fairseq compiled"
 LAYOUTS = {"CF": "channels-first", "CL": "channels-last"}
 
 # A backward on tensor cores rounds the activation's gradient to the dtype of x.
@@ -101,52 +99,6 @@ def packed(width: int, direction: str, keyword: str) -> Workload:
     return Workload(make_inputs, entries, timed(in_fp32(one_by_one)), floor)
 
 
-def heads(
-    length: int,
-    batch: int,
-    width: int,
-    direction: str,
-    dynamic: bool = False,
-    layout: str = "TBC",
-    count: int = 16,
-) -> Workload:
-    """fairseq's big model: fp16 and 1024 channels. The floor counts per-token filters."""
-    dim, is_backward = 1024, direction == "backward"
-    half = partial(randn, dtype=torch.float16)
-
-    def tensor(*inner: int) -> Tensor:
-        if layout == "CF":
-            return half(batch, *inner, length)
-        return half(length, batch, *inner).movedim(0, -1)
-
-    def make_inputs() -> tuple[Tensor, ...]:
-        weight = (tensor(count, width) if dynamic else half(count, width)) / width
-        return tensor(dim), weight, *([tensor(dim)] if is_backward else [])
-
-    def torch_conv1d(x: Tensor, weight: Tensor) -> Tensor:
-        return peers.torch_conv1d(
-            x, weight.repeat_interleave(dim // count, 0, output_size=dim), None, None
-        )
-
-    timed = DIRECTIONS[direction]
-    if dynamic:
-        entries = {OURS: timed(causal_conv.dynamicconv1d)}
-        expected = timed(causal_conv.reference.dynamicconv1d)
-    else:
-        entries = {OURS: timed(causal_conv.lightconv1d), "F.conv1d": timed(torch_conv1d)}
-        expected = timed(in_fp32(torch_conv1d))
-    passes = 2 + is_backward + dynamic * (1 + is_backward) * count * width / dim
-    return Workload(
-        make_inputs, entries, expected, Floor(length * batch * dim, torch.float16, passes)
-    )
-
-
-def beside_fairseq(length: int, batch: int, width: int, direction: str, **options: Any) -> Workload:
-    workload = heads(length, batch, width, direction, **options)
-    peer = DIRECTIONS[direction](peers.compiled(peers.fairseq_conv1d))
-    return replace(workload, contenders={**workload.contenders, FAIRSEQ: peer})
-
-
 def share_against_width(results: list[Result]) -> Any:
     from matplotlib.figure import Figure
 
@@ -205,17 +157,3 @@ VARIANTS: dict[str, Callable[..., Workload]] = {
     "seq_idx CL 31": partial(packed, 31, keyword="seq_idx"),
 }
 OPTIONS = Suite([row for name, build in VARIANTS.items() for row in both_ways(name, build)])
-
-HEADS: dict[str, Callable[..., Workload]] = {
-    "48x256 width 7": partial(beside_fairseq, 48, 256, 7),
-    "48x256 width 31": partial(beside_fairseq, 48, 256, 31),
-    "4096x16 width 31": partial(beside_fairseq, 4096, 16, 31),
-    "4096x16 width 127": partial(heads, 4096, 16, 127),  # fairseq would unfold it to 17 GB
-    "dynamic 48x256 width 7": partial(beside_fairseq, 48, 256, 7, dynamic=True),
-    "dynamic 4096x16 width 7": partial(beside_fairseq, 4096, 16, 7, dynamic=True),
-    "dynamic CF 4096x16 width 7": partial(beside_fairseq, 4096, 16, 7, dynamic=True, layout="CF"),
-    "dynamic 4096x16 width 31": partial(beside_fairseq, 4096, 16, 31, dynamic=True),
-}
-LIGHT = Suite(
-    [row for name, build in HEADS.items() for row in both_ways(name, build, ("F.conv1d", FAIRSEQ))]
-)

@@ -10,7 +10,7 @@ from pathlib import Path
 import benchmark
 import pytest
 import torch
-from benchmarks import SUITES, families, figures, harness, peers, wide
+from benchmarks import SUITES, families, figures, harness, light, peers
 from benchmarks.harness import Floor, Row, Workload, forward
 from benchmarks.results import OURS, WITHOUT, BadResults, Result, Run
 from benchmarks.survey import SURVEYS
@@ -138,14 +138,23 @@ def test_fairseqs_form_is_the_same_convolution(seqlen, dynamic):
     )
 
 
+@pytest.mark.parametrize("keyword", ["cu_seqlens", "seq_idx", "initial_states"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_light_rows_with_sequences(dynamic, keyword):
+    workload = light.heads(700, 1, 3, "backward", dynamic, sequences=keyword)
+    inputs = workload.make_inputs()
+    got = workload.contenders[OURS](*inputs)()
+    assert not harness.mismatch(got, workload.expected(*inputs)(), workload.bound)
+
+
 @pytest.mark.parametrize("length", [12, peers.LONGEST_BAND + 1])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_fairseqs_form_is_a_peer_in_one_graph(length, dynamic, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    workload = wide.beside_fairseq(length, 1, 3, "backward", dynamic=dynamic)
+    workload = light.beside_fairseq(length, 1, 3, "backward", dynamic=dynamic)
     inputs = workload.make_inputs()
     with aot_config.patch(donated_buffer=False):  # The peer sets it, and would leave it so.
-        got = workload.contenders[wide.FAIRSEQ](*inputs)()
+        got = workload.contenders[light.FAIRSEQ](*inputs)()
     assert not harness.mismatch(got, workload.expected(*inputs)(), harness.PEER_BOUND)
 
 

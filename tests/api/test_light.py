@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import DTYPES
+from support import DTYPES, assert_same_bits, kernels_run, runs_gpu_kernels
 from support.head_calls import FILTER_ORDERS, HeadCall
 
 import causal_conv
@@ -60,6 +60,84 @@ def test_empty_and_short(device, shape, functions, order):
         call.check(device, functions)
 
 
+PACKINGS = {
+    "rows": {},
+    "seq_idx": {"seq_idx": [-1] * 3 + [0] * 9 + [1, 0, -1] + [2] * 20 + [-1] * 2 + [-1] * 37},
+    "cu_seqlens": {"batch": 1, "cu_seqlens": [1, 3, 3, 20, 35]},
+}
+
+
+@each_kind
+@each_implementation
+@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize("width", [1, 4, 12])
+def test_packing_and_states(device, width, packing, functions, order):
+    for options in (
+        {"padding_l": width // 2},
+        {"initial_spare": 0, "final_spare": 0},
+        {"initial_spare": 2, "state_dtype": torch.float32},
+        {"final_spare": 3, "state_layout": "channel_first"},
+    ):
+        call = HeadCall(width=width, filter_order=order, **PACKINGS[packing], **options)
+        call.check(device, functions)
+
+
+@each_kind
+@pytest.mark.parametrize("width", [4, 31])
+def test_states_advance_in_place(device, width, order):
+    call = HeadCall(dim=32, width=width, dtype=torch.float32, filter_order=order)
+    x, weight, bias, _ = call.inputs(device)
+    function, states, chunks = function_of(order), call.states(0, device), []
+    expected, last = function(x, weight, bias, initial_states=states, return_final_states=True)
+    for tokens in (slice(0, 1), slice(1, 1), slice(1, 4), slice(4, 36), slice(36, 37)):
+        filters = weight[..., tokens] if order else weight
+        with kernels_run() as kernels:
+            y = function(
+                x[..., tokens], filters, bias, initial_states=states, final_states_out=states
+            )
+        chunks.append(y)
+    torch.testing.assert_close(torch.cat(chunks, 2), expected)
+    assert_same_bits(states, last)
+    if runs_gpu_kernels(device) and not order:
+        assert kernels == ["update" if width <= 8 else "wide_step"]
+
+
+@each_kind
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_states_under_compile(device, packing, order):
+    call = HeadCall(filter_order=order, **PACKINGS[packing])
+    *inputs, dy = call.inputs(device)
+    inputs = [tensor.requires_grad_() for tensor in (*inputs, call.states(0, device))]
+    keywords = call.packing(device)[0] | {"return_final_states": True}
+
+    def run(function):
+        out = call.states(1, device)
+        y, states = function(
+            *inputs[:3], initial_states=inputs[3], final_states_out=out, **keywords
+        )
+        return y, out, *torch.autograd.grad((y, states), inputs, (dy, torch.ones_like(states)))
+
+    compiled = torch.compile(function_of(order), fullgraph=True, backend="aot_eager")
+    for ours, eager in zip(run(compiled), run(function_of(order)), strict=True):
+        assert_same_bits(ours.detach(), eager.detach())
+
+
+@each_kind
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("past", [0, 3])
+def test_the_ops_of_programs_that_were_exported_earlier(device, past, order):
+    *inputs, dy = HeadCall(filter_order=order).inputs(device)
+    x, weight, bias = (tensor.detach() for tensor in inputs)
+    kind, skipped = ("dynamic", past) if order else ("light", 0)
+    arguments = (x, weight[..., skipped:], bias, None, past)
+    y = function_of(order)(*(tensor.requires_grad_() for tensor in inputs))[..., past:]
+    assert_same_bits(getattr(torch.ops.causal_conv, f"{kind}_forward")(*arguments), y.detach())
+    dx, dweight, dbias = torch.autograd.grad(y, inputs, dy[..., past:])
+    got = getattr(torch.ops.causal_conv, f"{kind}_backward")(dy[..., past:], *arguments)
+    torch.testing.assert_close(got, (dx, dweight[..., skipped:], dbias))
+
+
 @pytest.mark.parametrize("order", FILTER_ORDERS)
 def test_filter_gradient_is_laid_out_like_the_filters(device, order):
     x, weight, bias, dy = HeadCall(filter_order=order, layout="channel_last").inputs(device)
@@ -80,8 +158,9 @@ def test_second_derivatives_and_opcheck(device, order):
     call = HeadCall(dim=4, seqlen=5, width=3, dtype=torch.float64, filter_order=order)
     inputs = [tensor.requires_grad_() for tensor in call.inputs(device)[:3]]
     assert torch.autograd.gradgradcheck(function_of(order), inputs, fast_mode=True)
-    op = torch.ops.causal_conv.dynamic_forward if order else torch.ops.causal_conv.light_forward
-    torch.library.opcheck(op.default, (*inputs, 1, 0))
+    states, ids = call.states(1, device).requires_grad_(), torch.tensor([[0, 0, 1, 1, -1]] * 2)
+    options = (states, ids.to(device), None, None, bool(order), 2, None)
+    torch.library.opcheck(torch.ops.causal_conv.heads_forward.default, (*inputs, *options))
 
 
 @each_kind
@@ -136,3 +215,26 @@ def test_filters_for_other_tokens_are_refused(device, functions):
     x, weight, _, _ = HeadCall(filter_order="fairseq").inputs(device)
     with pytest.raises(RuntimeError, match=r"weight must have shape \(2, 2, 7, 37\)"):
         functions.dynamicconv1d(x, weight[..., 1:])
+
+
+@each_kind
+@each_implementation
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"padding_l": 3, "initial_states": (2, 16, 6)}, "padding_l must be width - 1 = 6 in"),
+        ({"padding_l": 3, "final_states_out": (2, 16, 6)}, "padding_l must be width - 1 = 6 in"),
+        ({"padding_l": 3, "return_final_states": True}, "padding_l must be width - 1 = 6 in"),
+        ({"initial_states": (2, 16, 5)}, "initial_states must have shape"),
+        ({"final_states_out": (3, 16, 6)}, "final_states_out must have shape"),
+        ({"seq_idx": [[0] * 36] * 2}, r"seq_idx must have shape \(2, 37\)"),
+        ({"cu_seqlens": [0, 37]}, r"with cu_seqlens, x must have shape \(1, dim, tokens\)"),
+        ({"cu_seqlens": [0, 37], "seq_idx": [[0] * 37] * 2}, "give seq_idx or cu_seqlens"),
+    ],
+)
+def test_bad_packing_and_states(device, options, message, functions, order):
+    x, weight, bias, _ = HeadCall(filter_order=order).inputs(device)
+    makers = {tuple: x.new_zeros, list: lambda values: torch.tensor(values, device=device)}
+    given = {name: makers.get(type(v), lambda v: v)(v) for name, v in options.items()}
+    with pytest.raises(RuntimeError, match=message):
+        function_of(order, functions)(x, weight, bias, **given)

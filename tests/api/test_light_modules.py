@@ -254,8 +254,16 @@ def test_nothing_is_copied(device, kind):
     dy = torch.randn_like(x)
     with Watch(), kernels_run() as kernels:
         torch.autograd.grad(layer(x), x, dy)
-    assert {f"{kind}_forward", f"{kind}_backward"} <= set(seen)
+    assert {"heads_forward", "heads_backward"} <= set(seen)
     assert not {"clone", "copy_", "_to_copy", "copy_gradient"} & {*seen, *kernels}
+
+    with torch.no_grad():
+        layer(x[:5], state := {})
+        seen.clear()
+        with Watch():
+            layer(x[5:6], state)
+    assert "heads_forward_into" in seen
+    assert not {"cat", "clone", "copy_", "constant_pad_nd"} & set(seen)
 
 
 @each_kind

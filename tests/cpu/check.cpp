@@ -127,17 +127,18 @@ class Case final : public Context {
     const auto filters = [](const Tensor& taps) { return TokenFilters{taps, taps.channel_stride}; };
     DynamicParams p;
     p.batch = kBatch, p.dim = p.channels_per_head = dim_, p.seqlen = p.out_len = seqlen_;
-    p.heads = 1, p.width = width_, p.pad_left = width_ / 2;
+    p.sequences = p.states.slots = kBatch, p.heads = 1, p.width = width_, p.pad_left = width_ / 2;
     const Tensor y = tokens(), dx = tokens(), dweight = random(kBatch, width_, seqlen_, true);
     p.x = tokens(), p.y = y, p.weight = filters(random(kBatch, width_, seqlen_, channel_last_));
-    const DynamicGrads g{tokens(), dx, filters(dweight), {}};
+    const DynamicGrads g{tokens(), {}, dx, {}, {}, filters(dweight)};
     cpu::dynamic_forward(p, *this);
     cpu::dynamic_backward(p, g, *this);
     const DynamicFormula<Exact, double> formula{p};
-    expect("dynamic y", y, [&](int row, int c, int t) { return formula.output(row, c, t); });
-    expect("dynamic dx", dx, [&](int row, int c, int t) { return formula.dx(g.dy, row, c, t); });
+    const auto s = [&](int row) { return sequence_at(p, row); };
+    expect("dynamic y", y, [&](int row, int c, int t) { return formula.output(s(row), c, t); });
+    expect("dynamic dx", dx, [&](int row, int c, int t) { return formula.dx(g, s(row), c, t); });
     expect("dynamic dweight", dweight,
-           [&](int row, int tap, int t) { return formula.dweight(g.dy, row, 0, tap, t); });
+           [&](int row, int tap, int t) { return formula.dweight(g, s(row), 0, tap, t); });
   }
 
  private:

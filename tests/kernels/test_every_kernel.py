@@ -97,8 +97,7 @@ KERNELS = {
         wide_timeline wide_cuts wide_documents wide_states wide_step
         wide_register_forward wide_register_backward wide_tensor_forward wide_tensor_backward""",
     "dynamic": """
-        tiled_dynamic_forward tiled_dynamic_dx tiled_dynamic_dweight tiled_dynamic_dbias
-        rows_dynamic_forward rows_dynamic_dx rows_dynamic_dweight
+        banded_dynamic_forward banded_dynamic_short_forward banded_dynamic_backward
         strided_dynamic_forward strided_dynamic_dx strided_dynamic_dweight""",
     "strips": "strips strips_input_gradient strips_weight_gradient",
     "direct": "pack_filter_rows direct direct_weight_gradient",
@@ -111,7 +110,7 @@ KERNELS = {
         generic_forward generic_edges generic_dz generic_backward generic_initial_gradients
         generic_filter_gradients generic_norm generic_norm_backward generic_copy
         generic_dynamic_forward generic_dynamic_dx generic_dynamic_dweight generic_dynamic_dbias
-        generic_conv generic_weight_gradient fill_zeros""",
+        generic_dynamic_dinitial generic_conv generic_weight_gradient fill_zeros""",
 }
 
 
@@ -139,7 +138,10 @@ def test_every_kernel(gpu_kernels):
     calls = [*calls_in(CF), *calls_in(CL), *convs_in("contiguous"), *convs_in("channels_last")]
     calls.append(Prefill(layout="time_slice", seqlen=530))
     calls.append(Prefill(layout="time_slice", gated=True, **DOCUMENTS, **STATES))
-    calls.append(HeadCall(layout=CF, seqlen=133, filter_order="contiguous"))
+    for layout, width in [(CF, 7), (CF, 35), (CL, 7), (CL, 35)]:
+        dynamic = {"layout": layout, "width": width, "filter_order": "contiguous", **STATES}
+        calls.append(HeadCall(**dynamic, **DOCUMENTS))
+        calls.append(HeadCall(**dynamic, batch=1, seqlen=136, cu_seqlens=[0, 5, 80, 130]))
     calls.append(Update(layout=CF, seqlen=1 << 15))
     calls += [Dense((2, 32, 70), 3, (3,), prologue="elu", layout=x) for x in IMAGE_LAYOUTS]
     kernels = [kernel for call in calls for kernel in call.check(gpu_kernels)]
@@ -150,7 +152,8 @@ def test_every_kernel(gpu_kernels):
         assert_follows_the_rules("sglang_trees", build("sglang_trees", Tensors(gpu_kernels, 9)))
     ran.update(kernels)
     left_out = {"[boxes]", "[epilogue]", "tma_lines", "stack_rows"}  # for the next tests
-    left_out |= set() if has_tensor_cores() else {"wide_tensor_forward", "wide_tensor_backward"}
+    if not has_tensor_cores():
+        left_out |= {"wide_tensor_forward", "wide_tensor_backward", *KERNELS["dynamic"].split()[:3]}
     left_out |= set() if has_tma() else {"tma", "tma_planes"}
     # The op layer makes this copy with torch's kernel.
     assert ran - {"copy_gradient"} == set(" ".join(KERNELS.values()).split()) - left_out

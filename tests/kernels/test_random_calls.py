@@ -87,13 +87,13 @@ def test_a_graph_replays_other_indices(gpu, calls, count, round_number):
 
 
 @pytest.mark.not_emulated
-@pytest.mark.parametrize("calls", [prefills, updates, splits, trees])
+@pytest.mark.parametrize("calls", [prefills, updates, splits, trees, head_calls])
 def test_reference(device, calls):
     def check(call):
         assert call.check(device, reference) == []
 
     check_calls(calls(), 150, 0, check)
-    if calls is not trees:
+    if calls not in (trees, head_calls):
         check_calls(with_shared_memory(calls()), 30, 0, check)
 
 

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from support import TUNED_DTYPES
 from support.calls import Prefill
 from support.conv_calls import Conv
-from support.head_calls import FILTER_ORDERS, HeadCall
 from support.strategies import activations, index_dtypes, layouts, maybe
 
 COMMON = {"dtype": st.sampled_from(TUNED_DTYPES), "bias": st.booleans()}
@@ -42,21 +41,6 @@ def rows_with_states(draw):
 
 
 @st.composite
-def dynamic_rows(draw):
-    heads, width = draw(st.integers(1, 3)), draw(st.integers(1, 40))
-    return HeadCall(
-        dim=heads * draw(st.integers(4, 19)),
-        seqlen=2 * draw(st.integers(16, 150)) + 1,
-        heads=heads,
-        width=width,
-        padding_l=draw(maybe(st.integers(0, width - 1))),
-        layout=draw(rows_along_time),
-        filter_order=draw(st.sampled_from(list(FILTER_ORDERS))),
-        **draw(st.fixed_dictionaries(COMMON)),
-    )
-
-
-@st.composite
 def depthwise_images(draw, filters):
     channels, (taps, stride) = 2 * draw(st.integers(1, 20)), draw(st.sampled_from(filters))
     sizes = [draw(st.integers(side + 2, 36)) for side in taps]
@@ -87,7 +71,6 @@ AIMED = {
         width=st.integers(2, 4),
         dilation=eights,
     ),
-    "rows_dynamic_dweight": dynamic_rows(),
     "strips": depthwise_images([((3, 3), 1), ((3, 3), 2), ((5, 5), 1), ((5, 5), 2), ((7, 7), 1)]),
     "_planes": st.builds(
         Conv,

@@ -204,21 +204,33 @@ def engine_steps(draw):
 
 
 @st.composite
-def head_calls(draw):
-    heads, width = draw(st.integers(1, 3)), draw(st.sampled_from([3, 7, 1, 8, 9, 16, 31, 70]))
-    return HeadCall(
-        batch=draw(st.sampled_from([2, 1, 5, 0])),
-        dim=heads * draw(st.sampled_from([8, 4, 1, 3, 12])),
-        seqlen=draw(st.sampled_from([16, 48, 264]) | st.integers(0, 70)),
-        heads=heads,
-        width=width,
-        padding_l=draw(maybe(st.integers(0, width - 1))),
-        layout=draw(layouts),
-        filter_order=draw(maybe(st.sampled_from(list(FILTER_ORDERS)))),
-        dtype=draw(dtypes),
-        weight_dtype=draw(maybe(dtypes)),
-        bias=draw(st.booleans()),
-    )
+def head_calls(draw, **fixed):
+    """`fixed` are strategies that take the place of those below."""
+    heads, width = draw(st.integers(1, 3)), draw(st.sampled_from([3, 7, 1, 8, 9, 16, 31, 33, 70]))
+    fields = {
+        "batch": st.sampled_from([2, 1, 5, 0]),
+        "dim": st.sampled_from([8, 4, 1, 3, 12, 32]),
+        "seqlen": st.sampled_from([16, 48, 1, 264]) | st.integers(0, 70),
+        "padding_l": maybe(st.integers(0, width - 1)),
+        "layout": layouts,
+        "filter_order": maybe(st.sampled_from(list(FILTER_ORDERS))),
+        "dtype": dtypes,
+        "weight_dtype": maybe(dtypes),
+        "state_dtype": maybe(dtypes),
+        "state_layout": layouts,
+        "bias": st.booleans(),
+    }
+    call = HeadCall(heads=heads, width=width, **draw(st.fixed_dictionaries(fields | fixed)))
+    call.dim *= heads
+    if call.padding_l is None:
+        call.initial_spare, call.final_spare = (draw(maybe(st.integers(0, 2))) for _ in range(2))
+    packing = draw(st.sampled_from([None, "seq_idx", "cu_seqlens"]))
+    if packing == "seq_idx":
+        call.seq_idx = [i for _ in range(call.batch) for i in draw(rows_of_ids(call.seqlen))]
+    if packing == "cu_seqlens":
+        boundaries = draw(st.lists(st.integers(0, call.seqlen), min_size=1, max_size=6))
+        call.batch, call.cu_seqlens = 1, sorted(boundaries)
+    return call
 
 
 @st.composite

@@ -112,13 +112,7 @@ class Backward {
         strip, dz_, t - p_.lead(), tokens, p_.width, p_.dilation,
         [&](Real* tile, int64_t from, int count) { stage_dz(run, strip, tile, from, count); });
     apply_filter(strip, result_, tokens, nullptr, filters_.taps(strip).reversed(), window);
-
-    const Sequence& s = run.sequence;
-    const int64_t first_kept = int64_t{s.end} - p_.states.final_len;
-    const int skipped = clamp<int64_t>(first_kept - t, 0, tokens);
-    if (!g_.dfinal || skipped == tokens || !survives(p_, s, t)) return;
-    strip.load(spare_, g_.dfinal, s.index, t + skipped - first_kept, tokens - skipped);
-    strip.add(result_ + strip.size(skipped), spare_, tokens - skipped);
+    add_final_gradient(p_, g_.dfinal, run.sequence, strip, result_, t, tokens, spare_);
   }
 
   // dz of the outputs from `t` on, with zeros for those that cannot read the run.

@@ -3,8 +3,7 @@
 #pragma once
 
 #include "core/dynamic_params.h"
-#include "cpu/simd/sums.h"
-#include "cpu/simd/walk.h"
+#include "cpu/simd/state.h"
 
 namespace causal_conv::cpu::CC_ISA {
 
@@ -23,52 +22,60 @@ class Dynamic {
 
   void forward_item(int64_t item) {
     const int head = static_cast<int>(item % plan_.blocks);
-    for_each_stretch(item, [&](int row, int64_t t, int tokens) {
-      read(filters_, p_.weight.first_tap, row, head, t, tap_lines(p_.weight, tokens));
+    for_each_stretch(item, [&](const Run& run, int64_t t, int tokens) {
+      if (!run.live) return store_zeros(p_.y, run, head, t, tokens);
+      read(filters_, p_.weight.first_tap, run.row, head, t, tap_lines(p_.weight, tokens));
       for_each_strip(head, [&](const Strip& strip) {
         if (p_.bias) strip.load(bias_, p_.bias, 0, 0, 1);
-        stage(strip, x_, p_.x, row, t - p_.pad_left, tokens, p_.seqlen);
+        stage_inputs(run, strip, t, tokens);
         apply_filters(strip, tokens, p_.bias ? bias_ : nullptr, x_);
-        strip.store(p_.y, row, t, tokens, result_);
+        strip.store(p_.y, run.row, t, tokens, result_);
       });
     });
   }
 
   void backward_item(const DynamicGrads& g, int64_t item, Real* partial_sums) {
     const int head = static_cast<int>(item % plan_.blocks);
-    const int lead = p_.width - 1 - p_.pad_left;
     Real* dbias = partial_sums ? partial_sums + item / plan_.blocks * p_.dim : nullptr;
     if (dbias) clear(dbias + head * p_.channels_per_head, p_.channels_per_head);
-    for_each_stretch(item, [&](int row, int64_t t, int tokens) {
-      const int outputs = clamp<int64_t>(p_.out_len - t, 0, tokens);
-      load_transposed_filters(row, head, t - lead, tokens);
+    for_each_stretch(item, [&](const Run& run, int64_t t, int tokens) {
       clear(dfilters_, int64_t{p_.width} * tap_pitch_);
-      for_each_strip(head, [&](const Strip& strip) {
-        stage(strip, dy_, g.dy, row, t - lead, tokens, p_.out_len);
-        apply_filters(strip, tokens, nullptr, dy_);
-        strip.store(g.dx, row, t, tokens, result_);
-        if (outputs == 0) return;
-        const Real* dy = dy_ + strip.size(lead);
-        stage(strip, x_, p_.x, row, t - p_.pad_left, outputs, p_.seqlen);
-        add_filter_gradients(strip, dy, outputs);
+      const auto finish = [&](const Strip& strip) {
+        strip.store(g.dx, run.row, t, tokens, result_);
+        const Real* dy = dy_ + strip.size(p_.lead());
+        stage_inputs(run, strip, t, tokens);
+        add_filter_gradients(strip, dy, tokens);
         if (!dbias) return;
         strip.clear(bias_, 1);
-        add_totals(strip, bias_, dy, outputs);
+        add_totals(strip, bias_, dy, tokens);
         for (int c = 0; c < strip.channels; ++c) dbias[strip.channel + c] += bias_[c];
-      });
-      if (outputs == 0) return;
-      write(g.dweight.first_tap, row, head, t, dfilters_, tap_lines(g.dweight, outputs));
+      };
+      run.live ? input_gradients(g, run, head, t, tokens, finish)
+               : store_zeros(g.dx, run, head, t, tokens);
+      write(g.dweight.first_tap, run.row, head, t, dfilters_, tap_lines(g.dweight, tokens));
     });
   }
 
+  // The columns of an initial state are inputs before the first token, and carry its id.
+  void initial_item(const DynamicGrads& g, int64_t item) {
+    const int head = static_cast<int>(item % plan_.blocks), columns = p_.states.initial_len;
+    const Sequence s = sequence_at(p_, static_cast<int>(item / plan_.blocks));
+    const Run run{s, s.row, s.begin, s.begin, true};
+    for (int64_t column = 0; column < columns; column += plan_.tile_tokens) {
+      const int count = lesser<int64_t>(plan_.tile_tokens, columns - column);
+      input_gradients(g, run, head, column - columns + s.begin, count, [&](const Strip& strip) {
+        strip.store(g.dinitial, s.index, column, count, result_);
+      });
+    }
+  }
+
  private:
-  // Calls `body(row, t, tokens)` for the item's span, as many tokens at a time as a tile holds.
+  // Calls `body(run, t, tokens)` for the item's span, as many tokens at a time as a tile holds.
   template <class F>
   CC_INLINE void for_each_stretch(int64_t item, F body) const {
-    for_each_row(plan_, item / plan_.blocks, [&](int row, int begin, int end) {
-      for (int64_t t = begin; t < end; t += plan_.tile_tokens) {
-        body(row, t, static_cast<int>(lesser<int64_t>(plan_.tile_tokens, end - t)));
-      }
+    for_each_run(p_, plan_, item / plan_.blocks, [&](const Run& run) {
+      for (int64_t t = run.begin; t < run.end; t += plan_.tile_tokens)
+        body(run, t, static_cast<int>(lesser<int64_t>(plan_.tile_tokens, run.end - t)));
     });
   }
 
@@ -87,23 +94,45 @@ class Dynamic {
     return {tokens, filters.first_tap.time_stride, p_.width, filters.tap_stride, tap_pitch_};
   }
 
-  // `tokens` windows, the first of them at `t`, of a tensor that has `length` tokens.
-  void stage(const Strip& strip, Real* tile, const View& view, int row, int64_t t, int tokens,
-             int length) const {
-    fill_within(strip, tile, t, tokens + p_.width - 1, 0, length,
-                [&](Real* to, int64_t from, int count) { strip.load(to, view, row, from, count); });
+  void store_zeros(const View& to, const Run& run, int head, int64_t t, int tokens) {
+    for_each_strip(head, [&](const Strip& strip) {
+      strip.clear(result_, tokens);
+      strip.store(to, run.row, t, tokens, result_);
+    });
   }
 
-  // The filters that make dx from windows of dy, the first at `t`: the output at place j of an
-  // input's window read that input with its tap width - 1 - j.
-  void load_transposed_filters(int row, int head, int64_t t, int tokens) {
-    const Strip strip = Strip::of_one(head);
+  // Stages in `x_` all that the run's outputs from `t` on read.
+  void stage_inputs(const Run& run, const Strip& strip, int64_t t, int tokens) {
+    fill_inputs(p_, run, strip, x_, t - p_.pad_left, tokens + p_.history(),
+                [&](Real* to, int64_t from, int n) { strip.load(to, p_.x, run.row, from, n); });
+  }
+
+  // What `view` holds for the outputs from `t` on, with zeros for those that cannot read the run.
+  void stage_readers(const Run& run, const Strip& strip, Real* tile, const View& view, int64_t t,
+                     int tokens) const {
+    const Sequence& s = run.sequence;
+    fill_within(strip, tile, t, tokens, s.begin, s.end, [&](Real* to, int64_t from, int count) {
+      strip.load(to, view, run.row, from, count);
+      mask_other_ids(p_, run, strip, to, from, count);
+    });
+  }
+
+  // Calls `finish(strip)` for each strip, with the gradient of its inputs from `t` on in `result_`.
+  template <class F>
+  CC_INLINE void input_gradients(const DynamicGrads& g, const Run& run, int head, int64_t t,
+                                 int tokens, F finish) {
+    // The output at place j of an input's window read that input with its tap width - 1 - j.
+    const int64_t first = t - p_.lead();
     for (int j = 0; j < p_.width; ++j) {
-      fill_within(strip, filters_ + int64_t{j} * tap_pitch_, t + j, tokens, 0, p_.out_len,
-                  [&](Real* to, int64_t from, int count) {
-                    strip.load(to, p_.weight.tap(p_.width - 1 - j), row, from, count);
-                  });
+      stage_readers(run, Strip::of_one(head), filters_ + int64_t{j} * tap_pitch_,
+                    p_.weight.tap(p_.width - 1 - j), first + j, tokens);
     }
+    for_each_strip(head, [&](const Strip& strip) {
+      stage_readers(run, strip, dy_, g.dy, first, tokens + p_.history());
+      apply_filters(strip, tokens, nullptr, dy_);
+      add_final_gradient(p_, g.dfinal, run.sequence, strip, result_, t, tokens, x_);
+      finish(strip);
+    });
   }
 
   void apply_filters(const Strip& strip, int tokens, const Real* bias, const Real* tile) {
@@ -159,6 +188,12 @@ inline void dynamic_backward(const DynamicParams& p, const DynamicGrads& g, void
   for (int64_t item = share.begin; item < share.end; ++item) {
     kernel.backward_item(g, item, static_cast<Real*>(partial_sums));
   }
+}
+
+inline void dynamic_initial_gradients(const DynamicParams& p, const DynamicGrads& g,
+                                      const Share& share) {
+  Dynamic kernel(p, share);
+  for (int64_t item = share.begin; item < share.end; ++item) kernel.initial_item(g, item);
 }
 
 }  // namespace causal_conv::cpu::CC_ISA

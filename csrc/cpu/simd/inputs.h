@@ -69,18 +69,25 @@ inline void load_past(const States& states, const Sequence& s, const Strip& stri
   });
 }
 
+// The inputs from `t` on, as the run sees them. `load(to, t, tokens)` reads those that are tokens.
+template <class F>
+CC_INLINE void fill_inputs(const Sequences& p, const Run& run, const Strip& strip, Real* tile,
+                           int64_t t, int tokens, F load) {
+  const Sequence& s = run.sequence;
+  const int past = clamp<int64_t>(s.begin - t, 0, tokens);
+  if (past > 0) load_past(p.states, s, strip, tile, s.begin - t, past);
+  fill_within(strip, tile + strip.size(past), t + past, tokens - past, s.begin, s.end, load);
+  mask_other_ids(p, run, strip, tile, t, tokens);
+}
+
 // Stages in `tile` all that the run's outputs from `t` on read.
 inline Window stage_inputs(const DepthwiseParams& p, const Run& run, const Strip& strip, Real* tile,
                            int64_t t, int tokens, Real* spare) {
-  const Sequence& s = run.sequence;
+  const auto load = [&](Real* to, int64_t from, int count) {
+    load_tokens(p, strip, to, run.row, from, count, spare);
+  };
   const auto fill = [&](Real* to, int64_t from, int count) {
-    const int past = clamp<int64_t>(s.begin - from, 0, count);
-    if (past > 0) load_past(p.states, s, strip, to, s.begin - from, past);
-    fill_within(strip, to + strip.size(past), from + past, count - past, s.begin, s.end,
-                [&](Real* part, int64_t first, int length) {
-                  load_tokens(p, strip, part, run.row, first, length, spare);
-                });
-    mask_other_ids(p, run, strip, to, from, count);
+    fill_inputs(p, run, strip, to, from, count, load);
   };
   return stage_window(strip, tile, t - p.pad_left, tokens, p.width, p.dilation, fill);
 }

@@ -20,6 +20,7 @@ constinit const Kernels kKernels = {
     .tree_forward = tree_forward,
     .dynamic_forward = dynamic_forward,
     .dynamic_backward = dynamic_backward,
+    .dynamic_initial_gradients = dynamic_initial_gradients,
     .normalise = normalise,
     .norm_gradients = norm_gradients,
 };

@@ -84,6 +84,16 @@ inline void store_state(const DepthwiseParams& p, const Sequence& s, const Strip
   }
 }
 
+// Adds to the gradients of a run's inputs, from `t` on, those of their columns of the final state.
+inline void add_final_gradient(const Sequences& p, const View& dfinal, const Sequence& s,
+                               const Strip& strip, Real* tile, int64_t t, int tokens, Real* spare) {
+  const int64_t first_kept = int64_t{s.end} - p.states.final_len;
+  const int skipped = clamp<int64_t>(first_kept - t, 0, tokens);
+  if (!dfinal || skipped == tokens || !survives(p, s, t)) return;
+  strip.load(spare, dfinal, s.index, t + skipped - first_kept, tokens - skipped);
+  strip.add(tile + strip.size(skipped), spare, tokens - skipped);
+}
+
 inline void final_states(const DepthwiseParams& p, const Share& share) {
   const Workspace workspace{share};
   for (int64_t item = share.begin; item < share.end; ++item) {

@@ -15,13 +15,10 @@ struct Run {
 };
 
 // The longest run that starts at token `t` of `row`, and ends by `limit`.
-inline Run run_from(const DepthwiseParams& p, int row, int t, int limit) {
+inline Run run_from(const Sequences& p, int row, int t, int limit) {
   const Sequence s = sequence_of(p, row, t);
-  Run run{s, row, t, limit, token_kind(p, s, t) == Sequence::kLive};
-  if (p.cu_seqlens) {
-    const int64_t boundary = s.length() > 0 ? s.end : p.cu_seqlens.integer(0);
-    if (t < boundary && boundary < limit) run.end = static_cast<int>(boundary);
-  } else if (p.seq_idx) {
+  Run run{s, row, t, end_of_sequence(p, s, t, limit), token_kind(p, s, t) == Sequence::kLive};
+  if (p.seq_idx) {
     const int64_t id = p.seq_idx.integer(row, t);
     for (run.end = t + 1; run.end < limit && p.seq_idx.integer(row, run.end) == id;) ++run.end;
   }
@@ -29,7 +26,7 @@ inline Run run_from(const DepthwiseParams& p, int row, int t, int limit) {
 }
 
 // In a tile of the tokens from `t` on, zeroes those that `seq_idx` hides from the run.
-inline void mask_other_ids(const DepthwiseParams& p, const Run& run, const Strip& strip, Real* tile,
+inline void mask_other_ids(const Sequences& p, const Run& run, const Strip& strip, Real* tile,
                            int64_t t, int tokens) {
   if (!p.seq_idx) return;
   const auto mask = [&](int64_t begin, int64_t end) {
@@ -73,7 +70,7 @@ CC_INLINE void for_each_row(const Plan& plan, int64_t span, F body) {
 
 // Calls `body(run)` for the runs of a span.
 template <class F>
-CC_INLINE void for_each_run(const DepthwiseParams& p, const Plan& plan, int64_t span, F body) {
+CC_INLINE void for_each_run(const Sequences& p, const Plan& plan, int64_t span, F body) {
   for_each_row(plan, span, [&](int row, int begin, int end) {
     for (int t = begin; t < end;) {
       const Run run = run_from(p, row, t, end);

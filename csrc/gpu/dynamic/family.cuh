@@ -1,33 +1,24 @@
-// The dynamic family: a filter for each token, with the inputs in registers.
-// docs/internals/dynamic.md explains the design.
+// The dynamic family: a filter for each token. docs/internals/dynamic.md explains the design.
 #pragma once
 
 #include "core/features.h"
 
 namespace causal_conv::gpu::dynamic {
 
-// Heads of several channels, in aligned packs.
-struct Tiled {
-  static constexpr const char* kName = "dynamic";
-  static constexpr Features kSupports = 0;
+// Heads of several 16-bit channels, on tensor cores. Backward leaves out the initial states.
+struct Banded {
+  static constexpr const char* kName = "banded_dynamic";
+  static constexpr Features kSupports = kLookahead | kPacking | kStates;
   static Refusal refuse(const DynamicParams& p, const DynamicGrads& g);
+  static bool would_lose(const DynamicParams& p, const DynamicGrads& g);
   static void forward(const DynamicParams& p, Context& context);
   static void backward(const DynamicParams& p, const DynamicGrads& g, Context& context);
 };
 
-// The other channel-first rows, with heads of several channels.
-struct Rows {
-  static constexpr const char* kName = "rows_dynamic";
-  static constexpr Features kSupports = 0;
-  static Refusal refuse(const DynamicParams& p, const DynamicGrads& g);
-  static void forward(const DynamicParams& p, Context& context);
-  static void backward(const DynamicParams& p, const DynamicGrads& g, Context& context);
-};
-
-// Every other layout. Backward leaves out the bias.
+// Any heads, fp32 too. Backward leaves out the bias as well.
 struct Strided {
   static constexpr const char* kName = "strided_dynamic";
-  static constexpr Features kSupports = 0;
+  static constexpr Features kSupports = kLookahead | kPacking | kStates;
   static Refusal refuse(const DynamicParams& p, const DynamicGrads& g);
   static void forward(const DynamicParams& p, Context& context);
   static void backward(const DynamicParams& p, const DynamicGrads& g, Context& context);

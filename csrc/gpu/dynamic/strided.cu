@@ -1,13 +1,12 @@
-// Dynamic convolution of any lengths, heads and strides, forward and backward. tiled.cu has the
-// formulas.
+// Dynamic convolution of any lengths, heads and strides, forward and backward.
 //
 // Grid:    lanes lie along x's inner axis. A thread takes 4 results along the other one, or 4
 //          taps of a token's filter gradient.
 // Thread:  loads single elements, those of its 4 sums together.
+//          It computes anew, by the definition, a result whose window meets another sequence.
 // Memory:  no shared memory. Inputs and taps that several threads read come from L1.
-// Why:     with a head for each channel there is nothing to share, and rows of an odd length
-//          have no aligned packs. The generic kernel waits for each load in turn.
-#include "gpu/device/pack.cuh"
+// Why:     with a head for each channel there is nothing to share, and fp32 cannot use tensor
+//          cores. The generic kernel waits for each load in turn.
 #include "gpu/dynamic/band.cuh"
 #include "gpu/dynamic/family.cuh"
 
@@ -39,35 +38,50 @@ struct Space {
 
 CC_INLINE bool is_along_time(const DynamicParams& p) { return p.x.time_stride == 1; }
 
-template <class T>
-CC_DEVICE int bytes(int64_t stride) {
-  return static_cast<int>(stride * int64_t{sizeof(T)});
+// Whether the `count` tokens from `first` on are just what token `t` would see in a bare row.
+CC_DEVICE bool is_bare(const DynamicParams& p, const Sequence& s, int t, int first, int count) {
+  if (token_kind(p, s, t) != Sequence::kLive || first < s.begin || first + count > s.end)
+    return false;
+  bool is_same = true;
+  for (int i = 0; p.seq_idx && i < count; ++i) is_same &= same_document(p, s, first + i, t);
+  return is_same;
+}
+
+CC_RARE float within_sequence(const DynamicParams& p, const DynamicGrads& g, int back, int row,
+                              int channel, int t, float bare) {
+  const Sequence s = sequence_of(p, row, t);
+  const bool is_kept = g.dfinal && t >= s.end - p.states.final_len;
+  return !is_kept && is_bare(p, s, t, t - back, p.width) ? bare
+                                                         : by_definition(p, g, s, channel, t);
+}
+
+CC_RARE float tap_within_sequence(const DynamicParams& p, const DynamicGrads& g, int row, int head,
+                                  int tap, int t, float bare) {
+  const Sequence s = sequence_of(p, row, t);
+  return is_bare(p, s, t, t - p.pad_left + tap, 1)
+             ? bare
+             : DynamicFormula<Math, float>{p}.dweight(g, s, head, tap, t);
 }
 
 template <class T, class W>
 __global__ void CC_BOUNDS(kThreads, 7)
-    strided_band_kernel(CC_PARAM DynamicParams p, CC_PARAM Band band, CC_PARAM Space space,
-                        CC_PARAM Divisor per_head) {
+    strided_band_kernel(CC_PARAM DynamicParams p, CC_PARAM DynamicGrads g, CC_PARAM Band band,
+                        CC_PARAM Space space, CC_PARAM Divisor per_head) {
   const Space::Point at = space.own();
   if (at.row >= p.batch) return;
   const auto channel = [&](int i) { return is_along_time(p) ? at.outer * kSums + i : at.inner; };
   const auto token = [&](int i) { return is_along_time(p) ? at.inner : at.outer * kSums + i; };
-  const auto exists = [&](int i) { return channel(i) < p.dim && token(i) < band.out_length; };
+  const auto exists = [&](int i) { return channel(i) < p.dim && token(i) < p.seqlen; };
   const View& filters = band.filters.first_tap;
   const int in_step = bytes<T>(band.in.time_stride);
-  const int tap_step = bytes<W>(band.transposed ? filters.time_stride - band.filters.tap_stride
-                                                : band.filters.tap_stride);
-  const int64_t first_tap =
-      band.transposed ? (p.width - 1) * band.filters.tap_stride - band.back * filters.time_stride
-                      : 0;
+  const int tap_step = bytes<W>(band.filters.tap_stride);
   const void *in[kSums], *taps[kSums];
   unsigned sources[kSums], lengths[kSums];
 #pragma unroll
   for (int i = 0; i < kSums; ++i) {
     in[i] = band.in.at<T>(at.row, channel(i), token(i) - band.back);
-    taps[i] =
-        element<W>(filters, at.row, per_head.divide(channel(i)).quotient, token(i)) + first_tap;
-    sources[i] = token(i) - band.back, lengths[i] = exists(i) ? band.in_length : 0;
+    taps[i] = element<W>(filters, at.row, per_head.divide(channel(i)).quotient, token(i));
+    sources[i] = token(i) - band.back, lengths[i] = exists(i) ? p.seqlen : 0;
   }
 
   await_prior_kernels();
@@ -90,6 +104,8 @@ __global__ void CC_BOUNDS(kThreads, 7)
 #pragma unroll
   for (int i = 0; i < kSums; ++i) {
     if (band.bias && exists(i)) sums[i] += load_any<Math, float>(band.bias, 0, channel(i), 0);
+    if (has_sequences(p) && exists(i))
+      sums[i] = within_sequence(p, g, band.back, at.row, channel(i), token(i), sums[i]);
     Pack<T, 1>::narrow({sums[i]}).store_if(exists(i),
                                            element<T>(band.out, at.row, channel(i), token(i)));
   }
@@ -125,32 +141,28 @@ __global__ void CC_BOUNDS(kThreads, 8)
   }
 #pragma unroll
   for (int i = 0; i < kSums; ++i) {
-    if (first_tap + i < p.width)
-      store_any<Math>(g.dweight.tap(first_tap + i), at.row, head, t, sums[i]);
+    const int tap = first_tap + i;
+    if (tap >= p.width) break;
+    if (has_sequences(p)) sums[i] = tap_within_sequence(p, g, at.row, head, tap, t, sums[i]);
+    store_any<Math>(g.dweight.tap(tap), at.row, head, t, sums[i]);
   }
 }
 
-void launch_band(const char* name, const DynamicParams& p, const Band& band, Context& context) {
-  const Space space = is_along_time(p) ? Space(p.batch, ceil_div(p.dim, kSums), band.out_length)
-                                       : Space(p.batch, ceil_div(band.out_length, kSums), p.dim);
+void launch_band(const char* name, const DynamicParams& p, const DynamicGrads& g, const Band& band,
+                 Context& context) {
+  const Space space = is_along_time(p) ? Space(p.batch, ceil_div(p.dim, kSums), p.seqlen)
+                                       : Space(p.batch, ceil_div(p.seqlen, kSums), p.dim);
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     const auto kernel = p.weight.first_tap.dtype == p.x.dtype ? strided_band_kernel<T, T>
                                                               : strided_band_kernel<T, float>;
-    launch(context, name, kernel, space.grid(), p, band, space, Divisor(p.channels_per_head));
+    launch(context, name, kernel, space.grid(), p, g, band, space, Divisor(p.channels_per_head));
   });
 }
 
 }  // namespace
 
 Refusal Strided::refuse(const DynamicParams& p, const DynamicGrads& g) {
-  if (!p.x || p.out_len == 0) return "an empty tensor";
-  const View& filters = p.weight.first_tap;
-  if (filters.dtype != p.x.dtype && filters.dtype != DType::kFloat)
-    return "a weight that is neither fp32 nor like x";
-  const int64_t stride = greater(greater(p.x.time_stride, g.dy.time_stride),
-                                 greater(filters.time_stride, p.weight.tap_stride));
-  if (stride > kMaxStride || greater(p.seqlen, p.dim) > kMaxLength)
-    return "a stride or a length this large";
+  if (const Refusal refusal = refuse_any(p, g)) return refusal;
   const int64_t token_threads =
       greater<int64_t>(p.dim, int64_t{p.heads} * ceil_div(p.width, kSums));
   return int64_t{p.batch} * p.seqlen <= kMaxGridThreads / token_threads
@@ -159,14 +171,14 @@ Refusal Strided::refuse(const DynamicParams& p, const DynamicGrads& g) {
 }
 
 void Strided::forward(const DynamicParams& p, Context& context) {
-  launch_band("strided_dynamic_forward", p, forward_band(p), context);
+  launch_band("strided_dynamic_forward", p, {}, forward_band(p), context);
 }
 
 void Strided::backward(const DynamicParams& p, const DynamicGrads& g, Context& context) {
-  launch_band("strided_dynamic_dx", p, backward_band(p, g), context);
+  launch_band("strided_dynamic_dx", p, g, backward_band(p, g), context);
   const int64_t chunks = ceil_div(p.width, kSums);
-  const Space space = is_along_time(p) ? Space(p.batch, p.heads * chunks, p.out_len)
-                                       : Space(p.batch, p.out_len * chunks, p.heads);
+  const Space space = is_along_time(p) ? Space(p.batch, p.heads * chunks, p.seqlen)
+                                       : Space(p.batch, p.seqlen * chunks, p.heads);
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     launch(context, "strided_dynamic_dweight", strided_filter_gradient_kernel<T>, space.grid(), p,
            g, space, Divisor(chunks));

@@ -26,6 +26,7 @@ void forward(const TreeParams& p, Context& context);
 
 void forward(const DynamicParams& p, Context& context);
 void bias_gradient(const DynamicParams& p, const DynamicGrads& g, Context& context);
+void initial_gradient(const DynamicParams& p, const DynamicGrads& g, Context& context);
 // The gradients of the input and of the filters.
 void backward(const DynamicParams& p, const DynamicGrads& g, Context& context);
 

@@ -33,7 +33,7 @@ __global__ void count_padding_kernel(CC_PARAM View ids, int64_t lanes, int seqle
 
 }  // namespace
 
-void count_padding(const DepthwiseParams& p, int* counts, Context& context) {
+void count_padding(const Sequences& p, int* counts, Context& context) {
   const int64_t lanes = int64_t{p.batch} * 2 * kWarp;
   const auto kernel = p.seq_idx.dtype == DType::kInt32 ? count_padding_kernel<int32_t>
                                                        : count_padding_kernel<int64_t>;

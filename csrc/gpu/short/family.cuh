@@ -18,8 +18,8 @@ struct Decode {
 // Every other forward call with states, in one launch.
 struct Update {
   static constexpr const char* kName = "update";
-  static constexpr Features kSupports =
-      kFusions | kDilation | kCuSeqlens | kStates | kSlotIndices | kEngineSlots | kAccepted;
+  static constexpr Features kSupports = kFusions | kDilation | kSharedFilters | kCuSeqlens |
+                                        kStates | kSlotIndices | kEngineSlots | kAccepted;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
   static bool would_lose(const DepthwiseParams& p, const DepthwiseGrads& g);
   static void forward(const DepthwiseParams& p, Context& context);

@@ -19,7 +19,8 @@ struct Tiles {
 // Short sequences with their states, in one launch.
 struct Steps {
   static constexpr const char* kName = "wide_step";
-  static constexpr Features kSupports = kFusions | kDilation | kCuSeqlens | kStates | kSlotIndices;
+  static constexpr Features kSupports =
+      kFusions | kDilation | kSharedFilters | kCuSeqlens | kStates | kSlotIndices;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
   static bool would_lose(const DepthwiseParams& p, const DepthwiseGrads& g);
   static void forward(const DepthwiseParams& p, Context& context);
@@ -28,7 +29,8 @@ struct Steps {
 // Only the final states, after `Tiles`.
 struct FinalStates {
   static constexpr const char* kName = "wide_states";
-  static constexpr Features kSupports = kFusions | kDilation | kPacking | kStates | kSlotIndices;
+  static constexpr Features kSupports =
+      kFusions | kDilation | kSharedFilters | kPacking | kStates | kSlotIndices;
   static Refusal refuse(const DepthwiseParams& p, const DepthwiseGrads& g);
   static void forward(const DepthwiseParams& p, Context& context);
 };

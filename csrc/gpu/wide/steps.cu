@@ -55,6 +55,18 @@ DType window_dtype(const DepthwiseParams& p) {
 // A run's tokens lie a dilation apart, so that they share their inputs. Few tokens fill no runs.
 CC_INLINE bool makes_runs(int tokens, int dilation) { return (tokens + 1) / 2 > dilation; }
 
+// Where channels share filters, a block has one of them.
+bool keeps_heads_apart(const DepthwiseParams& p, int channels) {
+  return p.channels_per_filter == 1 || p.channels_per_filter % channels == 0;
+}
+
+// A shared filter is a row of this view, the same for each channel.
+View filter_rows(const DepthwiseParams& p) {
+  View weight = p.weight;
+  if (p.channels_per_filter != 1) std::swap(weight.batch_stride, weight.channel_stride);
+  return weight;
+}
+
 struct StepPlan {
   bool convolves;
   int cell_bits;   // a line has 2 to this power of cells
@@ -64,7 +76,7 @@ struct StepPlan {
   int block_jobs;
   int outputs_line;  // a warp's first line after its window
   int filter_bytes, warp_bytes;
-  Divisor groups, dilation;
+  Divisor groups, dilation, per_filter;
 
   StepPlan(const DepthwiseParams& p, bool with_outputs) : convolves(with_outputs) {
     // Packed sequences may well be twice as long as their mean.
@@ -90,14 +102,15 @@ struct StepPlan {
           line_bytes <= (is_packed && has_room ? 2 : 1) * kSectorBytes ||
           lines * line_bytes <= (is_packed ? kPackedWarpBytes : kScatteredWarpBytes);
       const bool is_filled = p.dim > (kCellChannels << cell_bits) / 2;
-      if (cell_bits == 0 || (is_small && is_filled && filter_bytes + warp_bytes <= kBlockBytes))
-        break;
+      const bool fits = filter_bytes + warp_bytes <= kBlockBytes;
+      const bool suits = !convolves || keeps_heads_apart(p, kCellChannels << cell_bits);
+      if (cell_bits == 0 || (is_small && is_filled && fits && suits)) break;
     }
     groups = Divisor(ceil_div(int64_t{p.dim}, kCellChannels << cell_bits));
     const int64_t warps = (int64_t{chunk_jobs} + p.sequences) * groups.value();
     const int wanted = static_cast<int>(clamp<int64_t>(warps / kFewestBlocks, 1, kThreads / kWarp));
     block_jobs = clamp((kBlockBytes - filter_bytes) / warp_bytes, 1, wanted);
-    dilation = Divisor(p.dilation);
+    dilation = Divisor(p.dilation), per_filter = Divisor(p.channels_per_filter);
   }
 
   Grid grid(const DepthwiseParams& p) const {
@@ -132,12 +145,12 @@ class Job {
 
   // The whole block calls these two.
   CC_DEVICE void announce_filters() const {
-    filters_.announce<kThreads>(tensors_.weight, 0, p_.width);
+    filters_.announce<kThreads>(tensors_.weight, filter_row(), p_.width);
     if (tensors_.bias) filters_.announce<kThreads>(tensors_.bias, 0, 1);
   }
 
   CC_DEVICE void stage_filters() const {
-    filters_.scatter<false, kThreads>(tensors_.weight, {0, 0, p_.width, 0});
+    filters_.scatter<false, kThreads>(tensors_.weight, {filter_row(), 0, p_.width, 0});
     if (tensors_.bias && threadIdx.x >= kThreads - kWarp)  // the warp most likely to have no job
       filters_.scatter<false, kWarp>(tensors_.bias, {0, 0, 1, p_.width});
     __syncthreads();
@@ -206,6 +219,10 @@ class Job {
   }
 
  private:
+  CC_DEVICE int filter_row() const {
+    return plan_.per_filter.divide(filters_.first_channel).quotient;
+  }
+
   CC_DEVICE Slab outputs_of(const Chunk& chunk) const {
     return {s_.row, chunk.first, chunk.end - chunk.first, plan_.outputs_line};
   }
@@ -380,7 +397,7 @@ void launch_steps(const char* name, const DepthwiseParams& p, bool convolves, Co
                         staged(p.y),
                         staged(p.states.initial),
                         staged(p.states.final),
-                        staged(p.weight),
+                        staged(filter_rows(p)),
                         staged(p.bias)};
   dispatch_element(dtype, [&]<class E>(Tag<E>) {
     launch(context, name, steps_kernel<E>, plan.grid(p), p, plan, tensors);
@@ -393,6 +410,7 @@ Refusal Steps::refuse(const DepthwiseParams& p, const DepthwiseGrads&) {
   if (p.width <= kMaxShortWidth) return "a width of 8 or less";
   if (!p.states.initial && !p.states.final) return "a call without states";
   if (p.seqlen == 0 || p.sequences == 0) return "an empty tensor";
+  if (!keeps_heads_apart(p, kCellChannels)) return "heads whose channels are not a multiple of 4";
   return refuse_plan(p, true);
 }
 

@@ -4,6 +4,7 @@
 // sequences fill one tile.
 #pragma once
 
+#include "core/depthwise_params.h"
 #include "core/sequence.h"
 #include "gpu/device/math.cuh"
 

@@ -8,7 +8,6 @@
 
 namespace causal_conv::gpu::short_filter {
 
-// No channels may share a filter.
 struct LateFilter {
   ByteView weight, bias;
   bool dense;
@@ -16,7 +15,10 @@ struct LateFilter {
   explicit LateFilter(const DepthwiseParams& p)
       : weight(p.weight),
         bias(p.bias),
-        dense(has_dense_filter(p, p.width <= 4 ? 4 : kMaxShortWidth)) {}
+        dense(has_dense_filter(p, p.width <= 4 ? 4 : kMaxShortWidth)) {
+    // Filters that channels share are few, and the first of them stands for all.
+    if (p.channels_per_filter != 1) weight.channel_bytes = 0;
+  }
 
   CC_DEVICE void prefetch(int channel) const {
     prefetch_if(true, offset_by(weight.data, channel, weight.channel_bytes));

@@ -102,7 +102,8 @@ __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kChannels, kFused
 }
 
 bool packs_tokens(const DepthwiseParams& p) {
-  return p.dim % kPackChannels == 0 && all_token_views(p, {}, [](const View& view) {
+  const int unit = p.channels_per_filter == 1 ? p.dim : p.channels_per_filter;
+  return unit % kPackChannels == 0 && all_token_views(p, {}, [](const View& view) {
            return packs_channels(view, kPackChannels);
          });
 }
