@@ -181,12 +181,19 @@ def test_a_proof_and_other_threads_do_not_disturb_each_other(monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["inkling2", "inkling2_loop"])
-def test_inkling2s_static_layers(device, family):
+def test_inkling2s_static_and_dynamic_layers(device, family):
     plain, patched = pair(family, device)
+    dynamic = [name for name, layer in plain.named_modules() if hasattr(layer, "static_weight")]
+    with torch.no_grad():  # These start as zeros, which would hide a wrong order of taps.
+        for name in dynamic:
+            taps = plain.get_submodule(name).static_weight.normal_()
+            patched.get_submodule(name).static_weight.copy_(taps)
+    assert dynamic
     for run in (train, generate):
         with OpsRun() as ops:
             assert_agree(run(patched), run(plain))
-        assert ops.names
+        assert "heads_forward" in ops.names
+        assert "causal_forward" in ops.names
 
 
 @pytest.mark.parametrize("family", ["lfm2", "inkling"])

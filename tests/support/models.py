@@ -257,7 +257,7 @@ def assert_agree(got, expected, tolerance=2e-4):
 
 
 class OpsRun(TorchDispatchMode):
-    """Lists our causal ops that ran, as `causal_`, `gated_` or `split_` and what they did."""
+    """Lists our causal ops that ran, as `causal_`, `gated_`, `split_` or `heads_` and their job."""
 
     def __init__(self):
         super().__init__()
@@ -268,7 +268,7 @@ class OpsRun(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if namespace != "causal_conv":
             self.others.append((name, result))
-        elif name.startswith(("causal_", "split_")):
+        elif name.startswith(("causal_", "split_", "heads_")):
             given = dict(zip((a.name for a in op._schema.arguments), args, strict=False))
             self.names.append(name.replace("causal_", "gated_") if given.get("gated") else name)
         return result

@@ -1,6 +1,6 @@
 """The delta nets: conv, SiLU, the split into q, k and v, and the L2 norm in one pass."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,10 @@ class DeltaNet(TokenMixer):
     chunked_recurrence = "torch_chunk_gated_delta_rule"
     stepped_recurrence = "torch_recurrent_gated_delta_rule"
     output_names = ("o_norm", "o_proj")
-    trial_keywords: ClassVar = {"chunk_size": 4}  # a small one is quicker
+
+    @classmethod
+    def trial_keywords(cls, layer: Any, tokens: int) -> dict[str, Any]:
+        return {"chunk_size": 4}  # a small one is quicker
 
     @classmethod
     def input_size(cls, layer: Any) -> int:

@@ -29,7 +29,6 @@ class Mixer(Adapter):
     filter_name: ClassVar[str] = "conv1d"
     mask_name: ClassVar[str | None] = "attention_mask"
     conv_idx = 0  # which of a cache's conv states is this layer's, unless the layer says
-    trial_keywords: ClassVar[dict[str, Any]] = {}
 
     @classmethod
     def matches(cls, layer: Any) -> bool:
@@ -79,7 +78,7 @@ class Mixer(Adapter):
             hidden = scale * torch.randn(2, tokens, width)
             keywords[cache_name] = cache
             with in_pytorch():
-                return method(hidden, **keywords, **cls.trial_keywords)
+                return method(hidden, **keywords, **cls.trial_keywords(layer, tokens))
 
         method = getattr(layer, cls.replaces)
         cache_name = next(n for n in inspect.signature(method).parameters if n in CACHE_NAMES)
@@ -96,6 +95,10 @@ class Mixer(Adapter):
             for i, chunk in enumerate(_CHUNKS[:2] if records else _CHUNKS):
                 yield run(*chunk, cache, **(left_padded if i == 0 else {}))
                 yield vars(slot)
+
+    @classmethod
+    def trial_keywords(cls, layer: Any, tokens: int) -> dict[str, Any]:
+        return {}
 
     @classmethod
     def input_size(cls, layer: Any) -> int:
