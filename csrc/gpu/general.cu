@@ -77,7 +77,7 @@ void backward_1d(const GeneralParams& p, const GeneralGrads& g, Context& context
                 by_channel ? 1 : q.seqlen, by_channel ? q.dim : 1, p.dtype};
   }
   grads.dweight = g.dweight;
-  if (!g.dweight) grads.dweight.data = spare(int64_t{q.dim} * q.width);
+  if (!g.dweight) grads.dweight = {spare(int64_t{q.dim} * q.width), 0, q.width, 1, p.dtype};
   grads.dbias = g.dbias;
   depthwise_backward(q, grads, context);
 }

@@ -69,6 +69,11 @@ def test_values_and_gradients(device, family, call, layout, dtype):
     assert not any(name.startswith("generic") for name in kernels)
 
 
+def test_the_unwanted_gradient_of_a_tiny_filter_stays_in_its_scratch(device):
+    kernels = TransposedConv((3, 1, 6), 1, (2,), padding=3, bias=False).check(device)
+    assert any(name.endswith("backward") for name in kernels) == runs_gpu_kernels(device)
+
+
 @every_call
 @both_layouts
 def test_a_sample_has_the_same_bits_in_any_batch(gpu_kernels, family, call, layout):
