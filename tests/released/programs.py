@@ -18,8 +18,9 @@ class Program(torch.nn.Module):
 
 
 def gradients(function, *inputs):
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    return torch.autograd.grad(sum(y.sin().sum() for y in function(*leaves)), leaves)
+    inputs = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+    return torch.autograd.grad(sum(y.sin().sum() for y in function(*inputs)), leaves)
 
 
 def store(folder, name, function, *inputs, with_backward=False, exact=None):

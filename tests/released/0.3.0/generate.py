@@ -151,11 +151,20 @@ def layers(functions, x, weight, scale, past):
     return y, final, functions.conv_transpose1d(x, weight, None, 2, 1, 1)
 
 
+def heads(functions, x, weight, filters, past, seq_idx):
+    given = {"seq_idx": seq_idx, "initial_states": past, "return_final_states": True}
+    return *functions.lightconv1d(x, weight, **given), *functions.dynamicconv1d(x, filters, **given)
+
+
 def export():
     x, weight, slots = torch.randn(2, 4, 3), torch.randn(4, 4, 3), torch.tensor([2, 0])
     pools, parents = torch.randn(2, 3, 4, 2), torch.tensor([[-1, 0, 0], [-1, 0, 1]])
     buffers = *(pool.clone() for pool in pools), slots, parents
     store(FOLDER, "updates", updates, x, torch.randn(4, 3), weight, *buffers)
+    inputs = x, torch.randn(2, 3), torch.randn(2, 2, 3, 3), torch.randn(2, 4, 2)
+    store(
+        FOLDER, "heads", heads, *inputs, torch.tensor([[0, 0, 1], [0, 0, -1]]), with_backward=True
+    )
     # The emulator's switch gives CPU tensors the ops of a GPU. Exporting runs none of them.
     exact = SimpleNamespace(**vars(causal_conv.reference), conv_transpose1d=F.conv_transpose1d)
     with mock.patch("causal_conv._general.functions.EMULATED", True):
