@@ -121,6 +121,8 @@ class _HeadConv(Incremental):
 
     def _can_advance(self, buffer: Tensor, x: Tensor, *parameters: Tensor | None) -> bool:
         """Whether the kernels can shift the buffer where it lies."""
+        if torch.compiler.is_exporting():  # The program may be differentiated later.
+            return False
         is_full = len(buffer) == self.padding_l and holds_exactly(buffer, x)
         return is_full and is_writable(buffer) and not needs_gradient(buffer, x, *parameters)
 

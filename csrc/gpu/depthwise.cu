@@ -82,8 +82,7 @@ void depthwise_forward(const DepthwiseParams& p, Context& context) {
 }
 
 void store_final_states(const DepthwiseParams& p, Context& context) {
-  if (p.width <= kMaxShortWidth || !try_forward<wide::FinalStates>(p, context))
-    generic::edges_forward(p, 0, context);
+  if (!try_forward<wide::FinalStates>(p, context)) generic::edges_forward(p, 0, context);
 }
 
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context) {

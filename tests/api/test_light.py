@@ -98,8 +98,9 @@ def test_states_advance_in_place(device, width, order):
         chunks.append(y)
     torch.testing.assert_close(torch.cat(chunks, 2), expected)
     assert_same_bits(states, last)
-    if runs_gpu_kernels(device) and not order:
-        assert kernels == ["update" if width <= 8 else "wide_step"]
+    if runs_gpu_kernels(device):
+        light = ["update" if width <= 8 else "wide_step"]
+        assert kernels == (["strided_dynamic_forward", "wide_states"] if order else light)
 
 
 @each_kind

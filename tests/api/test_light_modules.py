@@ -195,6 +195,22 @@ def test_a_buffer_of_the_inputs_alone_as_releases_stored_it(device, kind, tokens
 
 
 @each_kind
+@pytest.mark.not_emulated
+def test_decoding_that_was_exported_without_gradients_has_them(device, kind):
+    layer, x = build(kind, device, 4), torch.randn(6, 2, C, device=device)
+
+    class Decode(torch.nn.Sequential):
+        def forward(self, x):
+            state = {}
+            return torch.cat([self[0](x[:3], state), self[0](x[3:], state)])
+
+    with torch.no_grad():
+        program = torch.export.export(Decode(layer), (x,)).module()
+    x.requires_grad_()
+    assert_close(*(torch.autograd.grad(f(x).square().sum(), x) for f in (program, layer)))
+
+
+@each_kind
 def test_a_state_outlives_inference_mode(device, kind):
     layer, state, x = build(kind, device, 5), {}, torch.randn(4, 2, C, device=device)
     with torch.inference_mode():

@@ -23,7 +23,8 @@ each_layout = pytest.mark.parametrize("layout", ["megatron", "channel_first"])
 
 def check(call, device, family="banded"):
     kernels = call.check(device)
-    if family == "banded" and runs_gpu_kernels(device) and has_tensor_cores():
+    is_fragmented = call.cu_seqlens and call.seqlen < 4 * (len(call.cu_seqlens) - 1)
+    if family == "banded" and not is_fragmented and runs_gpu_kernels(device) and has_tensor_cores():
         parts = ("short_forward" if call.width <= 8 else "forward", "backward")
     else:
         family, parts = family.replace("banded", "strided"), ("forward", "dx", "dweight")
@@ -56,6 +57,17 @@ def test_fp32_taps_keep_their_last_bits(device, dtype):
     weight.zero_()
     weight[:, :, -1], weight[:, :, -2] = 1 + 2**-12 + 2**-19, -1 - 2**-12
     assert (dynamicconv1d(x.fill_(1024), weight)[..., 1:] == 2**-9).all()
+    if dtype == torch.bfloat16:
+        weight.zero_()[:, :, -1] = torch.finfo(torch.float32).max
+        assert (dynamicconv1d(x.fill_(2**-100), weight) == 2**28).all()
+
+
+@pytest.mark.parametrize("width", [4, 12])
+def test_a_bad_tap_beyond_its_document_spoils_only_its_output(device, width):
+    x, weight, _, _ = HeadCall(batch=1, width=width, filter_order="fairseq").inputs(device)
+    weight[0, 0, 0, 10] = torch.nan
+    y = dynamicconv1d(x, weight, seq_idx=(torch.arange(37, device=device) >= 10).int()[None])
+    assert y.isnan().nonzero().tolist() == [[0, c, 10] for c in range(8)]
 
 
 @each_layout

@@ -7,7 +7,14 @@ from threading import Barrier
 
 import pytest
 import torch
-from support import assert_same_bits, kernels_run, randn, runs_gpu_kernels, with_gradients
+from support import (
+    assert_same_bits,
+    has_tensor_cores,
+    kernels_run,
+    randn,
+    runs_gpu_kernels,
+    with_gradients,
+)
 from torch.utils._pytree import tree_leaves
 
 import causal_conv
@@ -68,7 +75,8 @@ def test_the_jobs_reach_every_family(gpu_kernels):
         for job in jobs_on(gpu_kernels):
             job()
     families = "channel_first channel_last update decode tree split_backward split_update"
-    families += " wide_step wide_timeline tiled_dynamic strips direct gemm generic"
+    families += " wide_step wide_timeline strips direct gemm generic"
+    families += " banded_dynamic" if has_tensor_cores() else " strided_dynamic"
     assert [f for f in families.split() if not any(k.startswith(f) for k in kernels)] == []
 
 

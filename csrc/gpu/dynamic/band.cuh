@@ -31,7 +31,7 @@ inline Band backward_band(const DynamicParams& p, const DynamicGrads& g) {
 }
 
 CC_INLINE bool has_sequences(const DynamicParams& p) {
-  return p.seq_idx || p.cu_seqlens || p.states.initial || p.states.final_len > 0;
+  return p.seq_idx || p.cu_seqlens || p.states.initial;
 }
 
 // One element of the product by its definition, for the few that a kernel cannot vouch for.

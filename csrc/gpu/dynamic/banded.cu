@@ -17,6 +17,8 @@ namespace {
 [[maybe_unused]] constexpr int kResidentBlocks = 4;
 // A narrower head would leave most of a block's channels empty.
 constexpr int kLeastChannels = 8;
+// With packed sequences of a shorter mean length, a block would take too many of them in turn.
+constexpr int kLeastTokens = 4;
 
 // The inputs that the final state keeps get its gradient too, which passes through the own tile.
 template <class Product, class T>
@@ -62,10 +64,6 @@ CC_DEVICE bool multiply_into_tile(const Run<T>& run, const View& dfinal, int c, 
     const int back = band.back - tap, taps = run.taps_from(tap);
     product.load_taps(run, tap);
     __syncthreads();
-    if (const int i = Thread{}.index; !run.transposed && band.bias && i < kChannels) {
-      const int channel = run.channel(lesser(c + i, run.p.channels_per_head - 1));
-      run.shared.bias[i] = load_any<Math, float>(band.bias, 0, channel, 0);
-    }
     run.template stage<Product::kWindow>(band.in, run.plan.in, !run.transposed, c, back, taps);
     if (screens) {
       run.shared.window.template screen<Product::kWindow>();
@@ -260,7 +258,8 @@ Refusal Banded::refuse(const DynamicParams& p, const DynamicGrads& g) {
 }
 
 bool Banded::would_lose(const DynamicParams& p, const DynamicGrads&) {
-  return p.channels_per_head < kLeastChannels;
+  const bool is_fragmented = p.cu_seqlens && p.seqlen / kLeastTokens < p.sequences;
+  return p.channels_per_head < kLeastChannels || is_fragmented;
 }
 
 void Banded::forward(const DynamicParams& p, Context& context) {

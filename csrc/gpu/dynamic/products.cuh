@@ -62,7 +62,7 @@ class TensorProduct {
   static constexpr int kPacks = kChannels / 8;
 
   // 16 columns of the band. fp32 taps take TF32, which holds either 16-bit format exactly. There
-  // they are two steps of 8 columns, each as the rest of its rounding and then its rounded value.
+  // they are two steps of 8 columns, each as its low bits and then its high ones.
   static constexpr bool kIsNative = sizeof(W) == 2;
   struct Operand {
     FragmentA parts[kIsNative ? 1 : 4];
@@ -87,11 +87,14 @@ class TensorProduct {
         // The columns `k` and `k + 4` of a TF32 fragment stand for two adjacent tokens.
         const Floats<4> exact{{entry(0, step + i, 0), entry(1, step + i, 0), entry(0, step + i, 1),
                                entry(1, step + i, 1)}};
-        const FragmentA rounded = round_to_tf32(bit_cast<FragmentA>(exact));
-        const auto minus = [](float a, float b) { return a == b ? 0 : a - b; };  // as for an Inf
-        const Floats<4> rest = Math::map(minus, exact, bit_cast<Floats<4>>(rounded));
-        band.parts[2 * i] = round_to_tf32(bit_cast<FragmentA>(rest));
-        band.parts[2 * i + 1] = rounded;
+        // Rounding could turn the largest taps into Inf, and an Inf must leave no rest.
+        const auto cut = [](float a) {
+          return bit_cast<float>(bit_cast<uint32_t>(a) & 0xffffe000);
+        };
+        const auto rest = [](float a, float high) { return a == high ? 0 : a - high; };
+        const Floats<4> high = Math::map(cut, exact);
+        band.parts[2 * i] = round_to_tf32(bit_cast<FragmentA>(Math::map(rest, exact, high)));
+        band.parts[2 * i + 1] = bit_cast<FragmentA>(high);
       }
     }
     return band;
@@ -111,7 +114,8 @@ class TensorProduct {
 #pragma unroll
     for (int i = 0; i < 2 * Thread::kEntries; ++i) {
       const int half = i / Thread::kEntries, entry = i % Thread::kEntries;
-      if (run.hides(me.band_row(half), me.tap(entry))) taps_[half][entry] = {};
+      Pack<W, 1>& tap = taps_[half][entry];
+      tap = tap.narrow({run.masked(tap.widen()[0], me.band_row(half), me.tap(entry))});
     }
   }
 
@@ -152,7 +156,7 @@ class ShortProduct {
     for (int i = 0; i < kRows; ++i) own[i] = taps_[i][0].widen()[0];
     if (run.p.seq_idx) {
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) own[i] = run.hides(row(me, i), me.index % 8) ? 0 : own[i];
+      for (int i = 0; i < kRows; ++i) own[i] = run.masked(own[i], row(me, i), me.index % 8);
     }
 #pragma unroll
     for (int i = 0; i < kRows - 1; ++i) inputs[i] = input(i);

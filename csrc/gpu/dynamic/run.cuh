@@ -63,6 +63,12 @@ struct Run {
   // Whether `seq_idx`, which must be given, hides from row `r` what lies under its tap `j`.
   CC_DEVICE bool hides(int r, int j) const { return shared.own_ids[r] != shared.window_ids[r + j]; }
 
+  // A hidden input counts as zero, so a tap that is not finite still spoils its own output. The
+  // input's gradient gets nothing from that output.
+  CC_DEVICE float masked(float tap, int r, int j) const {
+    return !hides(r, j) ? tap : transposed ? 0 : tap * 0;
+  }
+
   CC_DEVICE int channel(int c) const { return head * p.channels_per_head + c; }
   CC_DEVICE int channels_from(int c) const { return lesser(p.channels_per_head - c, kChannels); }
   CC_DEVICE int taps_from(int tap) const { return lesser(p.width - tap, kTaps); }
@@ -87,7 +93,9 @@ struct Run {
     const Range inside{greater(low, s.begin), lesser(high, s.end)};
     shared.window.template load<kRows>(
         Region<T>(view, s.row, channel(c), channels_from(c), first, inside), access);
+    // These wait for their loads, so they come once the window is on its way.
     if (p.seq_idx) stage_ids(origin - back);
+    if (!transposed && p.bias) stage_bias(c);
     await_tiles();
     if (!has_past || s.read_slot < 0 || low >= s.begin) return;
 
@@ -97,6 +105,11 @@ struct Run {
                                     first - column_0, columns),
                           plan.states);
     await_tiles();
+  }
+
+  CC_DEVICE void stage_bias(int c) const {
+    const int i = Thread{}.index;
+    if (i < channels_from(c)) shared.bias[i] = load_any<Math, float>(p.bias, 0, channel(c + i), 0);
   }
 
   // A state carries the id of its sequence's first token.

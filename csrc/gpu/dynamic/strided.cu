@@ -104,7 +104,7 @@ __global__ void CC_BOUNDS(kThreads, 7)
 #pragma unroll
   for (int i = 0; i < kSums; ++i) {
     if (band.bias && exists(i)) sums[i] += load_any<Math, float>(band.bias, 0, channel(i), 0);
-    if (has_sequences(p) && exists(i))
+    if ((has_sequences(p) || g.dfinal) && exists(i))
       sums[i] = within_sequence(p, g, band.back, at.row, channel(i), token(i), sums[i]);
     Pack<T, 1>::narrow({sums[i]}).store_if(exists(i),
                                            element<T>(band.out, at.row, channel(i), token(i)));

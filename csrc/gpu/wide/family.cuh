@@ -26,7 +26,7 @@ struct Steps {
   static void forward(const DepthwiseParams& p, Context& context);
 };
 
-// Only the final states, after `Tiles`.
+// Only the final states: after `Tiles`, or after a dynamic filter of any width.
 struct FinalStates {
   static constexpr const char* kName = "wide_states";
   static constexpr Features kSupports =
