@@ -1,0 +1,1 @@
+"""Serves random-weight models in a real vLLM, without the plugin and with it."""
