@@ -51,7 +51,7 @@ CC_DEVICE void load_lines(Ring ring, const Boxes& x, const FilterBoxes& filters,
   ring.produce(tiles.count, [&](int) { return tiles.steps; }, start_steps);
 }
 
-CC_DEVICE void idle([[maybe_unused]] int cycles) {
+[[maybe_unused]] CC_DEVICE void idle([[maybe_unused]] int cycles) {
 #if CC_WGMMA
   for (const long long start = clock64(); clock64() - start < cycles;) {
   }
