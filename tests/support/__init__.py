@@ -95,6 +95,17 @@ def assert_same_bits(a, b):
     assert torch.equal(a.detach().view(integer), b.detach().view(integer))
 
 
+def assert_stored(state, exact):
+    """A state holds `exact` as a cast gives it.
+
+    From fp64 to 16 bits the kernels round through fp32, like torch 2.13. Torch 2.16 rounds once.
+    """
+    state, exact = state.detach().cpu(), torch.as_tensor(exact, dtype=torch.float64)
+    cast = exact.to(state.dtype)
+    by_fp32 = exact.float().to(state.dtype) if state.element_size() == 2 else cast
+    assert_same_bits(state, torch.where(state == by_fp32, by_fp32, cast))
+
+
 def with_gradients(function, tensors, dy=None, **keywords):
     """The result, then the gradient of each tensor that is not None. `dy` is ones by default."""
     leaves = [None if tensor is None else tensor.detach().requires_grad_() for tensor in tensors]

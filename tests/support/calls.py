@@ -7,7 +7,7 @@ import torch
 import causal_conv
 from support import (
     assert_gaps_untouched,
-    assert_same_bits,
+    assert_stored,
     assert_within_bound,
     kernels_run,
     oracle,
@@ -147,9 +147,7 @@ class Prefill(Call):
         )
         self.compare("y", results[0], expected["y"])
         if wants_final:
-            assert_same_bits(
-                results[1].cpu(), torch.from_numpy(expected["final"].value).to(results[1].dtype)
-            )
+            assert_stored(results[1], expected["final"].value)
         rounds_dz = self.activation is not None and "wide_tensor_backward" in kernels
         for (name, leaf), gradient in zip(leaves.items(), gradients, strict=True):
             assert gradient.dtype == leaf.dtype
@@ -189,7 +187,7 @@ class Update(Call):
         with guarded_allocations(), kernels_run() as kernels:
             result = function(x, pool, weight, bias, **keywords, out=out)
         self.compare("y", result, y)
-        assert_same_bits(pool.cpu(), torch.from_numpy(after).to(pool.dtype))
+        assert_stored(pool, after)
         assert_gaps_untouched(pool)
         if out is not None:
             assert result is out

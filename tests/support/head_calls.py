@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import causal_conv
-from support import assert_same_bits, assert_within_bound, kernels_run, randn, to_numpy
+from support import assert_stored, assert_within_bound, kernels_run, randn, to_numpy
 from support.guards import guarded_allocations
 from support.oracle import Sum, spans
 
@@ -146,5 +146,5 @@ class HeadCall:
         for name, got in zip(leaves, gradients, strict=True):
             assert_within_bound(got, expected[name], self.width, computed_in=real, name=name)
         if wants_final:
-            assert_same_bits(results[1].cpu(), torch.from_numpy(final).to(results[1].dtype))
+            assert_stored(results[1], final)
         return kernels
