@@ -8,12 +8,12 @@ from support import (
     has_tensor_cores,
     kernels_run,
     lay_out,
+    oracle,
     randn,
     to_numpy,
     with_gradients,
 )
 from support.calls import Prefill
-from support.head_calls import oracle
 from support.wide_calls import MIXED, REGISTER, check, dim_for, each_layout
 
 from causal_conv import causal_conv1d_fn
@@ -62,8 +62,9 @@ def test_every_bit_of_an_fp32_tap_counts(device, by_document, layout):
 
 def exact_sums(x, weight, dy):
     """y, dx and dweight of a causal filter, with the sizes of their terms."""
-    x, weight, dy = map(to_numpy, (x, weight[None, :, :, None], dy))
-    return oracle(x, weight, None, dy, weight.shape[2] - 1)[:3]
+    x, weight, dy = map(to_numpy, (x, weight, dy))
+    sums = oracle.convolve(x, weight, dy=dy)
+    return sums["y"], sums["x"], sums["weight"]
 
 
 @each_layout
@@ -104,4 +105,4 @@ def test_fp16_gradients_are_sums_of_a_rounded_dz(gpu_kernels, dy_value, layout):
     assert dz.isfinite().all() or dy_value > 59500
     _, exact_dx, exact_dweight = exact_sums(x, weight, dz)
     assert_within_bound(dx, exact_dx, 9)
-    assert_within_bound(dweight[None, :, :, None], exact_dweight, 9)
+    assert_within_bound(dweight, exact_dweight, 9)
