@@ -198,11 +198,15 @@ CC_DEVICE void store_vector(void* address, Vector value) {
 #endif
 }
 
-// `base + index * stride` bytes. Left alone, nvcc spends three to five instructions on this one.
+// `base + index * stride` bytes, in one instruction. ptxas splits any other spelling into three or
+// more, `mad.wide` included.
 CC_DEVICE char* offset_by(const void* base, int index, int stride) {
 #ifdef CC_CUDA
   char* address;
-  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
+  asm("{.reg .u32 low, high; mov.b64 {low, high}, %3;"
+      "mad.lo.cc.s32 low, %1, %2, low; madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high};}"
+      : "=l"(address)
+      : "r"(index), "r"(stride), "l"(base));
   return address;
 #else
   return const_cast<char*>(static_cast<const char*>(base)) + int64_t{index} * stride;
