@@ -2,6 +2,7 @@
 // takes the call runs it.
 #include "core/backends.h"
 #include "core/sequence.h"
+#include "gpu/dynamic/family.cuh"
 #include "gpu/generic/family.cuh"
 #include "gpu/short/family.cuh"
 #include "gpu/wide/family.cuh"
@@ -11,17 +12,24 @@ namespace {
 
 using namespace short_filter;
 
+// Only heads of channels are offered to the band, which needs tensor cores.
+template <class Family, class Params>
+bool accepts(const Params& p, const DepthwiseGrads& g, Context& context) {
+  if constexpr (std::is_base_of_v<dynamic::Light, Family>) {
+    if (p.channels_per_filter == 1 || !has_tensor_cores(context)) return false;
+  }
+  return takes<Family>(p, g, context);
+}
+
 // Runs the first of `Families` that takes the call, and says whether one did.
 template <class... Families, class Params>
 bool try_forward(const Params& p, Context& context) {
-  return (
-      (takes<Families>(p, DepthwiseGrads{}, context) && (Families::forward(p, context), true)) ||
-      ...);
+  return ((accepts<Families>(p, {}, context) && (Families::forward(p, context), true)) || ...);
 }
 
 template <class... Families>
 bool try_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context) {
-  return ((takes<Families>(p, g, context) && (Families::backward(p, g, context), true)) || ...);
+  return ((accepts<Families>(p, g, context) && (Families::backward(p, g, context), true)) || ...);
 }
 
 bool suits_update(const DepthwiseParams& p) {
@@ -72,6 +80,7 @@ void depthwise_forward(const DepthwiseParams& p, Context& context) {
   if (p.dim == 0) return;
   const bool taken = try_forward<Decode,                       //
                                  wide::Steps,                  //
+                                 WithEdges<dynamic::Light>,    //
                                  WithEdges<wide::Tiles>,       //
                                  Update,                       //
                                  WithEdges<ChannelFirstFlat>,  //
@@ -87,7 +96,8 @@ void store_final_states(const DepthwiseParams& p, Context& context) {
 
 void depthwise_backward(const DepthwiseParams& p, const DepthwiseGrads& g, Context& context) {
   if (p.dim == 0) return;
-  const bool taken = try_backward<wide::Tiles,                    //
+  const bool taken = try_backward<dynamic::Light,                 //
+                                  wide::Tiles,                    //
                                   WithEdges<ChannelFirst>,        //
                                   WithEdges<ChannelFirstPhases>,  //
                                   WithEdges<ChannelFirstAny>,     //

@@ -24,8 +24,8 @@ void dynamic_forward(const DynamicParams& p, Context& context) {
 }
 
 void dynamic_backward(const DynamicParams& p, const DynamicGrads& g, Context& context) {
-  if (g.dinitial) generic::initial_gradient(p, g, context);
   if (is_banded(p, g, context)) return Banded::backward(p, g, context);
+  if (g.dinitial) generic::initial_gradient(p, g, context);
   if (g.dbias) generic::bias_gradient(p, g, context);
   takes<Strided>(p, g, context) ? Strided::backward(p, g, context)
                                 : generic::backward(p, g, context);

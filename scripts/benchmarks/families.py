@@ -125,9 +125,15 @@ FAMILIES = [
     ),
     Family(
         "banded_dynamic",
-        "dynamic/banded.cu dynamic/run.cuh dynamic/tile.cuh dynamic/products.cuh",
+        "dynamic/banded.* dynamic/[cprt]*",
         "fairseq's DynamicConv, Inkling 2",
         _both_ways(light.DYNAMIC, "48x256 width 7"),
+    ),
+    Family(
+        "banded_light",
+        "",
+        "fairseq's LightweightConv",
+        _both_ways(light.LIGHT, "48x256 width 31"),
     ),
     Family(
         "strided_dynamic",

@@ -27,21 +27,22 @@ def heads(
     layout: str = "TBC",
     count: int = 16,
     sequences: str | None = None,
+    dtype: torch.dtype = torch.float16,
 ) -> Workload:
     """fairseq's big model: fp16 and 1024 channels. The floor counts per-token filters.
 
     `sequences` is a keyword to pass: documents of 512 tokens on average, or "initial_states".
     """
     dim, is_backward = 1024, direction == "backward"
-    half = partial(randn, dtype=torch.float16)
+    draw = partial(randn, dtype=dtype)
 
     def tensor(*inner: int) -> Tensor:
         if layout == "CF":
-            return half(batch, *inner, length)
-        return half(length, batch, *inner).movedim(0, -1)
+            return draw(batch, *inner, length)
+        return draw(length, batch, *inner).movedim(0, -1)
 
     def make_inputs() -> tuple[Tensor, ...]:
-        weight = (tensor(count, width) if dynamic else half(count, width)) / width
+        weight = (tensor(count, width) if dynamic else draw(count, width)) / width
         return tensor(dim), weight, *([tensor(dim)] if is_backward else [])
 
     def torch_conv1d(x: Tensor, weight: Tensor) -> Tensor:
@@ -51,7 +52,7 @@ def heads(
 
     keywords: dict[str, Any] = {}
     if sequences == "initial_states":
-        keywords[sequences] = half(batch, width - 1, dim).mT
+        keywords[sequences] = draw(batch, width - 1, dim).mT
     elif sequences is not None:
         starts = torch.rand(batch, length, device=DEVICE) < 1 / 512
         boundaries = F.pad(F.pad(starts[0].nonzero()[:, 0], (1, 0)), (0, 1), value=length)
@@ -64,9 +65,7 @@ def heads(
     else:
         entries["F.conv1d"], expected = timed(torch_conv1d), timed(in_fp32(torch_conv1d))
     passes = 2 + is_backward + dynamic * (1 + is_backward) * count * width / dim
-    return Workload(
-        make_inputs, entries, expected, Floor(length * batch * dim, torch.float16, passes)
-    )
+    return Workload(make_inputs, entries, expected, Floor(length * batch * dim, dtype, passes))
 
 
 def beside_fairseq(length: int, batch: int, width: int, direction: str, **options: Any) -> Workload:
@@ -113,6 +112,8 @@ DYNAMIC = _suite(
         "CF 4095x4 width 7": partial(_dynamic, 4095, 4, 7, layout="CF"),
         "heads of 32, width 31": partial(_dynamic, 4096, 16, 31, count=32),
         "heads of 128, width 31": partial(_dynamic, 4096, 16, 31, count=8),
+        "fp32 48x256 width 31": partial(_dynamic, 48, 256, 31, dtype=torch.float32),
+        "fp32 4096x16 width 7": partial(_dynamic, 4096, 16, 7, dtype=torch.float32),
         "a head a channel": partial(_dynamic, 4096, 4, 4, count=1024),
     }
 )

@@ -23,9 +23,16 @@ each_layout = pytest.mark.parametrize("layout", ["megatron", "channel_first"])
 
 def check(call, device, family="banded"):
     kernels = call.check(device)
+    if family == "light":
+        assert ("banded_dynamic_backward" in kernels) == (
+            runs_gpu_kernels(device) and has_tensor_cores()
+        )
+        return
     is_fragmented = call.cu_seqlens and call.seqlen < 4 * (len(call.cu_seqlens) - 1)
     if family == "banded" and not is_fragmented and runs_gpu_kernels(device) and has_tensor_cores():
-        parts = ("short_forward" if call.width <= 8 else "forward", "backward")
+        parts = ["short_forward" if call.width <= 8 else "forward", "backward"]
+        if call.initial_spare is not None and call.states(call.initial_spare, "cpu").numel():
+            parts.append("dinitial")
     else:
         family, parts = family.replace("banded", "strided"), ("forward", "dx", "dweight")
     expected = {f"{family}_dynamic_{part}" for part in parts}
@@ -86,6 +93,46 @@ def test_any_length(device, seqlen, layout):
     check(replace(call, **STATES), device)
 
 
+@each_layout
+@pytest.mark.parametrize("width", [5, 12])
+def test_a_block_takes_several_heads(device, width, layout):
+    """That needs far more tiles than the GPU has room for. The last block has fewer heads."""
+    rows = 1 if device == "cpu" else 140
+    call = HeadCall(
+        batch=rows, dim=8 * 31, heads=31, seqlen=8, width=width, layout=layout, **STATES
+    )
+    call = replace(call, filter_order="fairseq")
+    check(call, device)
+    check(replace(call, seq_idx=[0, 0, 0, 1, 1, 1, 1, -1] * rows), device)
+    check(replace(call, batch=1, seqlen=64 * rows, cu_seqlens=[2, 30, 30, 64 * rows - 3]), device)
+
+
+@each_layout
+@pytest.mark.parametrize(("width", "spare"), [(2, 0), (31, 27), (31, 100), (70, 0)])
+def test_the_gradient_of_a_long_state(device, width, spare, layout):
+    states = {"initial_spare": spare, "final_spare": spare + 1, "state_layout": layout}
+    call = HeadCall(seqlen=24, width=width, layout=layout, filter_order="fairseq", **states)
+    check(call, device)
+    check(replace(call, seq_idx=[-1] * 27 + [0] * 9 + [1] * 10 + [-1] * 2), device)
+    check(replace(call, batch=1, cu_seqlens=[1, 1, 4, 23]), device)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"width": 9, "seqlen": 120, "padding_l": 0, "bias": False},
+        {"width": 32, "padding_l": 15, "dim": 120, "heads": 1},
+        {"dtype": torch.float16, "weight_dtype": torch.float32, "layout": "channel_last"},
+        {"seqlen": 16, **STATES},
+        {"batch": 1, "seq_idx": [t // 29 - (t < 2) for t in range(70)], **STATES},
+        {"batch": 1, "dim": 48, "heads": 1, "seqlen": 520, "cu_seqlens": [3, 70, 515], **STATES},
+    ],
+    ids=lambda options: " ".join(options),
+)
+def test_a_light_filter_is_a_band_that_repeats(device, options):
+    check(HeadCall(**{"dim": 128, "seqlen": 70, "width": 31, **options}), device, "light")
+
+
 def test_any_mix_of_packing_states_and_layouts(device, round_number):
     calls = head_calls(
         batch=st.integers(1, 2),
@@ -118,7 +165,14 @@ def test_narrow_heads(device, options, dtype, order):
 
 
 @pytest.mark.parametrize(
-    "options", [{"dtype": torch.float32}, {"state_dtype": torch.float32, **STATES}], ids=str
+    "options",
+    [
+        {"dtype": torch.float32},
+        {"dtype": torch.float32, "dim": 136, "seqlen": 9, "padding_l": 2},
+        {"dtype": torch.float32, "dim": 27, "heads": 3, "batch": 1, "cu_seqlens": [1, 5, 35]},
+        {"state_dtype": torch.float32, **STATES},
+    ],
+    ids=str,
 )
 def test_fp32_inputs(device, options):
     check(HeadCall(**options, filter_order="fairseq"), device, "strided")

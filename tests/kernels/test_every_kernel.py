@@ -60,7 +60,7 @@ def calls_in(layout):
     yield Tree(layout=layout, seqlen=65)
     yield Update(layout=layout, dilation=9, seqlen=5)
     yield HeadCall(layout=layout, seqlen=24, filter_order="fairseq")
-    yield HeadCall(layout=layout, dim=6, filter_order="contiguous")
+    yield HeadCall(layout=layout, dim=6, filter_order="contiguous", **STATES)
     yield HeadCall(layout=layout, dtype=FP64, filter_order="contiguous")
 
 
@@ -98,6 +98,7 @@ KERNELS = {
         wide_register_forward wide_register_backward wide_tensor_forward wide_tensor_backward""",
     "dynamic": """
         banded_dynamic_forward banded_dynamic_short_forward banded_dynamic_backward
+        banded_dynamic_dinitial
         strided_dynamic_forward strided_dynamic_dx strided_dynamic_dweight""",
     "strips": "strips strips_input_gradient strips_weight_gradient",
     "direct": "pack_filter_rows direct direct_weight_gradient",
@@ -153,7 +154,7 @@ def test_every_kernel(gpu_kernels):
     ran.update(kernels)
     left_out = {"[boxes]", "[epilogue]", "tma_lines", "stack_rows"}  # for the next tests
     if not has_tensor_cores():
-        left_out |= {"wide_tensor_forward", "wide_tensor_backward", *KERNELS["dynamic"].split()[:3]}
+        left_out |= {"wide_tensor_forward", "wide_tensor_backward", *KERNELS["dynamic"].split()[:4]}
     left_out |= set() if has_tma() else {"tma", "tma_planes"}
     # The op layer makes this copy with torch's kernel.
     assert ran - {"copy_gradient"} == set(" ".join(KERNELS.values()).split()) - left_out

@@ -37,10 +37,12 @@ CC_DEVICE void copy_cached_async(void* to, const void* from, bool wanted) {
     store_vector(to, wanted ? load_vector<VectorOf<kBytes>>(from) : VectorOf<kBytes>{});
 }
 
-// A hint that the cache line at `address` will soon be read.
+// A hint that the line at `address` will soon be read from the cache of that level.
+template <int kLevel = 1>
 CC_DEVICE void prefetch_if([[maybe_unused]] bool wanted, [[maybe_unused]] const void* address) {
 #if CC_SM
-  asm volatile(CC_PTX_IF(1, "prefetch.global.L1 [%0]")::"l"(address), "r"(uint32_t{wanted}));
+  asm volatile(CC_PTX_IF(1, "prefetch.global.L%2 [%0]")::"l"(address), "r"(uint32_t{wanted}),
+               "n"(kLevel));
 #endif
 }
 

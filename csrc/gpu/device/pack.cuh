@@ -101,6 +101,17 @@ struct Pack {
     return pack;
   }
 
+  // The same for single elements as they were loaded, whose unused bits need no mask.
+  static CC_DEVICE Pack join(const Pack<T, 1>* loaded) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      pack.words[i] = sizeof(T) == 4 ? loaded[i].words[0]
+                                     : loaded[2 * i].words[0] + (loaded[2 * i + 1].words[0] << 16);
+    }
+    return pack;
+  }
+
   CC_DEVICE Floats<N> widen() const {
     Floats<N> result;
 #pragma unroll

@@ -1,45 +1,41 @@
-// Two ways to multiply a run's band by its window. Each holds its taps and its sums in registers.
-// `update(f)` replaces each pack of a thread's sums by `f(pack, row, channel)`, and `kWindow` is
+// Two ways to multiply a run's band by its window. Each holds its sums in registers.
+// `for_each(f)` calls `f(pack, row, channel)` with each pack of a thread's sums, and `kWindow` is
 // the rows of the window that a block reads.
 #pragma once
 
 #include "gpu/device/tf32.cuh"
-#include "gpu/dynamic/run.cuh"
+#include "gpu/dynamic/taps.cuh"
 
 namespace causal_conv::gpu::dynamic {
 
-template <class T, class W>
+template <class T, class W, class Taps>
 class TensorProduct {
  public:
-  static constexpr int kWindow = kWindowRows;
+  static constexpr int kWindow = kWindowRows, kWidest = kMaxWidth;
 
   template <class F>
-  CC_DEVICE void update(F f) {
+  CC_DEVICE void for_each(F f) const {
     const Thread me;
 #pragma unroll
     for (int i = 0; i < 2 * kPacks; ++i) {
       const int half = i / kPacks, n = i % kPacks;
-      float &left = sums_[n][2 * half], &right = sums_[n][2 * half + 1];
-      const Floats<2> pair = f(Floats<2>{{left, right}}, me.band_row(half), 8 * n + me.pair());
-      left = pair[0], right = pair[1];
+      f(Floats<2>{{sums_[n][2 * half], sums_[n][2 * half + 1]}}, me.band_row(half),
+        8 * n + me.pair());
     }
   }
 
-  CC_DEVICE void load_taps(const Run<T>& run, int tap) {
-    const Thread me;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) run.gather(taps_[half], me.band_row(half), tap, me.tap(0));
-  }
+  CC_DEVICE void load_taps(const Run<T>& run, int tap) { taps_.load(run, tap); }
+  CC_DEVICE void keep_taps() const { taps_.keep(); }
 
   CC_DEVICE void multiply(const Run<T>& run, int shift, int taps) {
     const Thread me;
-    if (run.p.seq_idx) mask_taps(run, me);
+    if (run.is_masked) taps_.mask(run, me);
     const T* inputs =
         run.shared.window.at(shift + me.warp_row() + me.lane() % 16, me.lane() / 16 * 8);
 #pragma unroll
     for (int step = 0; step < kSteps; step += 2) {
-      if (8 * step >= kWarpTokens + taps - 1) break;
-      const Operand band = operand(step);
+      if (step > 0 && !reaches(step, taps)) break;
+      const Columns band = columns(run, me, step);
 #pragma unroll
       for (int n = 0; n < kPacks; n += 2) {
         const auto x = load_matrices<4, true>(inputs + run.shared.window.offset(8 * step) + 8 * n);
@@ -64,29 +60,23 @@ class TensorProduct {
   // 16 columns of the band. fp32 taps take TF32, which holds either 16-bit format exactly. There
   // they are two steps of 8 columns, each as its low bits and then its high ones.
   static constexpr bool kIsNative = sizeof(W) == 2;
-  struct Operand {
+  struct Columns {
     FragmentA parts[kIsNative ? 1 : 4];
   };
 
-  CC_DEVICE W entry(int half, int step, int column) const {
-    const int i = 2 * (step - half) + column;
-    return 0 <= i && i < Thread::kEntries ? taps_[half][i][0] : W{};
-  }
-
-  CC_DEVICE Operand operand(int step) const {
-    Operand band;
+  CC_DEVICE Columns columns(const Run<T>& run, Thread me, int step) const {
+    Columns band;
     if constexpr (kIsNative) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const auto column = [&](int c) { return entry(i % 2, step + i / 2, c); };
-        band.parts[0].words[i] = Pack<W, 2>::gather(column).words[0];
-      }
+      for (int i = 0; i < 4; ++i)
+        band.parts[0].words[i] = taps_.pair(run, me, step + i / 2, i % 2).words[0];
     } else {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         // The columns `k` and `k + 4` of a TF32 fragment stand for two adjacent tokens.
-        const Floats<4> exact{{entry(0, step + i, 0), entry(1, step + i, 0), entry(0, step + i, 1),
-                               entry(1, step + i, 1)}};
+        const Pack<W, 2> upper = taps_.pair(run, me, step + i, 0);
+        const Pack<W, 2> lower = taps_.pair(run, me, step + i, 1);
+        const Floats<4> exact{{upper[0], lower[0], upper[1], lower[1]}};
         // Rounding could turn the largest taps into Inf, and an Inf must leave no rest.
         const auto cut = [](float a) {
           return bit_cast<float>(bit_cast<uint32_t>(a) & 0xffffe000);
@@ -100,7 +90,7 @@ class TensorProduct {
     return band;
   }
 
-  static CC_DEVICE void add(FragmentC& sums, const Operand& band, const FragmentB& x) {
+  static CC_DEVICE void add(FragmentC& sums, const Columns& band, const FragmentB& x) {
     if constexpr (kIsNative) {
       mma<T>(sums, band.parts[0], x);
     } else {
@@ -110,16 +100,7 @@ class TensorProduct {
     }
   }
 
-  CC_DEVICE void mask_taps(const Run<T>& run, Thread me) {
-#pragma unroll
-    for (int i = 0; i < 2 * Thread::kEntries; ++i) {
-      const int half = i / Thread::kEntries, entry = i % Thread::kEntries;
-      Pack<W, 1>& tap = taps_[half][entry];
-      tap = tap.narrow({run.masked(tap.widen()[0], me.band_row(half), me.tap(entry))});
-    }
-  }
-
-  Pack<W, 1> taps_[2][Thread::kEntries];
+  Taps taps_;
   FragmentC sums_[kPacks] = {};
 };
 
@@ -130,20 +111,25 @@ class TensorProduct {
 template <class T, class W>
 class ShortProduct {
  public:
-  static constexpr int kWindow = kWindowRows - kTaps + kMaxShortWidth;
+  static constexpr int kWindow = kTokens + 16, kWidest = kMaxShortWidth;
 
   template <class F>
-  CC_DEVICE void update(F f) {
+  CC_DEVICE void for_each(F f) const {
     const Thread me;
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) sums_[i] = f(sums_[i], row(me, i), channel(me));
+    for (int i = 0; i < kRows; ++i) f(sums_[i], row(me, i), channel(me));
   }
 
   CC_DEVICE void load_taps(const Run<T>& run, int) {
     const Thread me;
+    const Region band = run.filters(kBand, 0);
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) run.gather(taps_[i], row(me, i), 0, me.index % 8);
+    for (int i = 0; i < kRows; ++i) {
+      const int r = row(me, i), j = me.index % 8;
+      taps_[i] = Pack<W, 1>::load_if(band.holds(r, j), band.at(r, j));
+    }
   }
+  CC_DEVICE void keep_taps() const {}
 
   CC_DEVICE void multiply(const Run<T>& run, int shift, int taps) {
     const Thread me;
@@ -153,28 +139,32 @@ class ShortProduct {
     Floats<kRows> own;
     Floats<8> inputs[kRows - 1 + kMaxShortWidth];
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) own[i] = taps_[i][0].widen()[0];
-    if (run.p.seq_idx) {
+    for (int i = 0; i < kRows; ++i) own[i] = taps_[i].widen()[0];
+    if (run.is_masked) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) own[i] = run.masked(own[i], row(me, i), me.index % 8);
     }
+    // The lanes swap their taps in the own tile, which is free until the results come.
+    float* swapped = reinterpret_cast<float*>(run.shared.own.at(row(me, 0)));
+    Pack<float, kRows>::narrow(own).store(swapped + me.index % 8 * kRows);
+    sync_warp();
 #pragma unroll
     for (int i = 0; i < kRows - 1; ++i) inputs[i] = input(i);
 #pragma unroll
     for (int k = 0; k < kMaxShortWidth; ++k) {
       if (k >= taps) break;
       inputs[k + kRows - 1] = input(k + kRows - 1);
+      const Floats<kRows> tap = Pack<float, kRows>::load(swapped + k * kRows).widen();
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        const float tap = shuffle(own[i], me.lane() / 8 * 8 + k);
-        sums_[i] = Math::fma(splat<8>(tap), inputs[k + i], sums_[i]);
-      }
+      for (int i = 0; i < kRows; ++i)
+        sums_[i] = Math::fma(splat<8>(tap[i]), inputs[k + i], sums_[i]);
     }
+    sync_warp();
   }
 
   // Only a tap that `seq_idx` has zeroed can meet what it should not.
   CC_DEVICE bool may_have_spread(const Run<T>& run) const {
-    if (!run.p.seq_idx) return false;
+    if (!run.is_masked) return false;
     float zero = 0;
 #pragma unroll
     for (int i = 0; i < 8 * kRows; ++i) zero = Math::fma(sums_[i / 8][i % 8], 0.f, zero);
@@ -186,7 +176,7 @@ class ShortProduct {
   static CC_DEVICE int row(Thread me, int i) { return me.index / 8 * kRows + i; }
   static CC_DEVICE int channel(Thread me) { return me.index % 8 * 8; }
 
-  Pack<W, 1> taps_[kRows][1];
+  Pack<W, 1> taps_[kRows];
   Floats<8> sums_[kRows] = {};
 };
 

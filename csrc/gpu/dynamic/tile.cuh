@@ -27,27 +27,32 @@ struct Range {
   CC_DEVICE Range operator-(int shift) const { return {begin - shift, end - shift}; }
 };
 
-// The part of a tensor that a tile stands for. Row `r` is token `origin + r`.
-template <class T>
-struct Region {
+// A block's part of a tensor, with a row for each token. The channels of filters are their taps.
+struct alignas(16) Region {
   char* first;
-  int channel_bytes, token_bytes, channels;
+  int channel_bytes, token_bytes;
   Range rows;
+  int channels;
+  Access access;
 
-  CC_DEVICE Region(const View& view, uint32_t row, uint32_t channel, int channels, int origin,
-                   Range tokens)
-      : channel_bytes(bytes<T>(view.channel_stride)),
-        token_bytes(bytes<T>(view.time_stride)),
-        channels(channels),
-        rows(tokens - origin) {
-    first = offset_by(element<T>(view, row, 0), channel, channel_bytes);
-    first = at(origin, 0);
-  }
-
+  CC_DEVICE bool is_along_time() const { return 0 < token_bytes && token_bytes < channel_bytes; }
   CC_DEVICE bool holds(int r, int c) const { return rows.holds(r) & (c < channels); }
-  CC_DEVICE bool has_whole_packs() const { return (rows.begin | rows.end) % 8 == 0; }
   CC_DEVICE char* at(int r, int c) const {
     return offset_by(offset_by(first, c, channel_bytes), r, token_bytes);
+  }
+
+  // The part whose first element is at `(r, c)`, and which has `count` channels.
+  CC_DEVICE Region from(int r, int c, int count) const {
+    return {at(r, c), channel_bytes, token_bytes, rows - r, count, access};
+  }
+
+  // Asks for 64 tokens of 64 channels to be brought to L2. Two threads take a line of them.
+  CC_DEVICE void prefetch() const {
+    const unsigned thread = fresh_thread_index();
+    const int line = thread / 2, half = thread % 2 * 32;
+    const int r = is_along_time() ? half : line;
+    const int c = is_along_time() ? line : lesser(half, channels - 1);
+    prefetch_if<2>(holds(r, c), at(r, c));
   }
 };
 
@@ -67,36 +72,46 @@ class Tile {
   }
   CC_DEVICE T* at(int r, int c = 0) { return values_ + offset(r) + c; }
 
-  // Starts to fill `kCount` rows, with zeros where `from` has nothing. Packs of tokens need an
-  // origin that 8 divides.
-  template <int kCount = kRows>
-  CC_DEVICE void load(const Region<T>& from, Access access) {
+  // Starts to fill `kCount` rows, with zeros where `from` has nothing. Packs of tokens start up to
+  // 7 rows early, and so other accesses than packs of channels fill 8 more.
+  template <int kCount>
+  CC_DEVICE void load(const Region& from) {
     const unsigned thread = fresh_thread_index();
-    if (access == Access::kChannelPacks) return load_channel_packs<kCount>(from, thread, true);
-    if (access == Access::kTokenPacks && from.has_whole_packs())
-      return load_token_packs<kCount>(from, thread);
-    load_elements<kCount>(from, thread, true);
+    if (from.access == Access::kChannelPacks) return load_channel_packs<kCount>(from, thread, true);
+    if (from.access == Access::kTokenPacks) return load_token_packs<kCount + 8>(from, thread);
+    load_elements<kCount + 8>(from, thread, true);
   }
 
-  // The same for any origin, and for the rows of `from` alone.
-  CC_DEVICE void overlay(const Region<T>& from, Access access) {
+  // The same for the rows of `from` alone, wherever they start. It takes few registers.
+  CC_DEVICE void overlay(Region from) {
     const unsigned thread = fresh_thread_index();
-    access == Access::kChannelPacks ? load_channel_packs<kRows>(from, thread, false)
-                                    : load_elements<kRows>(from, thread, false);
+    from.rows.end = lesser(from.rows.end, kRows);
+    if (from.access == Access::kChannelPacks) return load_channel_packs<kRows>(from, thread, false);
+#pragma unroll 1
+    for (int r = greater(from.rows.begin, 0); r < from.rows.end; r += 32)
+      load_elements<32>(from.from(r, 0, from.channels), thread, false, r);
   }
 
-  CC_DEVICE void store(const Region<T>& to, Access access) {
+  CC_DEVICE void store(const Region& to) {
     const unsigned thread = fresh_thread_index();
-    if (access == Access::kChannelPacks) return store_channel_packs(to, thread);
-    if (access == Access::kTokenPacks && to.has_whole_packs()) return store_token_packs(to, thread);
-    store_elements(to, thread);
+    if (to.access == Access::kChannelPacks) return store_channel_packs(to, thread);
+    to.access == Access::kTokenPacks ? store_token_packs(to, thread) : store_elements(to, thread);
+  }
+
+  // Zeroes each of the warp's 16 rows for which `is_void(r)`.
+  template <class F>
+  CC_DEVICE void clear_rows(F is_void) {
+    const unsigned thread = fresh_thread_index(), r = thread / 2;
+    sync_warp();
+#pragma unroll 1
+    for (int c = thread % 2 * 8; c < kChannels && is_void(r); c += 16) Eight{}.store(at(r, c));
+    sync_warp();
   }
 
   // Turns NaN and Inf into zeros.
-  template <int kCount>
-  CC_DEVICE void screen() {
+  CC_DEVICE void screen(int rows) {
 #pragma unroll 1
-    for (int i = fresh_thread_index(); i < kCount * kChannels; i += kThreads) {
+    for (int i = fresh_thread_index(); i < rows * kChannels; i += kThreads) {
       T& value = *at(i / kChannels, i % kChannels);
       if (!is_finite(Math::widen(value))) value = {};
     }
@@ -110,18 +125,18 @@ class Tile {
   // ---- 8 threads take a token's channels, and a pass takes 16 tokens ----
 
   template <int kCount>
-  CC_DEVICE void load_channel_packs(const Region<T>& from, unsigned thread, bool clears) {
+  CC_DEVICE void load_channel_packs(const Region& from, unsigned thread, bool clears) {
     const int first = thread / 8, c = thread % 8 * 8;
     const char* global = from.at(first, c);
 #pragma unroll
     for (int r = 0; r < kCount; r += 16) {
-      if (clears ? r + 16 > kCount && first + r >= kCount : !from.rows.holds(first + r)) continue;
+      if (!clears && !from.rows.holds(first + r)) continue;
       copy_async(at(first, c) + offset(r), offset_by(global, r, from.token_bytes),
                  from.holds(first + r, c));
     }
   }
 
-  CC_DEVICE void store_channel_packs(const Region<T>& to, unsigned thread) {
+  CC_DEVICE void store_channel_packs(const Region& to, unsigned thread) {
     const int first = thread / 8, c = thread % 8 * 8;
     const char* global = to.at(first, c);
 #pragma unroll
@@ -134,7 +149,7 @@ class Tile {
   // ---- 4 threads take 32 tokens of two channels, which make one word in each of those rows ----
 
   template <int kCount>
-  CC_DEVICE void load_token_packs(const Region<T>& from, unsigned thread) {
+  CC_DEVICE void load_token_packs(const Region& from, unsigned thread) {
     const int first = thread % 4 * 8, c = thread / 4 * 2;
     Eight packs[ceil_div(kCount, 32)][2];
 #pragma unroll
@@ -154,7 +169,7 @@ class Tile {
     }
   }
 
-  CC_DEVICE void store_token_packs(const Region<T>& to, unsigned thread) {
+  CC_DEVICE void store_token_packs(const Region& to, unsigned thread) {
     const int first = thread % 4 * 8, c = thread / 4 * 2;
 #pragma unroll
     for (int r = 0; r < kRows; r += 32) {
@@ -169,47 +184,47 @@ class Tile {
     }
   }
 
-  // ---- A thread takes two channels of a token, and neighbours lie along the inner axis ----
+  // ---- A thread takes 8 channels of a token, and neighbours lie along the inner axis ----
 
-  // Calls `body(r, c, step)` for this thread's share, which is the rows `r + i * step`.
+  // Calls `body(r, c)` for this thread's two packs of the first 32 rows.
   template <class F>
-  static CC_DEVICE void for_each_pair(const Region<T>& region, unsigned thread, F body) {
-    const bool along_time = region.token_bytes == sizeof(T);
-    const int r = along_time ? thread % 16 : thread / 32, step = along_time ? 16 : 4;
-    const int pair = along_time ? thread / 16 : thread % 32, pairs = along_time ? 8 : 32;
+  static CC_DEVICE void for_each_pack(const Region& region, unsigned thread, F body) {
+    const int r = region.is_along_time() ? thread % 32 : thread / 4;
+    const int pack = region.is_along_time() ? thread / 32 : thread % 4;
 #pragma unroll 1
-    for (int c = 2 * pair; c < kChannels; c += 2 * pairs) body(r, c, step);
+    for (int c = 8 * pack; c < kChannels; c += 32) body(r, c);
   }
 
   template <int kCount>
-  CC_DEVICE void load_elements(const Region<T>& from, unsigned thread, bool clears) {
-    const Range rows = clears ? Range{0, kCount} : from.rows;
-    constexpr int kInFlight = ceil_div(kCount, 16);
-    for_each_pair(from, thread, [&](int first, int c, int step) CC_INLINE_LAMBDA {
-#pragma unroll 1
-      for (; first < rows.end; first += kInFlight * step) {
-        One values[kInFlight][2];
+  CC_DEVICE void load_elements(const Region& from, unsigned thread, bool clears, int to = 0) {
+    for_each_pack(from, thread, [&](int first, int c) CC_INLINE_LAMBDA {
+      One values[ceil_div(kCount, 32)][8] = {};
 #pragma unroll
-        for (int i = 0; i < 2 * kInFlight; ++i) {
-          const int r = first + i / 2 * step, channel = c + i % 2;
-          values[i / 2][i % 2] = One::load_if(from.holds(r, channel), from.at(r, channel));
-        }
+      for (int r = 0; r < kCount && r < from.rows.end; r += 32) {
+        const int channels = from.rows.holds(first + r) ? from.channels - c : 0;
+        const char* global = from.at(first + r, c);
 #pragma unroll
-        for (int r = first, i = 0; i < kInFlight; ++i, r += step) {
-          if (rows.holds(r)) Pair::gather([&](int j) { return values[i][j][0]; }).store(at(r, c));
-        }
+        for (int i = 0; i < 8; ++i)
+          values[r / 32][i] = One::load_if(i < channels, offset_by(global, i, from.channel_bytes));
+      }
+#pragma unroll
+      for (int r = 0; r < kCount; r += 32) {
+        if (clears ? first + r < kCount : from.rows.holds(first + r))
+          Eight::join(values[r / 32]).store(at(to + first, c) + offset(r));
       }
     });
   }
 
-  CC_DEVICE void store_elements(const Region<T>& to, unsigned thread) {
-    for_each_pair(to, thread, [&](int r, int c, int step) CC_INLINE_LAMBDA {
-#pragma unroll 4
-      for (; r < kRows; r += step) {
-        const Pair pair = Pair::load(at(r, c));
+  CC_DEVICE void store_elements(const Region& to, unsigned thread) {
+    for_each_pack(to, thread, [&](int first, int c) CC_INLINE_LAMBDA {
 #pragma unroll
-        for (int j = 0; j < 2; ++j)
-          One{{pair[j].bits}}.store_if(to.holds(r, c + j), to.at(r, c + j));
+      for (int r = 0; r < kRows; r += 32) {
+        const Eight pack = Eight::load(at(first, c) + offset(r));
+        const int channels = to.rows.holds(first + r) ? to.channels - c : 0;
+        char* global = to.at(first + r, c);
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          One{{pack[i].bits}}.store_if(i < channels, offset_by(global, i, to.channel_bytes));
       }
     });
   }
