@@ -13,6 +13,7 @@ from . import (
     serving,
     short,
     stack_layers,
+    unbiased,
     updates,
     wide,
 )
@@ -20,6 +21,7 @@ from .harness import Suite
 
 SUITES: dict[str, Suite] = {
     "short": short.SUITE,
+    "unbiased": unbiased.SUITE,
     "neighbours": neighbours.VARIATIONS,
     "sweep": neighbours.SWEEP,
     "decode": decode.SUITE,

@@ -18,7 +18,7 @@ from torch import Tensor
 from . import engines
 from .harness import Call, Contender
 
-ORIGINAL = "causal-conv1d"
+ORIGINAL, GYM = "causal-conv1d", "attention-gym"
 LONGEST_BAND = 512  # tokens: beyond them, fairseq unfolds its input and builds no band matrix
 
 
@@ -43,12 +43,24 @@ def fla(module: str = "causal_conv1d") -> Any:
     return importlib.import_module(f"fla.modules.{module}")
 
 
+def has_gym() -> bool:
+    """Its convolution is written in the CuTe DSL, which it does not require."""
+    return all(importlib.util.find_spec(name) is not None for name in ("attn_gym", "cutlass"))
+
+
+@cache
+def gym() -> Any:
+    return importlib.import_module("attn_gym.linear.short_conv")
+
+
 def version(peer: str) -> str:
     """The release of a peer that has been timed. It is empty for those that are part of torch."""
     if peer == ORIGINAL:
         return str(causal_conv1d().__version__)
     if peer == "fla":
         return str(importlib.import_module("fla").__version__)
+    if peer == GYM:
+        return importlib.metadata.version("attn-gym")
     if peer in engines.FILES:
         return engines.version(peer)
     if peer == "cuDNN":
