@@ -12,8 +12,8 @@ from importlib import metadata, util
 import torch
 from live_vllm import compare, driver, models
 
-_PROMPT_TOKENS, _NEW_TOKENS = 64, 64
-_CACHE_BYTES = 1 << 15  # For each sequence and channel, this holds its states twice over.
+_PROMPT_TOKENS, _NEW_TOKENS = 64, 32
+_CACHE_BYTES = 3 << 10  # This holds one state of a sequence, for each unit of the hidden size.
 
 
 def cell(result: driver.Result, rounds: slice, phase: str) -> str:
@@ -45,10 +45,11 @@ def main() -> int:
     faults = []
     for name in options.models:
         for drafts in options.drafts:
+            states = (drafts + 2) * max(32, *options.batches)  # The prefix cache takes one.
             off, on = driver.serve(
                 name, options.hidden, drafts, rounds, _NEW_TOKENS, dtype="bfloat16",
                 max_num_seqs=max(options.batches), max_num_batched_tokens=2048,
-                kv_cache_memory_bytes=_CACHE_BYTES * options.hidden * max(32, *options.batches),
+                kv_cache_memory_bytes=_CACHE_BYTES * options.hidden * states,
                 async_scheduling=False,  # Otherwise a step's kernels may fall into the next phase.
             )  # fmt: skip
             for batch, span in timed.items():
