@@ -14,13 +14,14 @@ namespace causal_conv::gpu::short_filter {
 
 inline constexpr int kMostPrefetches = 32;  // of one warp, at a time
 
+enum ColumnAccess : uint8_t { kPacks, kElements, kStaged };
+
 struct ColumnLayout : ByteView {
-  enum Access : uint8_t { kPacks, kElements, kStaged };
   // A block is staged in units of this size, and only while four warps' blocks fit 48 KB.
   static constexpr int kUnitBytes = 8, kMostLaneUnits = 47;
 
   DType dtype;
-  Access access = kElements;
+  ColumnAccess access = kElements;
   Divisor lane_units;  // of one lane's channels, where they are staged
 
   // A lane takes `channels` channels. With `columns` 0, the tensor is never staged.
@@ -73,9 +74,7 @@ class Columns {
         own_(layout.at(greater(row, 0), warp.own()) + offset),
         staging_(staging) {}
 
-  CC_DEVICE bool is_staged() const {
-    return kChannels > 1 && layout_.access == ColumnLayout::kStaged;
-  }
+  CC_DEVICE bool is_staged() const { return kChannels > 1 && layout_.access == kStaged; }
 
   // Starts to copy the block in. It can be used after `await_staging`.
   CC_DEVICE void stage() const {
@@ -116,7 +115,7 @@ class Columns {
   CC_DEVICE void load(const int (&columns)[N], Values* values) const {
     with_type([&]<class S>(Tag<S>) CC_INLINE_LAMBDA {
       Pack<S, kChannels> packs[N];
-      if (kChannels == 1 || layout_.access == ColumnLayout::kPacks) {
+      if (kChannels == 1 || layout_.access == kPacks) {
 #pragma unroll
         for (int i = 0; i < N; ++i)
           packs[i] =
@@ -144,7 +143,7 @@ class Columns {
       Pack<S, kChannels> packs[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) packs[i] = packs[i].narrow(values[i]);
-      if (kChannels == 1 || layout_.access == ColumnLayout::kPacks) {
+      if (kChannels == 1 || layout_.access == kPacks) {
 #pragma unroll
         for (int i = 0; i < N; ++i)
           packs[i].store_if(columns[i] >= 0, offset_by(own_, columns[i], layout_.column_bytes));

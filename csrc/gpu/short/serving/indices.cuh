@@ -22,8 +22,8 @@ struct IndexTensor {
   const char* data;
   int bytes, row_bytes, token_bytes;
 
-  static bool fits(const View& view) {
-    return greater(view.batch_stride, view.time_stride) <= kMaxStride / 2;
+  static bool fit(const auto&... views) {
+    return ((greater(views.batch_stride, views.time_stride) <= kMaxStride / 2) && ...);
   }
 
   // Row 0 is the view's row `first`.
@@ -32,13 +32,6 @@ struct IndexTensor {
     return {static_cast<const char*>(view.data) + first * view.batch_stride * bytes, bytes,
             static_cast<int>(view.batch_stride * bytes),
             static_cast<int>(view.time_stride * bytes)};
-  }
-
-  // Every row is the view's row `row`.
-  static IndexTensor constant(const View& view, int row) {
-    IndexTensor tensor = of(view, row);
-    tensor.row_bytes = 0;
-    return tensor;
   }
 
   CC_DEVICE Entry load(int row, int t = 0) const {
@@ -80,17 +73,8 @@ struct SequenceSearch {
 // The tensors that have a value for each sequence. A warp works on one sequence, so each lane loads
 // from one tensor, and shuffles hand the values round.
 struct SequenceTensors {
-  enum Name {
-    kBegin,
-    kEnd,
-    kReadSlot,
-    kWriteSlot,
-    kHasInitial,
-    kOffset,
-    kFirstBoundary,
-    kLastBoundary,
-    kCount
-  };
+  // `kFirst` and `kLast` are the outermost boundaries, the same for every sequence.
+  enum Name { kBegin, kEnd, kReadSlot, kWriteSlot, kHasInitial, kOffset, kFirst, kLast, kCount };
 
   class Values {
    public:
@@ -111,23 +95,17 @@ struct SequenceTensors {
   IndexTensor tensors[kCount];
 
   static bool fit(const DepthwiseParams& p) {
-    const States& states = p.states;
-    for (const View* view : {&p.cu_seqlens, &states.read_slots, &states.write_slots,
-                             &states.has_initial, &offsets_of(states)}) {
-      if (!IndexTensor::fits(*view)) return false;
-    }
-    return true;
+    return IndexTensor::fit(p.cu_seqlens, p.states.read_slots, p.states.write_slots,
+                            p.states.has_initial, offsets_of(p.states));
   }
 
   explicit SequenceTensors(const DepthwiseParams& p)
-      : tensors{IndexTensor::of(p.cu_seqlens),
-                IndexTensor::of(p.cu_seqlens, 1),
-                IndexTensor::of(p.states.read_slots),
-                IndexTensor::of(p.states.write_slots),
-                IndexTensor::of(p.states.has_initial),
-                IndexTensor::of(offsets_of(p.states)),
-                IndexTensor::constant(p.cu_seqlens, 0),
-                IndexTensor::constant(p.cu_seqlens, p.sequences)} {}
+      : tensors{IndexTensor::of(p.cu_seqlens),         IndexTensor::of(p.cu_seqlens, 1),
+                IndexTensor::of(p.states.read_slots),  IndexTensor::of(p.states.write_slots),
+                IndexTensor::of(p.states.has_initial), IndexTensor::of(offsets_of(p.states)),
+                IndexTensor::of(p.cu_seqlens),         IndexTensor::of(p.cu_seqlens, p.sequences)} {
+    tensors[kFirst].row_bytes = tensors[kLast].row_bytes = 0;
+  }
 
   CC_DEVICE IndexTensor own_tensor() const { return tensors[lane_index() % kCount]; }
 };

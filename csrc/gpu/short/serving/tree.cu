@@ -8,32 +8,27 @@
 // Why:     an ancestor is chosen at run time, which registers do not allow.
 #include "core/tree.h"
 #include "gpu/device/parameters.cuh"
-#include "gpu/short/serving/columns.cuh"
 #include "gpu/short/serving/indices.cuh"
-#include "gpu/short/serving/late_filter.cuh"
+#include "gpu/short/serving/plans.cuh"
 
 namespace causal_conv::gpu::short_filter {
 namespace {
 
 constexpr int kChannels = 4, kRowFloats = kWarp * kChannels;
 constexpr int kWarpTokens = 4, kMaxWarps = 16, kMaxThreads = kMaxWarps * kWarp;
-constexpr int kBusyElements = 1 << 20;  // A smaller call gives each token a warp.
+constexpr int kBusyElements = 1 << 18;  // A warp takes a token for every so many of the call.
 
 using Values = Floats<kChannels>;
 
-// A chain's windows may be views, each one column on from the last, of a single longer state.
-bool windows_overlap(const TreeParams& tree) {
-  return !tree.parents && !tree.first_child && tree.window_token_stride == tree.windows.time_stride;
-}
-
 // A tree is never packed, so the row of its windows takes a boundary's lane.
-constexpr auto kWindowRow = SequenceTensors::kFirstBoundary;
+constexpr auto kWindowRow = SequenceTensors::kFirst;
 
 struct TreePlan {
   SequenceTensors indices;
   IndexTensor links, next_sibling;  // the first has the parents, or else the first children
   LateFilter filter;
-  bool is_long, overlapping;
+  bool is_long;
+  bool overlapping;  // A chain's windows may be views of one longer state, each a column on.
   ColumnLayout x, y, pool, windows;
   int64_t window_token_bytes;
   Divisor groups;
@@ -47,28 +42,34 @@ struct TreePlan {
         next_sibling(IndexTensor::of(tree.next_sibling)),
         filter(p),
         is_long(p.seqlen > kMaxWarps * kWarpTokens),
-        overlapping(windows_overlap(tree) && !is_long),
+        overlapping(!links.data && !is_long &&
+                    tree.window_token_stride == tree.windows.time_stride),
         x(p.x, kChannels, 0),
         y(p.y, kChannels, 0),
         pool(p.states.initial, kChannels, p.states.initial_len),
         windows(tree.windows, kChannels, p.history() + (overlapping ? p.seqlen - 1 : 0)),
         window_token_bytes(tree.window_token_stride * size_of(tree.windows.dtype)),
         groups(ceil_div(p.dim, kRowFloats)),
-        warp_tokens(greater(p.batch < kBusyElements / p.dim / p.seqlen ? 1 : kWarpTokens,
-                            ceil_div(p.seqlen, kMaxWarps))),
+        warp_tokens(greater<int>(
+            lesser<int64_t>(int64_t{p.batch} * p.dim * p.seqlen / kBusyElements, kWarpTokens),
+            ceil_div(p.seqlen, kMaxWarps))),
         warps(ceil_div(p.seqlen, warp_tokens)),
         pool_staging((p.history() + (is_long ? 0 : p.seqlen)) * kRowFloats * sizeof(float)) {
     indices.tensors[kWindowRow] = IndexTensor::of(tree.window_rows);
     // Every token's window must be as aligned as the first.
-    const int alignment = windows.access == ColumnLayout::kStaged
-                              ? ColumnLayout::kUnitBytes
-                              : kChannels * size_of(windows.dtype);
+    const int alignment =
+        windows.access == kStaged ? ColumnLayout::kUnitBytes : kChannels * size_of(windows.dtype);
     if ((!overlapping && window_token_bytes % alignment != 0) ||
         windows.staging_bytes() * (overlapping ? 1 : warps) > kMaxSharedBytes / 2)
-      windows.access = ColumnLayout::kElements;
+      windows.access = kElements;
     window_staging = pool_staging + pool.staging_bytes();
     leads = window_staging + (overlapping ? 1 : warps) * windows.staging_bytes();
     shared_bytes = leads + (links.data ? p.seqlen * sizeof(int) : 0);
+  }
+
+  CC_INLINE void make_usual(Usual<TreePlan>& usual, ColumnAccess states) {
+    usual.set(x, kPacks), usual.set(y, kPacks), usual.set(pool, states), usual.set(windows, states);
+    usual.set(usual.p.cu_seqlens.data, nullptr);
   }
 };
 
@@ -130,14 +131,16 @@ CC_DEVICE void follow_leads(int* leads, int tokens) {
 }
 
 // A short chain has a kernel without the trees' code, which would cost it registers.
-template <int kTaps, bool kChain, bool kLong>
+template <int kTaps, bool kChain, bool kLong, ColumnAccess kUsual = kElements>
 __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
-    tree_kernel(CC_PARAM TreeParams tree, CC_PARAM TreePlan plan) {
-  const DepthwiseParams& p = tree.chain;
+    tree_kernel(CC_PARAM TreeParams tree, CC_PARAM TreePlan given) {
+  const Usual<TreePlan> usual(tree.chain, given, kUsual);
+  const DepthwiseParams& p = kUsual == kElements ? tree.chain : usual.p;
+  const TreePlan& plan = kUsual == kElements ? given : usual.plan;
   const auto [index, group] = plan.groups.divide(blockIdx.x);
   const int first_channel = group * kWarp * kChannels;
   const WarpChannels<kChannels> warp(first_channel, p.dim - first_channel);
-  const int warp_index = prefetch_parameters(threadIdx.x / kWarp, tree, plan);
+  const int warp_index = prefetch_parameters(threadIdx.x / kWarp, tree, given);
   const int first = warp_index * plan.warp_tokens, end = lesser(first + plan.warp_tokens, p.seqlen);
   // No warp leaves here, but the test keeps the set-up above ahead of the wait below.
   if (first >= p.seqlen) return;
@@ -151,7 +154,7 @@ __global__ void CC_BOUNDS(kMaxThreads, kTaps == 4 ? 2 : 1)
   const InputRows<kLong> inputs(p.width - 1, x);
 
   // ---- The first round trip: the indices, with the tokens and the filter on their way ----
-  const IndexTensor own_tensor = plan.indices.own_tensor();
+  const IndexTensor own_tensor = given.indices.own_tensor();
   await_prior_kernels();
   admit_next_kernel();
   const auto entry = own_tensor.load(index);
@@ -269,10 +272,9 @@ Refusal Tree::refuse(const TreeParams& tree, const DepthwiseGrads&) {
     if (view->dtype == DType::kDouble) return "fp64";
     if (!ByteView::fits(*view)) return "a stride this large";
   }
-  for (const View* view :
-       {&tree.parents, &tree.first_child, &tree.next_sibling, &tree.window_rows}) {
-    if (!IndexTensor::fits(*view) || !SequenceTensors::fit(p)) return "a stride this large";
-  }
+  if (!SequenceTensors::fit(p) ||
+      !IndexTensor::fit(tree.parents, tree.first_child, tree.next_sibling, tree.window_rows))
+    return "a stride this large";
   const TreePlan plan(tree, p);
   const bool fits = plan.shared_bytes <= kMaxSharedBytes &&
                     p.batch <= kMaxGridThreads / kMaxThreads / plan.groups.value();
@@ -283,11 +285,16 @@ void Tree::forward(const TreeParams& tree, Context& context) {
   const TreePlan plan(tree, tree.chain);
   const Grid grid{int64_t{tree.chain.batch} * plan.groups.value(), plan.warps * kWarp,
                   static_cast<int>(plan.shared_bytes)};
+  const ColumnAccess states = plan.pool.access == kPacks ? kPacks : kStaged;
+  const bool usual = Usual<TreePlan>(tree.chain, plan, states).held;
   dispatch_taps(tree.chain.width, [&](auto taps) {
-    const auto kernel = plan.is_long      ? tree_kernel<taps.value, false, true>
-                        : plan.links.data ? tree_kernel<taps.value, false, false>
-                                          : tree_kernel<taps.value, true, false>;
-    launch(context, "tree", kernel, grid, tree, plan);
+    dispatch_value<false, true>(!plan.links.data, [&](auto chain) {
+      const auto kernel = plan.is_long       ? tree_kernel<taps.value, false, true>
+                          : !usual           ? tree_kernel<taps.value, chain.value, false>
+                          : states == kPacks ? tree_kernel<4, chain.value, false, kPacks>
+                                             : tree_kernel<4, chain.value, false, kStaged>;
+      launch(context, "tree", kernel, grid, tree, plan);
+    });
   });
 }
 

@@ -81,15 +81,18 @@ struct Teams {
   }
 };
 
-template <class T, int kTaps, int kChannels, bool kFused>
+template <class T, int kTaps, int kChannels, bool kFused, ColumnAccess kUsual = kElements>
 __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kChannels, kFused>()))
-    update_kernel(CC_PARAM DepthwiseParams p, CC_PARAM UpdatePlan plan, CC_PARAM OutputViews views,
-                  CC_PARAM Divisor groups, CC_PARAM Teams teams) {
+    update_kernel(CC_PARAM DepthwiseParams call, CC_PARAM UpdatePlan given,
+                  CC_PARAM OutputViews views, CC_PARAM Divisor groups, CC_PARAM Teams teams) {
+  const Usual<UpdatePlan> usual(call, given, kUsual);
+  const DepthwiseParams& p = kUsual == kElements ? call : usual.p;
+  const UpdatePlan& plan = kUsual == kElements ? given : usual.plan;
   const bool in_team = kFused && static_cast<int>(blockIdx.x) < teams.blocks;
   const int shift = kFused ? teams.jobs * groups.value() - teams.blocks * kWarps : 0;
   const int place = in_team ? blockIdx.x : blockIdx.x * kWarps + threadIdx.x / kWarp + shift;
   const Divisor& places = in_team ? teams.groups : groups;
-  const auto [job, group] = places.divide(prefetch_parameters(place, p, plan));
+  const auto [job, group] = places.divide(prefetch_parameters(place, call, given));
   if (job >= plan.jobs) return;
   const auto [rank, lane] = teams.lanes.divide(threadIdx.x);
   const int first = group * (in_team ? teams.lanes.value() : kWarp) * kChannels;
@@ -97,8 +100,9 @@ __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kChannels, kFused
   const auto make_output = [&](int row, int token) CC_INLINE_LAMBDA {
     return FusedOutput<T, kChannels, kFused>(p, views, warp, row, token);
   };
-  const Team team = in_team ? Team{rank, teams.size} : Team{};
-  run_update<T, kTaps, kChannels, kFused>(p, plan, job, warp, make_output, team);
+  using Job = UpdateJob<T, kTaps, kChannels, kFused, decltype(make_output)>;
+  Job{p, plan, given.indices, warp, make_output, job, in_team ? Team{rank, teams.size} : Team{}}
+      .run();
 }
 
 bool packs_tokens(const DepthwiseParams& p) {
@@ -116,12 +120,16 @@ void launch_update(const DepthwiseParams& p, bool edges_only, Context& context) 
   const Divisor groups(ceil_div(p.dim, kWarp * channels));
   const int64_t warps = int64_t{plan.jobs - teams.jobs} * groups.value();
   const Grid grid{teams.blocks + ceil_div(warps, kWarps), kThreads, kWarps * plan.staging_bytes};
+  const bool fused = views.fusion != Fusion::kNone || teams.jobs > 0;
+  const ColumnAccess states = plan.staging_bytes == 0 ? kPacks : kStaged;
+  const bool usual = p.x.dtype == DType::kBFloat16 && Usual<UpdatePlan>(p, plan, states).held;
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
-      const auto kernel = channels == 1 ? update_kernel<T, taps.value, 1, true>
-                          : fusion_of(p) == Fusion::kNone && teams.jobs == 0
-                              ? update_kernel<T, taps.value, kPackChannels, false>
-                              : update_kernel<T, taps.value, kPackChannels, true>;
+      const auto kernel = channels == 1      ? update_kernel<T, taps.value, 1, true>
+                          : fused            ? update_kernel<T, taps.value, kPackChannels, true>
+                          : !usual           ? update_kernel<T, taps.value, kPackChannels, false>
+                          : states == kPacks ? update_kernel<BFloat16, 4, 4, false, kPacks>
+                                             : update_kernel<BFloat16, 4, 4, false, kStaged>;
       launch(context, edges_only ? "update[edges]" : "update", kernel, grid, p, plan, views, groups,
              teams);
     });

@@ -9,9 +9,8 @@
 
 #include "gpu/device/parameters.cuh"
 #include "gpu/short/channels/walk.cuh"
-#include "gpu/short/serving/columns.cuh"
 #include "gpu/short/serving/indices.cuh"
-#include "gpu/short/serving/late_filter.cuh"
+#include "gpu/short/serving/plans.cuh"
 
 namespace causal_conv::gpu::short_filter {
 
@@ -56,6 +55,12 @@ struct UpdatePlan {
     jobs = p.sequences + (has_tiles ? static_cast<int>(tiling.tiles) : 0);
   }
 
+  CC_INLINE void make_usual(Usual<UpdatePlan>& usual, ColumnAccess states) {
+    usual.set(initial, states), usual.set(final, states);
+    usual.set(slots_like_tokens, true), usual.set(first_steps, kUpdateSteps);
+    if (states == kPacks) usual.set(staging_bytes, 0);
+  }
+
   // The steps of a tile at token `first` that come before token `end`.
   CC_DEVICE int steps_before(int first, int end) const {
     return lesser(dilation.divide(greater(end - first, 0) + dilation.value() - 1).quotient,
@@ -64,7 +69,7 @@ struct UpdatePlan {
 
  private:
   bool is_like_x(const DepthwiseParams& p, const ColumnLayout& states) const {
-    const auto access = staging_bytes != 0 ? ColumnLayout::kStaged : ColumnLayout::kPacks;
+    const auto access = staging_bytes != 0 ? kStaged : kPacks;
     return !states.data || (states.access == access && states.dtype == p.x.dtype);
   }
 
@@ -180,10 +185,11 @@ struct UpdateJob {
 
   const DepthwiseParams& p;
   const UpdatePlan& plan;
+  const SequenceTensors& tensors;  // Lanes index these, so a copy would lie in local memory.
   const WarpChannels<kChannels>& warp;
   MakeOutput make_output;
   int job;
-  Team team;
+  Team team{};
   int owns_state = job < p.sequences;  // not bool, with which nvcc spills registers
   Sequence s{};
   int first = 0, end = 0;  // The tile starts at token `first`, and stops short of `end`.
@@ -219,7 +225,7 @@ struct UpdateJob {
 
   // Sets `s`, while the filter and the tokens are on their way.
   CC_DEVICE SequenceTensors::Values find_sequence() {
-    const IndexTensor own_tensor = plan.indices.own_tensor();
+    const IndexTensor own_tensor = tensors.own_tensor();
     if (!p.early_indices) await_prior_kernels(), admit_next_kernel();
     int index = job;
     if (!owns_state) {
@@ -265,8 +271,8 @@ struct UpdateJob {
 
   // Tokens before the first boundary or after the last one are padding.
   CC_DEVICE void zero_tokens_outside_sequences(const SequenceTensors::Values& indices) const {
-    const int low = indices[SequenceTensors::kFirstBoundary];
-    const int high = p.cu_seqlens ? indices[SequenceTensors::kLastBoundary] : p.seqlen;
+    const int low = indices[SequenceTensors::kFirst];
+    const int high = p.cu_seqlens ? indices[SequenceTensors::kLast] : p.seqlen;
     if (first < low || (high < p.seqlen && first + plan.first_tokens > high)) {
       const auto output = make_output(s.row, first);
 #pragma unroll 1
@@ -306,15 +312,15 @@ struct UpdateJob {
                          (!kFused | (plan.staging_bytes == 0));
   }
 
-  template <bool kStaged>
+  template <bool kStages>
   CC_DEVICE void load_state(const Inputs& inputs, Halo& history, Halo& last_tokens) const {
     const PhaseView<T, kChannels> slot(plan.initial, s.read_slot, warp.own(), s.next_column, 1);
     const Slot block = slot_to_read();
-    if (kStaged && slot_index() >= 0) block.stage(), block.await_staging();
+    if (kStages && slot_index() >= 0) block.stage(), block.await_staging();
     load_halo(history, [&](int lag, bool wanted) {
       wanted &= s.read_slot >= 0;
       const auto element = [&](int c) { return *block.template staged<T>(c, s.next_column - lag); };
-      if constexpr (kStaged) return Raw{wanted ? Channels::gather(element) : Channels{}, {}};
+      if constexpr (kStages) return Raw{wanted ? Channels::gather(element) : Channels{}, {}};
       return Raw{slot.load(-lag, wanted), {}};
     });
     if (!outlasts_tile) return;
@@ -323,7 +329,7 @@ struct UpdateJob {
     });
   }
 
-  template <bool kStaged>
+  template <bool kStages>
   CC_DEVICE void store_state(const Inputs& inputs, const Halo& history, const Halo& last_tokens,
                              const Raw (&tokens)[kUpdateSteps], int steps) const {
     // Step 0 is the column after the halo. A lane that stores nothing starts beyond the last step.
@@ -331,7 +337,7 @@ struct UpdateJob {
     const Slot block = slot_to_write();
     const int first_step = warp.active() && s.write_slot >= 0 ? -halo_columns : kUpdateSteps;
     const auto store = [&](int step, const Channels& column) CC_INLINE_LAMBDA {
-      if (!kStaged) return slot.store(step, step >= first_step, column);
+      if (!kStages) return slot.store(step, step >= first_step, column);
       if (step < first_step) return;
 #pragma unroll
       for (int c = 0; c < kChannels; ++c)
@@ -345,7 +351,7 @@ struct UpdateJob {
       if (outlasts_tile || step == steps) break;
       store(step, inputs.rounded(tokens[step]));
     }
-    if (kStaged && s.write_slot >= 0) block.flush();
+    if (kStages && s.write_slot >= 0) block.flush();
   }
 
   // ---- Any other state: a ring, a longer one, or one of another dtype or layout ----
@@ -406,7 +412,7 @@ struct UpdateJob {
   // ---- The tile ----
 
   // `window` is set here, unless `advance_slot` has done that.
-  template <bool kStaged = false>
+  template <bool kStages = false>
   CC_DEVICE void convolve_tile(SlidingWindow<kTaps, kChannels>& window, int steps) const {
     // Every load is issued before any is used, so that they make one round trip.
     const Inputs inputs(plan, s.row, warp.own(), first, p.dilation);
@@ -420,14 +426,14 @@ struct UpdateJob {
     }
     Halo halo{}, last_tokens{};
     if (state_in_registers) {
-      load_state<kStaged>(inputs, halo, last_tokens);
+      load_state<kStages>(inputs, halo, last_tokens);
     } else if (!owns_state) {
       load_halo(halo, [&](int lag, bool wanted) { return inputs.load(-lag, wanted); });
     }
     const Filter<kTaps, kChannels> filter(p, warp.own(), plan.filter.dense);
 
     if (state_in_registers) {
-      store_state<kStaged>(inputs, halo, last_tokens, tokens, steps);
+      store_state<kStages>(inputs, halo, last_tokens, tokens, steps);
 #pragma unroll
       for (int i = 0; i < kTaps - 1; ++i) window.past[i] = halo[i].x.widen();  // already gated
     } else if (!owns_state) {
@@ -450,12 +456,5 @@ struct UpdateJob {
     for (int lag = 1; lag < kTaps; ++lag) halo[lag - 1] = load(lag, has_tap<kTaps>(p.width, lag));
   }
 };
-
-template <class T, int kTaps, int kChannels, bool kFused, class MakeOutput>
-CC_DEVICE void run_update(const DepthwiseParams& p, const UpdatePlan& plan, int job,
-                          const WarpChannels<kChannels>& warp, MakeOutput make_output,
-                          Team team = {}) {
-  UpdateJob<T, kTaps, kChannels, kFused, MakeOutput>{p, plan, warp, make_output, job, team}.run();
-}
 
 }  // namespace causal_conv::gpu::short_filter

@@ -92,9 +92,10 @@ __global__ void CC_BOUNDS(kSplitThreads, kResidentBlocks<T>)
   const auto [job, column] = columns.count.divide(prefetch_parameters(blockIdx.x, p, plan));
   const HeadWarp warp = columns.warp(column, kSplitWarps * plan.staging_bytes);
   if (warp.may_leave()) return;
-  run_update<T, kSplitTaps, kSplitChannels, false>(
-      p, plan, job, warp,
-      [&](int row, int token) CC_INLINE_LAMBDA { return SplitOutput<T>(p, warp, row, token); });
+  const auto output = [&](int row, int t)
+                          CC_INLINE_LAMBDA { return SplitOutput<T>(p, warp, row, t); };
+  using Job = UpdateJob<T, kSplitTaps, kSplitChannels, false, decltype(output)>;
+  Job{p, plan, plan.indices, warp, output, job}.run();
 }
 
 }  // namespace
