@@ -1,6 +1,7 @@
 // Chooses the kernels of a split call. What no tuned kernel takes is composed, part by part, of the
-// plain convolution and a pass for the norm.
+// plain convolution and a pass for the norm. Either way, channel-first tensors are transposed.
 #include "core/backends.h"
+#include "gpu/device/transpose.cuh"
 #include "gpu/generic/family.cuh"
 #include "gpu/short/family.cuh"
 
@@ -69,7 +70,9 @@ void composed_backward(const SplitParams& p, const SplitGrads& g, int part, Cont
 
 }  // namespace
 
-void split_forward(const SplitParams& p, Context& context) {
+void split_forward(const SplitParams& given, Context& context) {
+  SplitParams p = given;
+  Transposer(p.conv.batch, Inner::kChannels, context).read(p.conv.x, p.conv.dim, p.conv.seqlen);
   const SplitGrads none;
   if (p.conv.states.initial || p.conv.states.final || p.conv.dilation > 1) {
     if (takes<SplitDecode>(p, none, context)) return SplitDecode::forward(p, context);
@@ -86,17 +89,23 @@ void split_forward(const SplitParams& p, Context& context) {
   p.conv.states.final ? context.allocate_first(compose) : compose();
 }
 
-void split_backward(const SplitParams& p, const SplitGrads& g, Context& context) {
-  if (!takes<Split>(p, g, context)) {
-    for (int part = 0; part < p.parts; ++part) composed_backward(p, g, part, context);
-    return;
-  }
-  SplitGrads packed = g;
+void split_backward(const SplitParams& given, const SplitGrads& given_grads, Context& context) {
+  SplitParams p = given;
+  SplitGrads g = given_grads;
+  Transposer copies(p.conv.batch, Inner::kChannels, context);
+  copies.read(p.conv.x, p.conv.dim, p.conv.seqlen);
+  copies.write(g.conv.dx, p.conv.dim, p.conv.seqlen);
+  const bool is_tuned = takes<Split>(p, g, context);
   for (int part = 0; part < p.parts; ++part) {
-    if (Split::reads(g.dy[part])) continue;
-    packed.dy[part] = copy_of(p.conv, p.part[part].size, g.dy[part], p.conv.x.dtype, context);
+    copies.read(g.dy[part], p.part[part].size, p.conv.seqlen);
+    if (!is_tuned) {
+      composed_backward(p, g, part, context);
+    } else if (!Split::reads(g.dy[part])) {
+      g.dy[part] = copy_of(p.conv, p.part[part].size, g.dy[part], p.conv.x.dtype, context);
+    }
   }
-  Split::backward(p, packed, context);
+  if (is_tuned) Split::backward(p, g, context);
+  copies.finish();
 }
 
 }  // namespace causal_conv::gpu

@@ -111,7 +111,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_in_parts(
     incoming.expect_shape({p.conv.batch, p.part[i].size, p.conv.seqlen}, "that of the part");
     incoming.expect_dtype_of(in.x);
     incoming.expect_device_of(in.x);
-    g.dy[i] = context.in_layout_of(in.x, **dparts[i]);
+    // The GPU's kernels read channels-last, whatever the layout of x.
+    g.dy[i] = incoming.view(0, 1, 2);
+    if (!runs_gpu_kernels(in.x) || g.dy[i].channel_stride != 1)
+      g.dy[i] = context.in_layout_of(in.x, **dparts[i]);
   }
 
   const Tensor dx = empty_like(in.x);

@@ -56,6 +56,7 @@ def calls_in(layout):
     yield Split(**heads, **DOCUMENTS, **STATES)
     yield SplitUpdate(**heads, **POOL, **SLOTS)
     yield SplitUpdate(**heads)
+    yield Split(**heads, width=5)
     yield Tree(layout=layout, pool_layout=layout, order=(0, 1, 2, 3))
     yield Tree(layout=layout, seqlen=65)
     yield Update(layout=layout, dilation=9, seqlen=5)
@@ -85,7 +86,7 @@ def convs_in(layout):
 
 # A matrix product's name goes on with its units, tile and loader, which test_gemm.py checks.
 KERNELS = {
-    "device": "reduce_partial_sums",
+    "device": "reduce_partial_sums transpose",
     "short": """
         tap_masks decode update update[edges] tree channel_last_forward channel_last_backward
         channel_first_forward channel_first_forward[masked]

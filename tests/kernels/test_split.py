@@ -63,6 +63,27 @@ def test_lengths(gpu_kernels, seqlen):
     assert Split(**SMALL, batch=3, seqlen=seqlen).check(gpu_kernels) == TUNED
 
 
+@each_dtype
+@pytest.mark.parametrize("seqlen", [2, 64, 131])
+@pytest.mark.parametrize("layout", ["channel_first", "time_slice", "mamba"])
+def test_channel_first_input_is_transposed(gpu_kernels, layout, seqlen, dtype):
+    call = Split(**SMALL, seqlen=seqlen, layout=layout, dy_layout="channel_last", dtype=dtype)
+    expected = ["transpose", "split_forward", "transpose", *BACKWARD, "transpose"]
+    assert call.check(gpu_kernels) == expected
+
+
+@pytest.mark.parametrize("options", [STATES, {"unused": (0,)}], ids=str)
+def test_channel_first_gradients_are_transposed(gpu_kernels, options):
+    call = Split(**SMALL, **options, layout="channel_first", dy_layout="channel_first")
+    kernels = set(call.check(gpu_kernels)) - {"split_forward", "split_update"}
+    assert kernels == {"transpose", *BACKWARD}
+
+
+def test_a_channel_first_update_is_transposed(gpu_kernels):
+    call = SplitUpdate(**SMALL, seqlen=21, layout="channel_first")
+    assert call.check(gpu_kernels) == ["transpose", "split_update"]
+
+
 def test_a_gradient_that_is_not_aligned_is_copied(gpu_kernels):
     kernels = Split(**SMALL, dy_layout="odd_pitch").check(gpu_kernels)
     assert kernels == ["split_forward", "generic_copy", "generic_copy", *BACKWARD]
@@ -156,7 +177,7 @@ def test_update_options(gpu_kernels, dtype, options):
 @pytest.mark.parametrize(
     "options",
     [
-        {"layout": "channel_first"},
+        {"layout": "channel_first", "width": 5},
         {"layout": "odd_pitch", "dtype": FP32},
         {"dtype": FP64},
         {"width": 5, "dtype": torch.float16},
@@ -164,8 +185,8 @@ def test_update_options(gpu_kernels, dtype, options):
         {"width": 260},
         {"sizes": (6, 5, 1), "l2norm": (3, None, 1)},
         {"sizes": (390, 4), "l2norm": (390, None)},
-        {"layout": "channel_first", "unused": (0,)},
-        {"layout": "channel_first", "unused": (1,)},
+        {"layout": "odd_pitch", "unused": (0,)},
+        {"layout": "odd_pitch", "unused": (1,)},
     ],
     ids=str,
 )
@@ -193,7 +214,7 @@ def test_every_kernel_gives_the_same_bits(gpu_kernels, heads):
     with kernels_run() as kernels:
         whole = split_conv1d_fn(x, weight, **keywords)
         chunks = [split_conv1d_update(c, state, weight, **keywords) for c in x.split([17, 1], 2)]
-        composed = split_conv1d_fn(lay_out(x, "channel_first"), weight, **keywords)
+        composed = split_conv1d_fn(lay_out(x, "odd_pitch"), weight, **keywords)
     assert kernels[:3] == ["split_forward", "split_update", "split_decode"]
     assert "generic_norm" in kernels
     plain = causal_conv1d_fn(x, weight, activation="silu").split(heads["sizes"], 1)
