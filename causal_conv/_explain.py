@@ -110,7 +110,9 @@ _COSTS: dict[Callable[..., Any], Callable[[Arguments, Tensor], tuple[int, int]]]
     **dict.fromkeys(_DENSE_TRANSPOSED, partial(_dense_cost, transposed=True)),
 }
 _DESTINATIONS = ("out", "final_states_out")
-_FFT_WIDTH = 2048  # the least at which an FFT was measured to win
+# The least widths at which an FFT was measured to win. It never did against 16-bit taps on tensor
+# cores.
+_FFT_BEATS_REGISTERS, _FFT_BEATS_FP32_TAPS = 1024, 3072
 _BEYOND_AN_FFT = ("seq_idx", "cu_seqlens", "initial_states")
 
 
@@ -152,7 +154,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     backward = Trace() if is_constant else _backward_kernels(fn, arguments)
 
     kernel = " + ".join(kernels) or "none"
-    reason = _why_generic(kernels, backward) or _why_an_fft(kernels, arguments)
+    reason = _why_generic(kernels, backward) or _why_an_fft([*kernels, *backward], arguments)
     backward_kernel = " + ".join(backward) or "none"
     if first is not None and on_reference and not first.is_meta:
         kernel = backward_kernel = "torch" if on_torch else "reference"
@@ -175,12 +177,16 @@ def _why_generic(*traces: Trace) -> str | None:
 
 def _why_an_fft(kernels: Sequence[str], arguments: Arguments) -> str | None:
     """Only for a call that one FFT of each row could make."""
-    if not any(name.startswith(("wide_tensor", "wide_register")) for name in kernels):
+    if any(name.startswith("wide_register") for name in kernels):
+        least = _FFT_BEATS_REGISTERS
+    elif "wide_tensor_forward" in kernels and arguments["weight"].dtype == torch.float32:
+        least = _FFT_BEATS_FP32_TAPS
+    else:
         return None
     is_plain = _pool(arguments) is None and all(arguments.get(n) is None for n in _BEYOND_AN_FFT)
-    if not is_plain or arguments["weight"].shape[-1] < _FFT_WIDTH:
+    if not is_plain or arguments["weight"].shape[-1] < least:
         return None
-    return f"from {_FFT_WIDTH} taps on, torch.fft can be faster: see docs/wide-filters.md"
+    return f"from {least} taps on, torch.fft can be faster: see docs/wide-filters.md"
 
 
 def _alias(tensor: Tensor) -> Tensor:

@@ -252,23 +252,34 @@ def test_explain_says_where_an_fft_is_faster(gpu_kernels):
         x, weight = (randn(*s, device=gpu_kernels) for s in ((1, 8, 4096), (8, width)))
         return explain(causal_conv1d_fn, x, weight, **options).reason
 
-    assert "torch.fft" in reason(2048)
-    assert reason(1024) is None
+    assert "torch.fft" in reason(1024)
+    assert reason(512) is None
     assert reason(2048, cu_seqlens=torch.tensor([0, 9, 4096], device=gpu_kernels)) is None
 
 
 @pytest.mark.not_emulated
-@pytest.mark.parametrize("kernel", ["wide_tensor_forward", "wide_register_forward", "cpu"])
-@pytest.mark.parametrize("width", [2047, 2048])
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "width", "is_named"),
+    [
+        ("wide_register_forward", torch.float32, 1023, False),
+        ("wide_register_forward", torch.bfloat16, 1024, True),
+        ("wide_tensor_forward", torch.float32, 3071, False),
+        ("wide_tensor_forward", torch.float32, 3072, True),
+        ("wide_tensor_forward", torch.bfloat16, 4096, False),
+        ("cpu", torch.float32, 4096, False),
+    ],
+)
 @pytest.mark.parametrize("has_states", [False, True])
-def test_an_fft_is_named_only_for_long_plain_calls_on_a_gpu(kernel, width, has_states, monkeypatch):
+def test_an_fft_is_named_only_for_long_plain_calls_on_a_gpu(
+    kernel, dtype, width, is_named, has_states, monkeypatch
+):
     trace = Trace([kernel])
     monkeypatch.setattr("causal_conv._explain.trace_kernels", lambda dry_run: nullcontext(trace))
     states = randn(1, 2, width - 1) if has_states else None
     reason = explain(
-        causal_conv1d_fn, randn(1, 2, 9), randn(2, width), initial_states=states
+        causal_conv1d_fn, randn(1, 2, 9), randn(2, width, dtype=dtype), initial_states=states
     ).reason
-    assert ("torch.fft" in (reason or "")) == (kernel != "cpu" and width == 2048 and not has_states)
+    assert ("torch.fft" in (reason or "")) == (is_named and not has_states)
 
 
 @pytest.mark.not_emulated

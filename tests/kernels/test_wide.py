@@ -169,6 +169,55 @@ def test_long_filters_with_options(device, options, dtype):
     check(Prefill(**sizes | options, layout="channel_first", dtype=dtype), device)
 
 
+@each_core
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch": 3, "seqlen": 523},
+        {"batch": 2, "seqlen": 90, "initial_spare": 300, "final_spare": 0},
+        {"cu_seqlens": [0, 1, 1, 9, 690]},
+        {"cu_seqlens": [3, 40, 700], "initial_spare": 0},
+        {"seq_idx": [0] * 2 + [1] * 600 + [-1] * 8 + [2] * 90},
+        {"seq_idx": [0] * 300 + [1] * 10 + [0] * 390},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_long_filters_that_meet_mostly_padding(device, options, dtype):
+    sizes = {"batch": 1, "dim": 1, "seqlen": 700, "width": 1300}
+    check(Prefill(**sizes | options, layout="channel_first", dtype=dtype, activation=None), device)
+
+
+@each_core
+@pytest.mark.parametrize("padding_l", [0, 700, 1299])
+def test_long_filters_with_any_padding(device, padding_l, dtype):
+    sizes = {"batch": 2, "dim": 2, "heads": 1, "seqlen": 300, "width": 1300}
+    check(HeadCall(**sizes, padding_l=padding_l, layout="channel_first", dtype=dtype), device)
+
+
+@each_core
+@each_fusion
+def test_long_filters_run_on_channel_first_copies(gpu_kernels, fusion, dtype):
+    call = Prefill(dim=9, seqlen=67, width=257, layout="channel_last", dtype=dtype, **fusion)
+    cores = MIXED if fusion == FUSIONS["gated"] and dtype == torch.bfloat16 else None
+    assert "transpose" in check(call, gpu_kernels, cores)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch": 2, "initial_spare": 1, "final_spare": 0},
+        {"cu_seqlens": [2, 3, 120], "dilation": 2},
+        {"seq_idx": [-1] * 3 + [0] * 70 + [-1] * 10 + [1] * 47},
+        {"layout": "odd_pitch", "dim": 66, "seqlen": 5},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_copies_keep_padding_and_states(gpu_kernels, options):
+    sizes = {"batch": 1, "dim": 8, "seqlen": 130, "width": 257, "layout": "channel_last"}
+    call = Prefill(**sizes | options, dtype=torch.float16, activation=None)
+    assert "transpose" in check(call, gpu_kernels)
+
+
 @pytest.mark.parametrize(
     ("dtype", "weight_dtype"),
     [(torch.float16, None), (torch.bfloat16, torch.float32), (torch.float32, None)],
@@ -176,10 +225,4 @@ def test_long_filters_with_options(device, options, dtype):
 def test_the_widest_filter(gpu_kernels, dtype, weight_dtype):
     sizes = {"batch": 1, "dim": 1, "seqlen": 4200, "width": 4096}
     call = Prefill(**sizes, dtype=dtype, weight_dtype=weight_dtype, activation=None)
-    check(call, gpu_kernels, MIXED if weight_dtype else None)
-
-
-def test_the_widest_filter_whose_pieces_and_sums_fit(gpu_kernels):
-    sizes = {"batch": 1, "dim": 1, "seqlen": 600, "width": 3072}
-    dtypes = {"dtype": torch.bfloat16, "weight_dtype": torch.float32}
-    check(Prefill(**sizes, **dtypes, activation=None), gpu_kernels)
+    check(call, gpu_kernels)

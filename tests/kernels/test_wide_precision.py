@@ -25,7 +25,7 @@ from causal_conv import causal_conv1d_fn
     [
         (torch.bfloat16, "weight_dtype", MIXED),
         (torch.bfloat16, "state_dtype", REGISTER),
-        (torch.float16, "weight_dtype", REGISTER),
+        (torch.float16, "weight_dtype", MIXED),
         (torch.float16, "state_dtype", REGISTER),
     ],
 )
@@ -37,22 +37,24 @@ def test_fp32_factors_are_not_rounded(device, dtype, wider, cores, layout):
 
 
 @each_layout
-@pytest.mark.parametrize("width", [9, 33, 34, 73, 137, 256])
-def test_fp32_filters_on_tensor_cores(device, width, layout):
+@pytest.mark.parametrize("width", [9, 33, 34, 73, 137, 256, 300])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_fp32_filters_on_tensor_cores(device, dtype, width, layout):
     sizes = {"batch": 1, "dim": dim_for(layout), "seqlen": 280, "width": width}
     for packing in ({}, {"seq_idx": [0] * 200 + [1] * 80}):
         options = {"weight_dtype": torch.float32, "activation": None, **packing}
-        check(Prefill(**sizes, layout=layout, dtype=torch.bfloat16, **options), device)
+        check(Prefill(**sizes, layout=layout, dtype=dtype, **options), device)
 
 
 @each_layout
 @pytest.mark.parametrize("by_document", [False, True])
-def test_every_bit_of_an_fp32_tap_counts(device, by_document, layout):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_bit_of_an_fp32_tap_counts(device, dtype, by_document, layout):
     """The output's rounding would hide the low bits, so the other taps cancel the high ones."""
     weight = torch.zeros(8, 12, device=device)
     weight[:, -1] = 1 + 2.0 ** -torch.arange(2, 24, 3)
     weight[:, -2] = -1
-    x = randn(1, 8, 40, dtype=torch.bfloat16, device=device, layout=layout).fill_(1)
+    x = randn(1, 8, 40, dtype=dtype, device=device, layout=layout).fill_(1)
     seq_idx = (torch.arange(40, device=device)[None] > 0).int() if by_document else None
     y = causal_conv1d_fn(x.requires_grad_(), weight, seq_idx=seq_idx)
     (dx,) = torch.autograd.grad(y, x, torch.ones_like(y))
@@ -80,6 +82,29 @@ def test_tiny_fp32_taps_lose_only_their_bits_below_bf16s_range(gpu_kernels, expo
         weight = (weight.double() * 2.0**133).trunc() * 2.0**-133
     for got, exact in zip(results, exact_sums(x, weight, dy), strict=False):
         assert_within_bound(got, exact, 9)
+
+
+@each_layout
+@pytest.mark.parametrize("dilation", [1, 3])
+def test_fp32_taps_beyond_fp16s_range(gpu_kernels, dilation, layout):
+    """Each channel has a scale of its own, and inputs that bring its results back into range."""
+    exponents = torch.tensor([0, 20, -20, 17, -30, -15, 24, -9], device=gpu_kernels)[:, None]
+    x, dy = (
+        (randn(1, 8, 70, device=gpu_kernels) * 2.0 ** (-exponents).clamp(-22, 13)).half()
+        for _ in "xy"
+    )
+    x, dy = lay_out(x, layout), lay_out(dy, layout)
+    weight = randn(8, 40, device=gpu_kernels) * 2.0**exponents
+    bias = randn(8, device=gpu_kernels) / 64
+    with kernels_run() as kernels:
+        y, dx = with_gradients(
+            lambda x: causal_conv1d_fn(x, weight, bias, dilation=dilation), [x], dy
+        )
+    assert ("wide_tensor_backward" in kernels) == has_tensor_cores()
+    x, weight, bias, dy = map(to_numpy, (x, weight, bias, dy))
+    exact = oracle.convolve(x, weight, bias, dy=dy, dilation=dilation)
+    assert_within_bound(y, exact["y"], 40)
+    assert_within_bound(dx, exact["x"], 40)
 
 
 @each_layout

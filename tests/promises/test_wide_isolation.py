@@ -36,6 +36,33 @@ def test_a_bad_value_changes_only_its_windows(device, bad, dtype, layout):
         assert_same_bits(got, expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype"),
+    [(torch.bfloat16, None), (torch.float16, torch.float32), (torch.float32, None)],
+)
+def test_a_nan_under_a_long_filter_changes_only_its_windows(device, dtype, weight_dtype):
+    """Its windows span the shares of several warps, which have one buffer."""
+    x, dy = (randn(1, 1, 2100, dtype=dtype, device=device) for _ in "xy")
+    weight = randn(1, 600, dtype=weight_dtype or dtype, device=device)
+    clean = with_gradients(causal_conv1d_fn, (x, weight), dy)
+    x[..., 900] = dy[..., 900] = torch.nan
+    results = with_gradients(causal_conv1d_fn, (x, weight), dy)
+    for got, expected, where in zip(
+        results, clean, (slice(900, 1500), slice(301, 901)), strict=False
+    ):
+        assert got[..., where].isnan().all()
+        got[..., where] = expected[..., where]
+        assert_same_bits(got, expected)
+
+
+@each_core
+def test_an_infinite_tap_spoils_every_output_wherever_its_tiles_lie(gpu_kernels, dtype):
+    """It meets only padding, and Inf times zero is NaN."""
+    x, weight = (randn(*s, dtype=dtype, device=gpu_kernels) for s in ((2, 1, 40), (1, 1100)))
+    weight[0, 0] = torch.inf
+    assert causal_conv1d_fn(x, weight).isnan().all()
+
+
 @each_core
 @pytest.mark.parametrize("dilation", [2, 31, 32])
 def test_a_nan_between_the_taps_of_a_dilated_filter_stays_there(device, dilation, dtype):
@@ -104,6 +131,7 @@ def assert_same_bits_alone(x, width, samples, **options):
         (2, 75, 13, {"padding": 12, "dilation": 2}, torch.bfloat16),
         (3, 101, 31, {"padding": 15}, torch.float32),
         (2, 101, 290, {"padding": 145}, torch.float16),
+        (8, 37, 290, {"padding": 145}, torch.bfloat16),
     ],
 )
 def test_a_sample_has_the_same_bits_in_any_batch(

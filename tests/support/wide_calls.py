@@ -40,11 +40,12 @@ def check(call, device, cores=None):
     kernels = call.check(device)
     assert kernels
     if not runs_gpu_kernels(device):
-        return
+        return kernels
     forward, backward = (cores or CORES[call.dtype]) if has_tensor_cores() else REGISTER
     assert ("wide_step" if is_step(call) else f"wide_{forward}_forward") in kernels
     assert f"wide_{backward}_backward" in kernels or isinstance(call, Update)
     assert not [kernel for kernel in kernels if kernel.startswith("generic")]
+    return kernels
 
 
 def dim_for(layout):

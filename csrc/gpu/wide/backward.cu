@@ -7,10 +7,12 @@
 // Grid:    as forward, one block for each group of channels and part of the timeline.
 // Warp:    correlates a channel's tile of u with its window of dz, and then convolves that window.
 //          Its share of dweight stays in registers until the walk ends, as one of the partial sums.
+//          Under a long filter the warps share out the taps, whose sums stay in the buffer.
 // Memory:  a buffer for each channel, with its reversed filter, the window of dz and the tile of u.
 // Why:     both gradients of an input read the same dz. So one pass over dz and u gives them both,
 //          and u needs no halo.
 #include "gpu/device/partial_sums.cuh"
+#include "gpu/device/transpose.cuh"
 #include "gpu/wide/family.cuh"
 #include "gpu/wide/walk.cuh"
 
@@ -28,8 +30,8 @@ CC_DEVICE float& sum_at(const PartialSums<float>& sums, const Walk<Config>& walk
   return sums.at(walk.part, sums.taps - 2 - walk.existing_tap(k).quotient, walk.first_channel + c);
 }
 
-// Takes the inputs that seq_idx hides from some outputs. Each lane adds them to the sum of one tap
-// at a time, and they are then zeroed so that the core leaves them out.
+// Takes the inputs that seq_idx hides from some outputs. Each thread adds them to the sum of one
+// tap at a time, and they are then zeroed so that the core leaves them out.
 template <class Config>
 CC_RARE void take_out_masked_inputs(const DepthwiseParams& p, const Plan& plan,
                                     const PartialSums<float>& sums, int first) {
@@ -37,6 +39,7 @@ CC_RARE void take_out_masked_inputs(const DepthwiseParams& p, const Plan& plan,
   const Walk<Config> walk{p, plan};
   const Timeline& timeline = plan.timeline;
   const int count = lesser(Config::kTokens, timeline.positions - first), spacing = walk.spacing();
+  const int thread = Config::channel_thread();
 #pragma unroll 1
   for (int i = 0; i < Config::kWarpChannels && walk.first_channel + walk.own(i) < p.dim; ++i) {
     const int c = walk.own(i);
@@ -46,7 +49,7 @@ CC_RARE void take_out_masked_inputs(const DepthwiseParams& p, const Plan& plan,
       return Math::widen(from[padded<Config, E>(at)]);
     };
 #pragma unroll 1
-    for (int k = lane_index() * spacing; k < p.width; k += kWarp * spacing) {
+    for (int k = thread * spacing; k < p.width; k += Config::kChannelThreads * spacing) {
       float sum = sum_at(sums, walk, c, k);
 #pragma unroll 1
       for (int octet = 0; octet < count; octet += kOctet) {
@@ -62,13 +65,13 @@ CC_RARE void take_out_masked_inputs(const DepthwiseParams& p, const Plan& plan,
       }
       sum_at(sums, walk, c, k) = sum;
     }
-    sync_warp();
+    Config::sync_channel();
 #pragma unroll 1
-    for (int at = lane_index(); at < count; at += kWarp) {
+    for (int at = thread; at < count; at += Config::kChannelThreads) {
       if (timeline.is_masked(first + at)) inputs[padded<Config, E>(at)] = {};
     }
   }
-  sync_warp();
+  Config::sync_channel();
 }
 
 // Stores the sum of a padded tap, or adds it to what masked inputs have left there.
@@ -81,25 +84,54 @@ CC_DEVICE void keep_sum(const PartialSums<float>& sums, const Walk<Config>& walk
   kept = adds ? kept + sum : sum;
 }
 
-// Registers keep the sums of a long filter's first section, and the buffer those of the others.
+// The sums of one channel under a long filter. They are in the buffer, and each warp has its own
+// half sections of them. The members are those of a core's Correlation.
 template <class Config>
-CC_DEVICE float& later_sum(const Walk<Config>& walk, int padded_tap) {
-  return walk.tile.template buffer<float>(0, walk.plan.sums_offset)[padded_tap - kSection];
-}
-
-template <class Config>
-CC_DEVICE void correlate_later_sections(const Walk<Config>& walk) {
+class LongCorrelation {
   using E = typename Config::E;
-  const Plan& plan = walk.plan;
-#pragma unroll 1
-  for (int first_tap = kSection; first_tap < plan.taps; first_tap += kSection) {
-    const int taps = lesser(plan.taps - first_tap, kSection);
-    typename CoreOf<Config>::template Correlation<kSection> correlation;
-    correlation.add(walk.tile.template buffer<E>(0, 0) + padded<Config, E>(first_tap),
-                    walk.tile.template buffer<E>(0, plan.inputs_offset), taps);
-    correlation.finish(taps, [&](int tap, float sum) { later_sum(walk, first_tap + tap) += sum; });
+
+ public:
+  CC_DEVICE void start(const Walk<Config>& walk) {
+    walk_ = &walk, sums_ = walk.tile.template buffer<float>(0, walk.plan.sums_offset);
+    for (int k = threadIdx.x; k < round_up(walk.plan.taps, kHalfSection); k += Config::kThreads)
+      sums_[k] = 0;
   }
-}
+
+  CC_DEVICE void add(const E* window, const E* inputs, int taps) {
+    constexpr int kShare = Config::kWarpTokens;
+    const Stripes stripes = walk_->stripes();
+#pragma unroll 1
+    for (int first = shuffle(Config::channel_warp(), 0) * kHalfSection; first < taps;
+         first += Config::kChannelWarps * kHalfSection) {
+      typename CoreOf<Config>::template Correlation<kHalfSection> correlation;
+      bool is_empty = true;
+#pragma unroll 1
+      for (int start = 0; start < Config::kTokens; start += kShare) {
+        // The first taps also add up the window for the bias, whether or not there are inputs.
+        if (first > 0 && !stripes.any(walk_->plan.back + start, kShare)) continue;
+        if (!stripes.any(start + first, kShare + kHalfSection - 1)) continue;
+        correlation.add(window + padded<Config, E>(start + first),
+                        inputs + padded<Config, E>(start), kHalfSection);
+        is_empty = false;
+      }
+      if (is_empty) continue;
+      correlation.finish(kHalfSection, [&](int tap, float sum) { sums_[first + tap] += sum; });
+      if (first == 0) total_ += correlation.total();
+    }
+  }
+
+  template <class Keep>
+  CC_DEVICE void finish(int taps, Keep keep) const {
+    for (int k = threadIdx.x; k < taps; k += Config::kThreads) keep(k, sums_[k]);
+  }
+
+  CC_DEVICE float total() const { return total_; }  // in the first warp
+
+ private:
+  const Walk<Config>* walk_;
+  float* sums_;
+  float total_ = 0;
+};
 
 template <class Config, int kTaps>
 __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
@@ -112,25 +144,26 @@ __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
     constexpr bool kMayGate = !Config::kTensorCores;
     const Walk<Config> walk{p, plan};
     const Tile<Config>& tile = walk.tile;
-    typename CoreOf<Config>::template Correlation<kTaps> correlations[kChannels];
+    std::conditional_t<Config::kLong, LongCorrelation<Config>,
+                       typename CoreOf<Config>::template Correlation<kTaps>>
+        correlations[kChannels];
+    if constexpr (Config::kLong) correlations[0].start(walk);
     await_prior_kernels();
 
-    // ---- Masked inputs and later sections are added to sums in memory, which start at zero ----
-    for (int k = kSection + lane_index(); Config::kLong && k < plan.taps; k += kWarp)
-      later_sum(walk, k) = 0;
-    const int taps = Config::kLong ? kSection : plan.taps;
+    // ---- Masked inputs are added to sums in memory, which start at zero ----
+    const int taps = plan.taps, thread = Config::channel_thread();
     if (plan.timeline.has_masks()) {
       const int spacing = walk.spacing();
 #pragma unroll 1
       for (int i = 0; i < kChannels && walk.first_channel + walk.own(i) < p.dim; ++i) {
 #pragma unroll 1
-        for (int k = lane_index() * spacing; k < p.width; k += kWarp * spacing)
+        for (int k = thread * spacing; k < p.width; k += Config::kChannelThreads * spacing)
           sum_at(sums, walk, walk.own(i), k) = 0;
       }
     }
 
     // ---- Walk: prefetch, stage and process each tile ----
-    constexpr int kHalo = kTaps < kShortHalo ? kShortHalo : kLongHalo;
+    constexpr int kHalo = Config::kLong ? kTokens : kTaps < kShortHalo ? kShortHalo : kLongHalo;
     typename Tile<Config>::template Prefetch<kTokens + kHalo> window{};
     typename Tile<Config>::template Prefetch<kTokens> inputs{};
     const auto prefetch = [&](int first) CC_INLINE_LAMBDA {
@@ -160,7 +193,6 @@ __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
         correlations[i].add(tile.template buffer<E>(walk.own(i), 0),
                             tile.template buffer<E>(walk.own(i), plan.inputs_offset), taps);
       }
-      if constexpr (Config::kLong) correlate_later_sections(walk);
 #pragma unroll 1
       for (int i = 0; i < kChannels; ++i) walk.convolve(walk.own(i), first, masked);
       Config::sync();
@@ -177,10 +209,8 @@ __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
       if (walk.first_channel + c >= p.dim) return;
       correlations[i].finish(
           taps, [&](int tap, float sum) { keep_sum(sums, walk, c, tap, sum, sums_in_memory); });
-      for (int k = kSection + lane_index(); Config::kLong && k < plan.taps; k += kWarp)
-        keep_sum(sums, walk, c, k, later_sum(walk, k), sums_in_memory);
       const float dbias = correlations[i].total();
-      if (lane_index() == 0) sums.at(walk.part, sums.taps - 1, walk.first_channel + c) = dbias;
+      if (thread == 0) sums.at(walk.part, sums.taps - 1, walk.first_channel + c) = dbias;
     }
   }
 }
@@ -200,8 +230,7 @@ void launch_backward(const Call& p, const DepthwiseGrads& g, Operands operands, 
   const auto sums =
       PartialSums<float>::allocate(plan.parts.value(), p.existing_taps(), p.dim, context);
   launch(context, Config::kTensorCores ? "wide_tensor_backward" : "wide_register_backward",
-         tile_gradients_kernel<Config, (Config::kLong ? kSection : kTuning.taps)>, plan.grid, p,
-         plan, operands, sums);
+         tile_gradients_kernel<Config, kTuning.taps>, plan.grid, p, plan, operands, sums);
   sums.reduce(g.dweight, g.dbias, p.channels_per_filter, context);
 }
 
@@ -213,13 +242,22 @@ auto tensor_core_launcher(const DepthwiseParams& p) {
 
 }  // namespace
 
-void Tiles::backward(const DepthwiseParams& given, const DepthwiseGrads& g, Context& context) {
-  const Call p(given);
+void Tiles::backward(const DepthwiseParams& given, const DepthwiseGrads& given_grads,
+                     Context& context) {
+  DepthwiseParams moved = given;
+  DepthwiseGrads g = given_grads;
+  Transposer copies(given.batch, Inner::kTime, context);
+  if (runs_on_copies(given)) {
+    for (View* input : {&moved.x, &moved.in_gate}) copies.read(*input, given.dim, given.seqlen);
+    for (View* input : {&g.dy, &moved.out_gate}) copies.read(*input, given.dim, given.out_len);
+    for (View* output : {&g.dx, &g.din_gate, &g.dout_gate})
+      copies.write(*output, given.dim, given.seqlen);
+  }
+  const Call p(moved);
   // A gate's product with dy has more bits than tensor cores take. So has an activation's gradient,
   // whose rounding would show in the gradient of an fp32 filter.
-  const bool tensor_cores =
-      suits_tensor_cores(p, context) && !p.gated() &&
-      !(splits_taps(p) && (p.activation != Activation::kNone || p.width > kMaxSplitWidth));
+  const bool tensor_cores = suits_tensor_cores(p, context) && !p.gated() &&
+                            !(splits_taps(p) && p.activation != Activation::kNone);
   Operands operands{{g.dy, Operand::kOutputGradient, p.out_gate, p.out_len},
                     {p.x, Operand::kInput, p.in_gate, p.seqlen, p.states.initial},
                     {{g.dx, Operand::kInputGradient, p.in_gate, p.seqlen, g.dinitial, g.dfinal},
@@ -239,11 +277,13 @@ void Tiles::backward(const DepthwiseParams& given, const DepthwiseGrads& g, Cont
 
   const auto launcher =
       !tensor_cores
-          ? (is_along_time(p) ? &launch_backward<float, kRegisterAlongBackward, kLongBackward>
+          ? (is_along_time(p) ? &launch_backward<float, kRegisterAlongBackward, kRegisterLong>
                               : &launch_backward<float, kRegisterAcrossBackward>)
-      : p.x.dtype == DType::kHalf ? tensor_core_launcher<Half>(p)
-                                  : tensor_core_launcher<BFloat16>(p);
+      : p.x.dtype == DType::kBFloat16 ? tensor_core_launcher<BFloat16>(p)
+      : splits_taps(p)                ? tensor_core_launcher<ScaledHalf>(p)
+                                      : tensor_core_launcher<Half>(p);
   launcher(p, g, operands, context);
+  copies.finish();
 }
 
 }  // namespace causal_conv::gpu::wide

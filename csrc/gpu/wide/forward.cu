@@ -4,11 +4,13 @@
 //
 // Grid:    one block for each group of channels and part of the timeline, which it walks tile by
 //          tile.
-// Warp:    convolves a whole tile of one channel at a time, on tensor cores or by FMA.
+// Warp:    convolves a tile of one channel at a time, on tensor cores or by FMA. Under a long
+//          filter, several warps share a tile.
 // Memory:  a buffer for each channel, with its filter and the tile's window. The window comes
 //          through registers, a tile ahead, and is then overwritten by the results.
 // Why:     such filters and their halos do not fit a thread's registers, and from about 30 taps on
 //          FMAs cannot keep up with memory.
+#include "gpu/device/transpose.cuh"
 #include "gpu/wide/family.cuh"
 #include "gpu/wide/walk.cuh"
 
@@ -23,7 +25,8 @@ __global__ void CC_BOUNDS(Config::kThreads, Config::kResidentBlocks)
   if constexpr (!Config::kTensorCores || CC_MMA) {
     const Walk<Config> walk{p, plan};
     await_prior_kernels();
-    constexpr int kTokens = Config::kTokens, kPrefetched = kTokens + kPrefetchedHalo;
+    constexpr int kTokens = Config::kTokens;
+    constexpr int kPrefetched = kTokens + (Config::kLong ? kTokens : kPrefetchedHalo);
     const Tile<Config>& tile = walk.tile;
     typename Tile<Config>::template Prefetch<kPrefetched> ahead{};
     walk.run(
@@ -84,15 +87,25 @@ Refusal Tiles::refuse(const DepthwiseParams& p, const DepthwiseGrads& g) {
 
 void convolve(const Call& p, const Operand& sink, Context& context) {
   if (suits_tensor_cores(p, context) && sink.dtype == p.x.dtype) {
-    if (p.x.dtype == DType::kHalf) return launch_on_tensor_cores<Half>(p, sink, context);
-    return launch_on_tensor_cores<BFloat16>(p, sink, context);
+    if (p.x.dtype == DType::kBFloat16) return launch_on_tensor_cores<BFloat16>(p, sink, context);
+    if (splits_taps(p)) return launch_on_tensor_cores<ScaledHalf>(p, sink, context);
+    return launch_on_tensor_cores<Half>(p, sink, context);
   }
+  if (is_long(p)) return launch_forward<float, kRegisterLong>(p, sink, context);
   if (is_along_time(p)) return launch_forward<float, kRegisterAlongForward>(p, sink, context);
   launch_forward<float, kRegisterAcrossForward>(p, sink, context);
 }
 
-void Tiles::forward(const DepthwiseParams& p, Context& context) {
+void Tiles::forward(const DepthwiseParams& given, Context& context) {
+  DepthwiseParams p = given;
+  Transposer copies(p.batch, Inner::kTime, context);
+  if (runs_on_copies(p)) {
+    for (View* input : {&p.x, &p.in_gate}) copies.read(*input, p.dim, p.seqlen);
+    for (View* side : {&p.out_gate, &p.residual}) copies.read(*side, p.dim, p.out_len);
+    copies.write(p.y, p.dim, p.out_len);
+  }
   convolve(Call(p), {p.y, Operand::kOutput, side_input(p, fusion_of(p)), p.out_len}, context);
+  copies.finish();
 }
 
 }  // namespace causal_conv::gpu::wide

@@ -17,10 +17,16 @@ template <class E, const Tuning& kTuning>
 using ConfigOf =
     BlockConfig<E, kTuning.channels, kTuning.warps, kTuning.resident, (kTuning.taps > kMaxTaps)>;
 
-// Whether a warp should read along time, rather than a block across channels. Shared memory has no
-// room for many channels of a long filter, whose arithmetic hides much of a strided access.
+// Whether a block should read along time, rather than across channels. Shared memory has no room
+// for many channels of a long filter.
 inline bool is_along_time(const DepthwiseParams& p) {
   return is_channel_first(p) || is_long(p) || (p.x.channel_stride != 1 && p.dim < 8);
+}
+
+// Along time each element of a channel-last tensor would move a whole sector, so a long filter runs
+// on channel-first copies.
+inline bool runs_on_copies(const DepthwiseParams& p) {
+  return is_long(p) && !is_channel_first(p) && p.dim >= 8;
 }
 
 // A call as the tiles run it. Along time, the phases of a dilated row would move element by
@@ -38,7 +44,7 @@ struct Call : DepthwiseParams {
 };
 
 inline bool splits_taps(const DepthwiseParams& p) {
-  return p.x.dtype == DType::kBFloat16 && p.weight.dtype == DType::kFloat;
+  return size_of(p.x.dtype) == 2 && p.weight.dtype == DType::kFloat;
 }
 
 // Tensor cores multiply 16-bit values, so no factor may need rounding to x's dtype.
@@ -58,6 +64,9 @@ inline int padded_taps(const DepthwiseParams& p, Direction direction) {
   return p.width + round_up(look_back(p, direction), kOctet) - look_back(p, direction);
 }
 
+// A long filter skips the *stripes* of a window that are vacant. A word has a bit for each.
+inline constexpr int kStripe = kWarp * kOctet, kMaxStripes = 32;
+
 // A *window* is a tile with its halo: all the positions that the tile's outputs read.
 struct Plan {
   Timeline timeline;
@@ -69,10 +78,10 @@ struct Plan {
   Divisor spacing;        // of the taps that exist
   uint32_t absent_taps[kSection / 32]{};  // a bit for each of the others
   Divisor per_filter;                     // the channels that share a filter
-  // In bytes. A channel's buffer holds the window, then backward the inputs, then the bias and a
-  // table for each piece of the filter, and backward the sums of a long filter's later sections.
-  // Results overwrite its start.
-  int inputs_offset, table_offset, sums_offset, pitch;
+  // In bytes. A channel's buffer holds the window, then backward the inputs, then the scale, the
+  // bias and a table for each piece of the filter. A long filter adds a mark for each stripe of the
+  // window, and backward its sums. Results overwrite the start.
+  int inputs_offset, table_offset, marks_offset, sums_offset, pitch;
   Grid grid;
 };
 
@@ -88,10 +97,11 @@ Plan make_plan(const Call& p, Direction direction, int blocks, Context& context)
   for (int k = 0; p.spacing > 1 && k < p.width; ++k)
     plan.absent_taps[k / 32] |= uint32_t{k % p.spacing != 0} << k % 32;
   plan.per_filter = Divisor(p.channels_per_filter);
-  plan.window = Config::kTokens + CoreOf<Config>::halo(plan.taps);
+  const bool backward = direction == Direction::kBackward;
+  const int sums = backward && Config::kLong ? round_up(plan.taps, kHalfSection) : 0;
+  plan.window = Config::kTokens + CoreOf<Config>::halo(greater(plan.taps, sums));
 
   // The bias gradient adds up windows, not tiles, so backward those must cover the timeline too.
-  const bool backward = direction == Direction::kBackward;
   const bool shifted = plan.timeline.skew || plan.timeline.channel_skew;
   plan.beyond = (backward ? plan.back : 0) + (shifted ? kOctet : 0);
   const int positions = plan.timeline.positions - plan.timeline.spare;
@@ -102,18 +112,18 @@ Plan make_plan(const Call& p, Direction direction, int blocks, Context& context)
   const auto tiles_for = [&](int all) {
     return ceil_div(tiles, ceil_div(all, plan.groups.value()));
   };
-  const int shortest = Config::kAlongTime ? clamp(tiles_for(kFewestWarps), 2, kLongWalk) : 2;
+  const int shortest = Config::kThreads == kWarp ? clamp(tiles_for(kFewestWarps), 2, kLongWalk) : 2;
   plan.parts = Divisor(ceil_div(tiles, greater(tiles_for(blocks), shortest)));
 
-  // The cores load up to 32 positions beyond a window, and make no use of them. The bias is given
-  // 16 bytes, which keeps the tables aligned.
+  // The cores load up to 32 positions beyond a window, and make no use of them. The scale and the
+  // bias are given 16 bytes, which keeps the tables aligned.
   plan.inputs_offset = padded<Config, E>(plan.window + 32) * sizeof(E);
   const int inputs = backward ? padded<Config, E>(Config::kTokens) * sizeof(E) : 0;
   const int results = padded<Config, float>(Config::kTokens) * sizeof(float);
   plan.table_offset = greater(plan.inputs_offset + inputs, results) + 16;
-  plan.sums_offset = plan.table_offset + plan.pieces * CoreOf<Config>::table_words(plan.taps) * 4;
-  const int later_sums = backward && Config::kLong ? round_up(plan.taps, 16) - kSection : 0;
-  plan.pitch = plan.sums_offset + later_sums * 4;
+  plan.marks_offset = plan.table_offset + plan.pieces * CoreOf<Config>::table_words(plan.taps) * 4;
+  plan.sums_offset = plan.marks_offset + (Config::kLong ? kMaxStripes : 0);
+  plan.pitch = plan.sums_offset + sums * 4;
   plan.grid = {int64_t{plan.parts.value()} * plan.groups.value(), Config::kThreads,
                Config::buffer_offset(Config::kChannels, plan.pitch)};
   return plan;

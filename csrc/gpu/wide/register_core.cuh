@@ -8,7 +8,7 @@ namespace causal_conv::gpu::wide {
 
 template <class Config>
 struct RegisterCore {
-  static constexpr int kOutputs = Config::kTokens / kWarp;  // a lane's, side by side
+  static constexpr int kOutputs = Config::kWarpTokens / kWarp;  // a lane's, side by side
   using Results = Floats<kOutputs>;
 
   // ---- The filter, as a table of floats ----
@@ -27,6 +27,8 @@ struct RegisterCore {
   // ---- result[t] = bias + sum_k tap[k] * window[t + k] ----
 
   static CC_DEVICE Results start(float bias) { return splat<kOutputs>(bias); }
+
+  static constexpr int kWholeSection = kSection;
 
   static CC_DEVICE void add(Results& z, const float* window, const uint32_t* table, int taps) {
     slide(z, window, lane_index() * kOutputs, taps,
@@ -57,11 +59,11 @@ struct RegisterCore {
       total_ +=
           checksum(Pack<float, kOutputs>::load(window + index_of(lane_index() * kOutputs)).widen());
       const int groups = ceil_div(taps, kLaneTaps), slices = kWarp / groups;
-      const int length = round_up(ceil_div(Config::kTokens, slices), 4);
+      const int length = round_up(ceil_div(Config::kWarpTokens, slices), 4);
       const int first = lane_index() / groups * length;
-      if (first >= Config::kTokens) return;
+      if (first >= Config::kWarpTokens) return;
       slide(sums_, window, first + lane_index() % groups * kLaneTaps,
-            lesser(length, Config::kTokens - first),
+            lesser(length, Config::kWarpTokens - first),
             [&](int t) { return Four::load(inputs + index_of(first + t)); });
     }
 

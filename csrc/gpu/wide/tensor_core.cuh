@@ -14,7 +14,7 @@ namespace causal_conv::gpu::wide {
 template <class Config>
 struct TensorCore {
   using E = typename Config::E;
-  static constexpr int kSegment = Config::kTokens / 8, kFragments = kSegment / 16;
+  static constexpr int kSegment = Config::kWarpTokens / 8, kFragments = kSegment / 16;
   static_assert(kSegment == 32 || kSegment == 64,
                 "loads take 32 positions, and `segment` knows these");
 
@@ -51,18 +51,10 @@ struct TensorCore {
     return z;
   }
 
-  static CC_DEVICE void add(Results& z, const E* window, const uint32_t* table, int taps) {
-    // So many taps take the 16 steps of a section, and the next section goes on from there.
-    constexpr int kWholeSection = kSection - 15;
-#pragma unroll 1
-    for (;; taps -= kSection, window += padded<Config, E>(kSection), table += kSection) {
-      const bool is_last = !Config::kLong || taps <= kMaxTaps;
-      add_section(z, window, table, is_last ? taps : kWholeSection);
-      if (is_last) return;
-    }
-  }
+  // So many taps take the 16 steps of a section, and the next section goes on from there.
+  static constexpr int kWholeSection = kSection - 15;
 
-  static CC_DEVICE void add_section(Results& z, const E* window, const uint32_t* table, int taps) {
+  static CC_DEVICE void add(Results& z, const E* window, const uint32_t* table, int taps) {
     constexpr int kMaxSteps = steps(kMaxTaps);
     FragmentB inputs[kFragments + kMaxSteps];
     const auto load_two = [&](int fragment) CC_INLINE_LAMBDA {
@@ -96,6 +88,11 @@ struct TensorCore {
       multiply(step + 1);
       if (step + 2 >= steps(taps)) break;
     }
+  }
+
+  static CC_DEVICE void scale(Results& z, float factor) {
+#pragma unroll
+    for (FragmentC& fragment : z.fragments) fragment = fragment * splat<4>(factor);
   }
 
   // If any input is NaN or Inf then so is this sum in some lane, because such an input spoils a
@@ -180,7 +177,7 @@ struct TensorCore {
       }
     }
 
-    // The sum of each window's first `kTokens` positions.
+    // The sum of each window's first `kWarpTokens` positions.
     CC_DEVICE float total() const { return warp_sum(lane_index() % 4 == 0 ? total_ : 0.0f); }
 
    private:

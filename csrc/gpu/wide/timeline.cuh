@@ -14,8 +14,8 @@ namespace causal_conv::gpu::wide {
 inline constexpr int kOctet = 8;
 
 // Registers have room for the sums and fragments of one *section* of taps. A *long* filter has
-// more.
-inline constexpr int kSection = 256;
+// more, and adds up its gradient by half sections.
+inline constexpr int kSection = 256, kHalfSection = kSection / 2;
 // A window starts with an octet, which puts up to 7 zero taps before a filter.
 inline constexpr int kMaxTaps = kSection + kOctet - 1, kMaxLongTaps = kMaxWidth + kOctet - 1;
 
@@ -104,6 +104,12 @@ struct Timeline {
     const auto [row, token] = row_and_token(position);
     const uint8_t tokens = Octet::in_row(token, length);
     return {row, token, tokens, tokens, 0, 0};
+  }
+
+  // Whether that octet has only zeros, whose results nothing stores.
+  CC_DEVICE bool is_vacant(int position, int channel, int length) const {
+    const StateOctet state = states ? look_up_state(position) : StateOctet{};
+    return !(octet(position, channel, length).tokens | state.read | state.initial);
   }
 
   CC_DEVICE bool has_masks() const { return documents && documents->are_masked; }

@@ -24,10 +24,11 @@ inline constexpr Tuning kRegisterAlongForward{
 inline constexpr Tuning kRegisterAcrossForward{
     .channels = 16, .warps = 4, .resident = 4, .blocks = 1 << 12};
 inline constexpr Tuning kLongForward{
-    .channels = 1, .warps = 1, .resident = 20, .blocks = 1 << 13, .taps = kMaxLongTaps};
+    .channels = 1, .warps = 4, .resident = 6, .blocks = 2048, .taps = kMaxLongTaps};
 // Beyond these taps, whole or in pieces, shared memory has no room for kTensorAcross's channels.
 inline constexpr int kMaxAcrossTaps = 145, kMaxAcrossSplitTaps = 33;
-// The positions of a halo that are prefetched. More would take more registers.
+// The positions of a halo that are prefetched. More would take more registers. Of a long filter's
+// halo, a whole tile is.
 inline constexpr int kPrefetchedHalo = 128;
 
 // ---- Backward ----
@@ -49,14 +50,15 @@ inline constexpr Tuning kRegisterAlongBackward{
 inline constexpr Tuning kRegisterAcrossBackward{
     .channels = 8, .warps = 4, .resident = 3, .blocks = 768};
 inline constexpr Tuning kLongBackward{
-    .channels = 1, .warps = 1, .resident = 8, .blocks = 4096, .taps = kMaxLongTaps};
+    .channels = 1, .warps = 4, .resident = 4, .blocks = 1024, .taps = kMaxLongTaps};
+// With more warps, the widest filter would not fit the shared memory that every GPU has.
+inline constexpr Tuning kRegisterLong{
+    .channels = 1, .warps = 2, .resident = 6, .blocks = 2048, .taps = kMaxLongTaps};
 // A walk ends by adding up and storing its taps. Along time, filters narrower than this can afford
 // that many times more blocks, with shorter walks.
 inline constexpr int kShortWalkWidth = 48, kShortWalkFactor = 4;
 // The positions of a halo that are prefetched: the fewer where they cover a class's taps.
 inline constexpr int kShortHalo = 64, kLongHalo = 128;
-// Beyond this width, shared memory has no room for both the pieces of a filter and its sums.
-inline constexpr int kMaxSplitWidth = 3072;
 
 // ---- Both directions ----
 

@@ -1,6 +1,6 @@
 // The loop that the forward and backward kernels share. A block *walks* along consecutive tiles of
-// the timeline, and each of its warps convolves whole channels. The input gradient is the same
-// convolution, of the outputs' gradients with the filter reversed.
+// the timeline, and each of its warps convolves whole channels, or a share of one. The input
+// gradient is the same convolution, of the outputs' gradients with the filter reversed.
 #pragma once
 
 #include "gpu/wide/tile.cuh"
@@ -9,10 +9,21 @@ namespace causal_conv::gpu::wide {
 
 CC_DEVICE bool is_finite(float value) { return __builtin_fabsf(value) < __builtin_inff(); }
 
+// A bit for each stripe of a window that is not vacant.
+struct Stripes {
+  uint32_t bits = ~0u;
+
+  CC_DEVICE bool any(int first, int count) const {
+    const uint32_t from = first, to = first + count - 1;
+    return (bits & ((2u << to / kStripe) - 1)) >> from / kStripe;
+  }
+};
+
 template <class Config>
 struct Walk {
   using E = typename Config::E;
-  static constexpr int kLaneOutputs = Config::kTokens / kWarp;
+  static constexpr int kWarpTokens = Config::kWarpTokens, kLaneOutputs = kWarpTokens / kWarp;
+  static constexpr bool kScales = Config::kScales;
   using Core = CoreOf<Config>;
 
   const DepthwiseParams& p;
@@ -49,14 +60,24 @@ struct Walk {
     prefetch(begin);
     using Unsplit = std::conditional_t<(Config::kMaxPieces > 1), float, E>;
     pieces(plan) > 1 ? load_filters<Unsplit>(direction) : load_filters<E>(direction);
+    if (Config::kLong && threadIdx.x < kMaxStripes) marks()[threadIdx.x] = true;
+    // A shorter filter's gaps cannot hold a warp's share. And Inf times zero is not zero.
+    const bool may_skip = Config::kLong && plan.taps > kWarpTokens && has_finite_taps();
 #pragma unroll 1
     for (int first = begin; first < end; first += Config::kTokens) {
       stage(first);
       if (first + Config::kTokens < end) prefetch(first + Config::kTokens);
+      if (may_skip) mark_stripes(first);
       Config::sync();
       process(first);
       Config::sync();
     }
+  }
+
+  // Those of the staged window.
+  CC_DEVICE Stripes stripes() const {
+    if (!Config::kLong) return {};
+    return {warp_or(uint32_t{marks()[lane_index()]} << lane_index())};
   }
 
   // Whether seq_idx hides anything from a position of the tile at `first`.
@@ -74,48 +95,113 @@ struct Walk {
     E* window = tile.template buffer<E>(c, 0);
     const uint32_t* table = tile.template buffer<uint32_t>(c, plan.table_offset);
     const float bias = tile.template buffer<float>(c, plan.table_offset)[-1];
-    const auto z = run_core(plan, window, table, bias);
-    const bool nonfinite = in_any_lane(!is_finite(Core::checksum(z)));
+    const auto z = run_core(plan, window, table, bias, stripes());
+    const bool nonfinite = Config::in_any_thread(!is_finite(Core::checksum(z)));
     if (nonfinite || masked)
       return convolve_slowly(plan, Config::buffer_offset(c, plan.pitch), first, bias, nonfinite);
-    sync_warp();
-    Core::store(z, tile.template buffer<float>(c, 0));
+    Core::store(z, tile.template buffer<float>(c, 0) + padded<Config, float>(own_start()));
   }
 
  private:
-  static CC_DEVICE int pieces(const Plan& plan) { return Config::kMaxPieces > 1 ? plan.pieces : 1; }
+  static CC_DEVICE int pieces(const Plan& plan) {
+    return std::is_same_v<E, BFloat16> ? plan.pieces : Config::kMaxPieces;
+  }
+
+  // Where this warp's share of a tile starts.
+  static CC_DEVICE int own_start() { return Config::channel_warp() * kWarpTokens; }
+
+  // What undoes a filter's scale. It lies before the bias.
+  static CC_DEVICE float unscale(const uint32_t* table) { return bit_cast<float>(table[-2]); }
 
   static CC_DEVICE auto run_core(const Plan& plan, const E* window, const uint32_t* table,
-                                 float bias) {
+                                 float bias, Stripes stripes) {
     auto z = Core::start(bias);
-    int piece = 0;
+    const int start = own_start();
+    if (Config::kLong && !stripes.any(plan.back + start, kWarpTokens)) return z;
 #pragma unroll 1
-    do {
-      Core::add(z, window, table + piece * Core::table_words(plan.taps), plan.taps);
-    } while (++piece < pieces(plan));
+    for (int first = 0;; first += kSection) {
+      const bool is_last = !Config::kLong || plan.taps - first <= kMaxTaps;
+      const int taps = is_last ? plan.taps - first : kSection;
+      if (!Config::kLong || stripes.any(start + first, kWarpTokens + taps - 1)) {
+        int piece = 0;
+#pragma unroll 1
+        do {
+          Core::add(z, window + padded<Config, E>(start + first),
+                    table + piece * Core::table_words(plan.taps) + first,
+                    is_last ? taps : Core::kWholeSection);
+        } while (++piece < pieces(plan));
+      }
+      if (is_last) break;
+    }
+    if constexpr (kScales) Core::scale(z, unscale(table));
     return z;
+  }
+
+  CC_DEVICE bool* marks() const { return tile.template buffer<bool>(0, plan.marks_offset); }
+
+  CC_DEVICE void mark_stripes(int first) const {
+    static_assert(Config::kTokens + kMaxLongTaps + kSection <= kMaxStripes * kStripe);
+    const int length = greater(p.seqlen, p.out_len);
+#pragma unroll 2
+    for (int i = Config::channel_warp(); i * kStripe < plan.window; i += Config::kChannelWarps) {
+      const int position = first - plan.back + i * kStripe + lane_index() * kOctet;
+      const bool used = in_any_lane(!plan.timeline.is_vacant(position, first_channel, length));
+      if (lane_index() == 0) marks()[i] = used;
+    }
+  }
+
+  CC_DEVICE bool has_finite_taps() const {
+    const uint32_t* table = tile.template buffer<uint32_t>(0, plan.table_offset);
+    bool finite = true;
+    Config::sync();
+    for (int k = threadIdx.x; k < plan.taps; k += Config::kThreads)
+      finite &= is_finite(Core::tap(table, k));
+    return !Config::in_any_thread(!finite);
+  }
+
+  // The power of 2, up to 2^40, that takes the largest finite tap of `channel` to between 2^14 and
+  // 2^15. The lanes that are a multiple of `kWarpChannels` apart share a channel.
+  CC_DEVICE float find_scale(int channel) const {
+    constexpr int kChannels = Config::kWarpChannels;
+    const int filter = plan.per_filter.divide(lesser(channel, p.dim - 1)).quotient;
+    const int last = existing_tap(p.width - 1).quotient;
+    float largest = 0x1p-26f;
+#pragma unroll 8
+    for (int k = lane_index() / kChannels; k <= last; k += kWarp / kChannels) {
+      const float size = __builtin_fabsf(*element<float>(p.weight, 0, filter, k));
+      largest = is_finite(size) ? greater(largest, size) : largest;
+    }
+#pragma unroll
+    for (int lanes = kChannels; lanes < kWarp; lanes *= 2)
+      largest = greater(largest, shuffle_xor(largest, lanes));
+    return bit_cast<float>((2 * 127 + 14 - (bit_cast<uint32_t>(largest) >> 23)) << 23);
   }
 
   // Fills the tables and biases of this warp's channels from taps of type `W`. Many loads are in
   // flight at once, because their latency would show on a short walk.
   template <class W>
   CC_DEVICE void load_filters(Direction direction) const {
-    constexpr int kChannels = Config::kWarpChannels, kBatch = sizeof(E) == 4 ? 1 : 4 / kChannels;
+    constexpr int kChannels = Config::kWarpChannels, kThreads = Config::kChannelThreads;
+    constexpr int kBatch = sizeof(E) == 4 ? 1 : 4 / kChannels;
     const int words = Core::table_words(plan.taps);
     const int own_index = own(lane_index() % kChannels), channel = first_channel + own_index;
     const bool biased = direction == Direction::kForward && p.bias && channel < p.dim;
     const bool like_taps = p.bias.dtype == kDTypeOf<W>;
     const auto bias = Pack<W, 1>::load_if(biased && like_taps, element<W>(p.bias, 0, channel));
+    const float scale = kScales ? find_scale(channel) : 1;
+    float scales[kChannels];
     int filters[kChannels];
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i)
+    for (int i = 0; i < kChannels; ++i) {
       filters[i] = plan.per_filter.divide(lesser(first_channel + own(i), p.dim - 1)).quotient;
+      scales[i] = kScales ? shuffle(scale, i) : 1;
+    }
 #pragma unroll 1
-    for (int first = lane_index(); first < words; first += kBatch * kWarp) {
+    for (int first = Config::channel_thread(); first < words; first += kBatch * kThreads) {
       W taps[kBatch][kChannels]{};
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        const int k = first + b * kWarp - Core::kTableLead - plan.shift;
+        const int k = first + b * kThreads - Core::kTableLead - plan.shift;
         const bool inside = static_cast<unsigned>(k) < static_cast<unsigned>(p.width);
         const int place = direction == Direction::kForward ? k : p.width - 1 - k;
         const auto [tap, beyond] = existing_tap(inside ? place : 0);
@@ -133,29 +219,34 @@ struct Walk {
       }
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        const int index = first + b * kWarp;
+        const int index = first + b * kThreads;
 #pragma unroll
         for (int i = 0; i < kChannels && index < words; ++i)
           set_tap(tile.template buffer<uint32_t>(own(i), plan.table_offset), words, index,
-                  taps[b][i]);
+                  taps[b][i], scales[i]);
       }
     }
     // The bias lies just before the table.
-    if (lane_index() >= kChannels) return;
-    tile.template buffer<float>(own_index, plan.table_offset)[-1] =
+    if (Config::channel_thread() >= kChannels) return;
+    float* table = tile.template buffer<float>(own_index, plan.table_offset);
+    table[-1] =
         biased && !like_taps ? load_any<Math, float>(p.bias, 0, channel, 0) : bias.widen()[0];
+    if (kScales)
+      table[-1] *= scale, table[-2] = bit_cast<float>((2 * 127 << 23) - bit_cast<int>(scale));
   }
 
-  // Splits an fp32 tap into bf16 pieces, each with a table of `words`. A piece is the leading 8
-  // bits of what the pieces before it have left.
+  // Splits an fp32 tap into pieces, each with a table of `words`. A piece is what the pieces before
+  // it have left: its leading 8 bits in bf16, and the nearest value in fp16.
   template <class W>
-  static CC_DEVICE void set_tap(uint32_t* table, int words, int index, W tap) {
+  static CC_DEVICE void set_tap(uint32_t* table, int words, int index, W tap, float scale) {
     if constexpr (std::is_same_v<W, E>) {
       Core::set(table, index, tap);
     } else {
+      tap *= scale;
 #pragma unroll
       for (int piece = 0; piece < Config::kMaxPieces; ++piece) {
-        const BFloat16 top{static_cast<uint16_t>(bit_cast<uint32_t>(tap) >> 16)};
+        const E top{kScales ? Math::to_half(tap).bits
+                            : static_cast<uint16_t>(bit_cast<uint32_t>(tap) >> 16)};
         Core::set(table + piece * words, index, top);
         tap = tap == Math::widen(top) ? 0 : tap - Math::widen(top);  // Inf - Inf would be NaN
       }
@@ -176,7 +267,7 @@ struct Walk {
     uint32_t redone = 0;
 #pragma unroll 1
     for (int i = 0; i < kLaneOutputs; ++i) {
-      const int at = i * kWarp + lane_index();
+      const int at = own_start() + i * kWarp + lane_index();
       const bool masked = plan.timeline.is_masked(first + at);
       if (!masked && !nonfinite) continue;
       const int position = masked ? first + at : -1;
@@ -185,18 +276,19 @@ struct Walk {
                      : exact_sum<1>(plan, window, table, bias, at, position);
       if (masked || !is_finite(exact[i])) redone |= 1u << i;
     }
-    sync_warp();
+    Config::sync_channel();
 
     // ---- Run the core on the finite inputs, then put those sums over its results ----
 #pragma unroll 1
-    for (int at = lane_index(); nonfinite && at < plan.window; at += kWarp) {
+    for (int at = Config::channel_thread(); nonfinite && at < plan.window;
+         at += Config::kChannelThreads) {
       E& value = window[padded<Config, E>(at)];
       if (!is_finite(Math::widen(value))) value = {};
     }
-    sync_warp();
-    const auto z = run_core(plan, window, table, bias);
-    float* results = reinterpret_cast<float*>(window);
-    sync_warp();
+    Config::sync_channel();
+    const auto z = run_core(plan, window, table, bias, {});
+    float* results = reinterpret_cast<float*>(window) + padded<Config, float>(own_start());
+    Config::sync_channel();
     Core::store(z, results);
     sync_warp();
 #pragma unroll 1
@@ -224,7 +316,7 @@ struct Walk {
         sum = fma_if(!(hidden >> k & 1), tap, input, sum);
       }
     }
-    return sum;
+    return kScales ? sum * unscale(table) : sum;
   }
 };
 
