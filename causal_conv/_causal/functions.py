@@ -21,6 +21,7 @@ from .arguments import (
     is_tracked,
     split_legacy_activation,
 )
+from .eager import CausalConvolution
 from .ops import decode as _decode
 from .ops import update as _update
 from .routes import apart_from
@@ -186,6 +187,8 @@ def _convolve(
     if needs_reference(a.x, a.weight, a.bias):
         return reference.convolve(a, wants_states, final_states_out, out)
     if out is None and final_states_out is None and not wants_states:
+        if a.residual is None and not is_compiling() and is_tracked(a, None, None):
+            return CausalConvolution.apply(a.x, a.weight, a.bias, a.initial_states, a)
         return ops.forward(a, 0, None)[0]
 
     if wants_states is not True:

@@ -70,7 +70,7 @@ def _sharded_update(a: UpdateArguments, out: Tensor | None) -> Any:
     return sharded.update(update, a, out)
 
 
-def _gradients(a: ForwardArguments, incoming: Incoming, wanted: Collection[str]) -> Gradients:
+def gradients(a: ForwardArguments, incoming: Incoming, wanted: Collection[str]) -> Gradients:
     dy, dfinal_states = incoming
     dy = empty_output(a.x, a.gated).zero_() if dy is None else dy
     dx, dweight, dbias, dinitial = backward(a, dy, dfinal_states)
@@ -83,7 +83,7 @@ forward = register(
     "causal_forward",
     ForwardArguments,
     fake=_fake_forward,
-    gradient=_gradients,
+    gradient=gradients,
     reference=reference.causal_forward,
     unsaved=["residual"],
     diagnose=raise_if_transposed,
