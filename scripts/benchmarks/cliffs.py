@@ -11,8 +11,9 @@ from torch import Tensor
 
 import causal_conv
 
-from . import peers, updates, wide
+from . import delta, general, peers, updates, wide
 from .harness import DEVICE, OURS, ROUNDED_ONCE, Floor, Row, Suite, Workload, backward
+from .short import Shape
 from .steps import Step, stepping
 
 TORCH, FFT = "PyTorch", "FFT"
@@ -128,6 +129,16 @@ def against_fft(call: Prefill, direction: str) -> Workload:
     return replace(workload, contenders={**workload.contenders, FFT: peer})
 
 
+def _only(peer: str, build: Callable[..., Workload], *arguments: Any) -> Workload:
+    """Leaves out the other peers, which would take seconds to run or to compile."""
+    workload = build(*arguments)
+    return replace(workload, contenders={name: workload.contenders[name] for name in (OURS, peer)})
+
+
+def _on_the_host(call: Prefill, direction: str) -> Workload:
+    return replace(prefill(call, direction), eager=True)
+
+
 def _step_by_torch(
     x: Tensor, pool: Tensor, weight: Tensor, bias: Tensor, slots: Tensor, dilation: int
 ) -> Tensor:
@@ -173,6 +184,8 @@ STEPS = {
         64, 16, dim=512, width=31, channel_first=True, dim_first=True
     ),
     "chunks of 1 to 256, width 31": Step(64, 256, "ragged", dim=512, width=31),
+    "chunk of 4096, dilation 64": Step(1, 4096, dim=512, width=3, dilation=64),
+    "chunk of 4096, dilation 512": Step(1, 4096, dim=512, width=3, dilation=512),
 }
 BOTH_WAYS = {
     "width 257, CF": _channel_first(2, 512, 4096, 257, activation=None),
@@ -187,7 +200,22 @@ BOTH_WAYS = {
     "dim 324, width 31": Prefill(32, 324, 1000, 31, activation=None),
     "length 7, CF": _channel_first(2048, 512, 7),
     "length 751, width 9, CF": _channel_first(32, 1024, 751, 9, activation=None),
+    "width 31, fp16, fp32 taps, CF": _channel_first(
+        8, 2048, 4096, 31, dtype=torch.float16, weight_dtype=torch.float32, activation=None
+    ),
 }
+_long = partial(Prefill, 4, 1024, 4096, channel_first=True, activation=None)
+LONG = {
+    "width 1024, CF": _long(1024),
+    "width 2048, CF": _long(2048),
+    "width 4096, CF": _long(4096),
+    "width 4096": _long(4096, channel_first=False),
+    "width 2048, fp32 taps, CF": _long(2048, weight_dtype=torch.float32),
+    "width 4096, fp32 taps, CF": _long(4096, weight_dtype=torch.float32),
+    "width 2048, fp32, CF": _long(2048, dtype=torch.float32),
+}
+_POOLING = general.Layer((8, 256, 16384), (256, 1, 16), stride=16, padding=0, groups=256)
+_SPLIT = Shape(2, sum(delta.QWEN.sizes), 4096, "channel_first")
 _BUILDS: dict[str, Callable[[], Workload]] = {
     **{f"{name} backward": partial(prefill, call, "backward") for name, call in BACKWARD.items()},
     **{name: partial(update, step) for name, step in STEPS.items()},
@@ -196,5 +224,24 @@ _BUILDS: dict[str, Callable[[], Workload]] = {
         for name, call in BOTH_WAYS.items()
         for way in wide.DIRECTIONS
     },
+    **{
+        f"width 16, stride 16, CF {way}": partial(
+            general.workload, _POOLING, False, way != "forward"
+        )
+        for way in wide.DIRECTIONS
+    },
+    **{
+        f"split, CF {way}": partial(_only, TORCH, delta.training, delta.QWEN, _SPLIT, way)
+        for way in wide.DIRECTIONS
+    },
+    "eager host time, training": partial(_on_the_host, Prefill(1, 256, 64), "training"),
 }
-SUITE = Suite([Row(name, build, TORCH) for name, build in _BUILDS.items()])
+SUITE = Suite(
+    [
+        *(Row(name, build, TORCH) for name, build in _BUILDS.items()),
+        *(
+            Row(f"{name} training", partial(_only, FFT, against_fft, call, "training"), FFT)
+            for name, call in LONG.items()
+        ),
+    ]
+)
