@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from support import assert_same_bits, kernels_run
+from support.calls import Update
 from support.engine_calls import DIM, Tensors, assert_follows_the_rules
 from support.engine_rules import links_from_parents
 
@@ -55,3 +56,12 @@ def test_both_are_right_with_the_same_bits(gpu_kernels, make, pool_layout):
             results.append(assert_follows_the_rules(name, call | {"activation": "silu"}))
         assert kernels == ["update" if "vllm" in name else "tree"]
     assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("spare", [0, 3])
+def test_the_gated_call_of_lfm(gpu_kernels, spare):
+    layer = {"width": 3, "bias": False, "gated": True, "activation": None, "dtype": torch.bfloat16}
+    pool = {"state_layout": "channel_last", "state_spare": spare, "slots": 5}
+    steps = {"batch": 1, "seqlen": 29, "cu_seqlens": [0, 4, 5, 7, 28], "rollback": [spare, 0, 0, 0]}
+    call = Update(layout="channel_last", conv_state_indices=[3, -1, 1, 0], **layer, **pool, **steps)
+    assert call.check(gpu_kernels) == ["update"]

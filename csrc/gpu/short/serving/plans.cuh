@@ -27,18 +27,24 @@ struct LateFilter {
 };
 
 // A call, overwritten with what engines usually pass, for states that are `kPacks` or `kStaged`. If
-// that `held` already, a kernel may read this copy, whose constants spare it most of its code.
+// that `held` already, a kernel may read this copy, whose constants spare it most of its code. The
+// usual gated call is LFM's.
 template <class Plan>
 struct Usual {
   DepthwiseParams p;
   Plan plan;
   bool held = true;
 
-  CC_INLINE Usual(const DepthwiseParams& call, const Plan& given, ColumnAccess states)
+  CC_INLINE Usual(const DepthwiseParams& call, const Plan& given, ColumnAccess states,
+                  bool gated = false)
       : p(call), plan(given) {
-    set(p.width, 4), set(p.dilation, 1), set(p.weight.dtype, DType::kBFloat16);
-    set(p.activation, Activation::kSilu), set(p.states.ring_counts.data, nullptr);
-    set(plan.filter.dense, true), plan.make_usual(*this, states);
+    set(p.width, gated ? 3 : 4), set(p.dilation, 1), set(p.weight.dtype, DType::kBFloat16);
+    set(p.activation, gated ? Activation::kNone : Activation::kSilu);
+    set(p.states.ring_counts.data, nullptr);
+    if (gated)
+      set(p.bias.data, nullptr), set(p.channels_per_filter, 1), set(p.weight.time_stride, 1),
+          set(p.weight.channel_stride, 3);
+    set(plan.filter.dense, !gated), plan.make_usual(*this, states);
   }
 
   CC_INLINE void set(auto& field, auto value) { held &= field == value, field = value; }

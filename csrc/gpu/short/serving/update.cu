@@ -33,11 +33,11 @@ struct OutputViews {
 template <class T, int kChannels, bool kFused>
 class FusedOutput {
  public:
-  CC_DEVICE FusedOutput(const DepthwiseParams& p, const OutputViews& views,
+  CC_DEVICE FusedOutput(const DepthwiseParams& p, const OutputViews& views, Fusion fusion,
                         const WarpChannels<kChannels>& warp, int row, int token)
       : y_(views.y, row, warp.own(), token, p.dilation),
         side_(views.side, row, warp.own(), token, p.dilation),
-        fusion_(kFused ? views.fusion : Fusion::kNone),
+        fusion_(fusion),
         activation_(p.activation),
         active_(warp.active()) {}
 
@@ -85,11 +85,12 @@ template <class T, int kTaps, int kChannels, bool kFused, ColumnAccess kUsual = 
 __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kChannels, kFused>()))
     update_kernel(CC_PARAM DepthwiseParams call, CC_PARAM UpdatePlan given,
                   CC_PARAM OutputViews views, CC_PARAM Divisor groups, CC_PARAM Teams teams) {
-  const Usual<UpdatePlan> usual(call, given, kUsual);
+  const Usual<UpdatePlan> usual(call, given, kUsual, kFused);
   const DepthwiseParams& p = kUsual == kElements ? call : usual.p;
   const UpdatePlan& plan = kUsual == kElements ? given : usual.plan;
-  const bool in_team = kFused && static_cast<int>(blockIdx.x) < teams.blocks;
-  const int shift = kFused ? teams.jobs * groups.value() - teams.blocks * kWarps : 0;
+  constexpr bool kHasTeams = kFused && kUsual == kElements;
+  const bool in_team = kHasTeams && static_cast<int>(blockIdx.x) < teams.blocks;
+  const int shift = kHasTeams ? teams.jobs * groups.value() - teams.blocks * kWarps : 0;
   const int place = in_team ? blockIdx.x : blockIdx.x * kWarps + threadIdx.x / kWarp + shift;
   const Divisor& places = in_team ? teams.groups : groups;
   const auto [job, group] = places.divide(prefetch_parameters(place, call, given));
@@ -97,8 +98,9 @@ __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kChannels, kFused
   const auto [rank, lane] = teams.lanes.divide(threadIdx.x);
   const int first = group * (in_team ? teams.lanes.value() : kWarp) * kChannels;
   const WarpChannels<kChannels> warp(first, p.dim - first, in_team ? lane : lane_index());
+  const Fusion fusion = !kFused ? Fusion::kNone : kHasTeams ? views.fusion : Fusion::kGate;
   const auto make_output = [&](int row, int token) CC_INLINE_LAMBDA {
-    return FusedOutput<T, kChannels, kFused>(p, views, warp, row, token);
+    return FusedOutput<T, kChannels, kFused>(p, views, fusion, warp, row, token);
   };
   using Job = UpdateJob<T, kTaps, kChannels, kFused, decltype(make_output)>;
   Job{p, plan, given.indices, warp, make_output, job, in_team ? Team{rank, teams.size} : Team{}}
@@ -122,10 +124,13 @@ void launch_update(const DepthwiseParams& p, bool edges_only, Context& context) 
   const Grid grid{teams.blocks + ceil_div(warps, kWarps), kThreads, kWarps * plan.staging_bytes};
   const bool fused = views.fusion != Fusion::kNone || teams.jobs > 0;
   const ColumnAccess states = plan.staging_bytes == 0 ? kPacks : kStaged;
-  const bool usual = p.x.dtype == DType::kBFloat16 && Usual<UpdatePlan>(p, plan, states).held;
+  const bool usual =
+      p.x.dtype == DType::kBFloat16 && Usual<UpdatePlan>(p, plan, states, p.gated()).held;
+  const bool is_lfm = usual && p.gated() && states == kPacks;
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
       const auto kernel = channels == 1      ? update_kernel<T, taps.value, 1, true>
+                          : is_lfm           ? update_kernel<BFloat16, 4, 4, true, kPacks>
                           : fused            ? update_kernel<T, taps.value, kPackChannels, true>
                           : !usual           ? update_kernel<T, taps.value, kPackChannels, false>
                           : states == kPacks ? update_kernel<BFloat16, 4, 4, false, kPacks>
