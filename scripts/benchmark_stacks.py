@@ -17,13 +17,28 @@ DOCS = Path(__file__).parents[1] / "docs"
 CASES = {case.name: case for family in FAMILIES.values() for case in family.CASES}
 
 
+def variant_and_cases(text: str) -> tuple[str, list[str]]:
+    variant, _, names = text.partition("=")
+    cases = names.split(",") if names else []
+    if variant not in stacks.VARIANTS or not {*cases} <= {*CASES}:
+        raise argparse.ArgumentTypeError(f"{text!r} is no VARIANT or VARIANT=CASE,CASE")
+    return variant, cases
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--cases", nargs="+", choices=[*FAMILIES, *CASES], default=list(FAMILIES))
-    add("--variants", nargs="+", choices=stacks.VARIANTS, default=stacks.VARIANTS)
+    add(
+        "--variants",
+        nargs="+",
+        type=variant_and_cases,
+        default=[(variant, []) for variant in stacks.VARIANTS],
+        help=f"of {', '.join(stacks.VARIANTS)}; compiled=wan,ltx limits one to those of the cases",
+    )
     add("--out", type=Path, default=Path("stacks.json"))
     add("--compile-seconds", type=float, default=600, help="what is not ready by then is dropped")
+    add("--wait-for", type=Path, help="prepare at once, but time nothing until this file exists")
     add("--profile", action="store_true", help="at the end, print each patched case's top kernels")
     add("--device", choices=("cuda", "cpu"), default="cuda")
     add("--tiny", action="store_true", help="toy models, to try the script")
@@ -53,8 +68,12 @@ def main() -> int:
             sys.exit(f"{arguments.out} is from another machine: {earlier['machine']}.")
         results = earlier
     options = stacks.Options(*(getattr(arguments, name) for name in stacks.Options._fields))
+    chosen = {
+        variant: [case for case in cases if case.name in names or not names]
+        for variant, names in arguments.variants
+    }
     failed = False
-    for case, variant, measurement in stacks.run(cases, arguments.variants, options):
+    for case, variant, measurement in stacks.run(stacks.plan(chosen), options):
         if "profile" in measurement:
             print(f"{case.name}, {variant}:\n{measurement['profile']}", flush=True)
             continue

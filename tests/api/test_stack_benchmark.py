@@ -21,6 +21,18 @@ def test_a_run_adds_to_the_earlier_results(monkeypatch, tmp_path):
     assert row["patched"]["ms"] > 0
 
 
+def test_a_late_process_is_dropped_and_a_variant_keeps_to_its_cases(monkeypatch, tmp_path):
+    out, go = tmp_path / "stacks.json", tmp_path / "go"
+    flags = "--device cpu --tiny --cases wan ltx --variants compiled=ltx --compile-seconds 0"
+    arguments = [*flags.split(), "--wait-for", str(go), "--out", str(out)]
+    monkeypatch.setattr(sys, "argv", ["benchmark_stacks", *arguments])
+    monkeypatch.setattr(benchmark_stacks.stacks.time, "sleep", lambda _: go.touch())
+    assert benchmark_stacks.main() == 0
+    assert go.exists()
+    late = {"compiled": {"failure": "not ready in time"}}
+    assert stack_figures.read(out)["cases"] == {"ltx": late}
+
+
 def test_publishing_fills_the_region_of_a_family(tmp_path):
     pytest.importorskip("matplotlib")
     row = {"eager": {"ms": 300, "peak_bytes": 4e9}, "patched": {"ms": 75, "peak_bytes": 3e9}}
