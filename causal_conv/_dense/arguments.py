@@ -73,6 +73,7 @@ class DenseArguments(NamedTuple):
     initial_states: Tensor | None = None
     kept: int = 0  # the columns of the final states
     epilogue: Prologue | None = None  # an activation alone, on behalf of the next layer
+    forks: bool = False  # the second result is then not the states, but y before the epilogue
 
 
 class PassArguments(NamedTuple):
@@ -109,11 +110,11 @@ def pass_arguments(
     x: Tensor, states: Tensor | None, borders: Sequence[int], g: Geometry, p: Prologue | None
 ) -> PassArguments:
     norm, scale, shift, eps, gain, activation, alpha, beta, log_scale = p or NO_PROLOGUE
-    modes = BORDERS.index(g.time_border), BORDERS.index(g.space_border)
-    affine = NORMS.index(norm), scale, shift, eps, gain
-    pointwise = ACTIVATIONS.index(activation), alpha, beta, log_scale
-    values = (x, states, borders, *modes, *affine, *pointwise)
-    return PassArguments(*values)
+    time, space = BORDERS.index(g.time_border), BORDERS.index(g.space_border)
+    code, kind = NORMS.index(norm), ACTIVATIONS.index(activation)
+    return PassArguments(
+        x, states, borders, time, space, code, scale, shift, eps, gain, kind, alpha, beta, log_scale
+    )
 
 
 def output_shape(a: DenseArguments) -> tuple[int, ...]:

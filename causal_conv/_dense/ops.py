@@ -1,6 +1,6 @@
 """The Python half of csrc/ops/dense_ops.cpp: the pass with its gradient, and the fused layer."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from .arguments import (
     DenseArguments,
     PassArguments,
     Pool,
+    output_shape,
     pass_arguments,
 )
 from .gradient import is_ordinary, pass_gradients
@@ -25,7 +26,7 @@ from .plan import plan
 _CHANNELS_LAST = {3: (0, 2, 1), 4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 
 
-def _empty_channels_last(like: Tensor, shape: list[int]) -> Tensor:
+def _empty_channels_last(like: Tensor, shape: Sequence[int]) -> Tensor:
     layout = _CHANNELS_LAST[len(shape)]
     return torch.empty_permuted(shape, layout, dtype=like.dtype, device=like.device)
 
@@ -70,17 +71,18 @@ def run_layer(a: DenseArguments, pool: Pool | None = None) -> tuple[Tensor, Tens
     elif a.kept:
         states = _empty_channels_last(x, [*x.shape[:2], a.kept, *x.shape[3:]])
     borders, padding, weight = plan(a, symmetric=False)
+    activated = _empty_channels_last(x, output_shape(a)) if a.forks else None
     try:
         y = _layer(
             *pass_arguments(x, a.initial_states, borders, g, a.prologue),
             *(weight, a.bias, a.residual, g.stride, padding, g.dilation, g.groups, g.transposed),
             allows_tf32(weight),
             *(ACTIVATIONS.index(after.activation), after.alpha, after.beta, after.log_scale),
-            *(states, slots, has_initial),
+            *(states, slots, has_initial, activated),
         )
     except RuntimeError as error:
         raise_if_allocation(error)
         raise
     if pool is not None:
         mark_written([pool.conv_state])
-    return y, states
+    return (y, states) if activated is None else (activated, y)

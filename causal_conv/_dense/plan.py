@@ -18,7 +18,11 @@ class Plan(NamedTuple):
 
 def plan(a: DenseArguments, *, symmetric: bool) -> Plan:
     """Zeros are left to the convolution. Torch's takes them only if they are `symmetric`."""
-    g, weight, rank, tokens = a.geometry, a.weight, a.x.dim() - 2, a.x.shape[2]
+    g, weight, rank = a.geometry, a.weight, a.x.dim() - 2
+    has_states = a.initial_states is not None or a.kept
+    if rank == 1 and g.time_border == "zeros" and not (symmetric or has_states):
+        return Plan([0, 0], list(g.padding), weight)  # a codec's short call is bound by the host
+    tokens = a.x.shape[2]
     columns = 0 if a.initial_states is None else a.initial_states.shape[2]
     # With dynamic shapes `max` would nest from layer to layer, until compiling never ended.
     front = a.kept - tokens if a.kept - tokens > columns else columns

@@ -38,6 +38,7 @@ _TUNED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _CONVS = (general.conv1d, general.conv2d, general.conv3d)
 _TRANSPOSED_CONVS = (general.conv_transpose1d, general.conv_transpose2d, general.conv_transpose3d)
 _NO_BORDERS = Geometry((), (), ())
+_PLAIN_TYPES = frozenset(PLAIN_TYPES)
 _IS_HOPPER: dict[int, bool] = {}
 
 
@@ -134,7 +135,7 @@ def _fuses(a: DenseArguments, tensors: Sequence[Tensor | None]) -> bool:
         and x.numel() > 0
         and (g.transposed or x.shape[2] >= g.stride[0])
         and (a.residual is None or a.residual.dtype is x.dtype)
-        and all(type(tensor) in PLAIN_TYPES for tensor in tensors)
+        and _PLAIN_TYPES.issuperset(map(type, tensors))
         # A checkpoint must take the same route again, and backward runs without a default device.
         and not (has_torch_function((x,)) and needs_torch_function(x))
         and not may_have_dispatch_mode()

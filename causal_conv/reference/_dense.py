@@ -131,9 +131,10 @@ def compose(
             y = y.narrow(2 + i, padding[i] - both_sides[i], shape[2 + i] if shape[2 + i] > 0 else 0)
     if a.residual is not None:
         y = y + a.residual
-    if a.epilogue is not None:
-        y = run_pass(pass_arguments(y, None, [0] * (2 * rank), g, a.epilogue))
-    return y, states
+    if a.epilogue is None:
+        return y, states
+    activated = run_pass(pass_arguments(y, None, [0] * (2 * rank), g, a.epilogue))
+    return activated, y if a.forks else states
 
 
 def advance(

@@ -37,7 +37,7 @@ void split_backward(const SplitParams& p, const SplitGrads& g, Context& context)
 bool needs_copy(const GeneralParams& p, const Volume& input, int Axis::* size, bool channels_last);
 void general_forward(const GeneralParams& p, Context& context);
 // Runs the call with its epilogue, if one kernel can do both. Otherwise it starts nothing.
-bool try_fused_forward(const GeneralParams& p, const Epilogue& epilogue, Context& context);
+bool try_fused(const GeneralParams& p, bool transposed, const Epilogue& epilogue, Context& context);
 // The transposed convolution, from `p.y` to `p.x`. Some tap must meet every element of that.
 void general_transposed(const GeneralParams& p, Context& context);
 void prologue(const PrologueParams& p, Context& context);

@@ -16,6 +16,7 @@ struct Siblings {
   int count = 1;
   // The first output exists only from phase `begin` on, and the last only before phase `end`.
   int begin = 0, end = 1;
+  bool staggered = false;  // each has `count - 1` taps of zeros, and phase i has i of them in front
   int64_t y_stride = 0, weight_stride = 0;  // from one phase to the next
 };
 

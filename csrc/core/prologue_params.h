@@ -62,6 +62,7 @@ struct PrologueParams {
 struct Epilogue {
   int64_t to_residual = 0;  // the bytes from an output to its residual, or 0 if there is none
   ChannelActivation activation;
+  int64_t to_activated = 0;  // the same, to where its activation goes if that is not in its place
 
   CC_INLINE explicit operator bool() const {
     return to_residual != 0 || activation.kind != Nonlinearity::kNone;

@@ -148,9 +148,15 @@ void general_forward(const GeneralParams& p, Context& context) {
                  [&](auto& q, auto&) { depthwise_forward(as_1d(q), context); });
 }
 
-bool try_fused_forward(const GeneralParams& p, const Epilogue& epilogue, Context& context) {
-  return !is_depthwise_1d(p) && !refusal_of<Gemm>(p, GeneralGrads{}, context) &&
-         Gemm::try_fused(p, epilogue, context);
+bool try_fused(const GeneralParams& p, bool transposed, const Epilogue& epilogue,
+               Context& context) {
+  auto all = transposed ? plan_phases(p, {p.y, p.x, {}, {}}, context)
+                        : std::vector<PhaseConvolution>{{p, {}}};
+  if (all.size() != 1 || is_depthwise_1d(p)) return false;
+  auto& [q, phases] = all[0];
+  q.bias = p.bias;
+  return !refusal_of<Gemm>(q, GeneralGrads{}, context) &&
+         Gemm::try_fused(q, phases, epilogue, context);
 }
 
 void general_transposed(const GeneralParams& p, Context& context) {

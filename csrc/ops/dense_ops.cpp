@@ -187,7 +187,8 @@ Tensor empty_transposed(const Argument& u, const Argument& weight, const Integer
   return empty_channels_last(u, sizes);
 }
 
-// `final_states` may be `initial_states`. That pool is written last, when nothing can fail.
+// `final_states` may be `initial_states`. That pool is written last, when nothing can fail. With
+// `activated`, the next layer's activation goes there, and the result is left without it.
 Tensor dense_layer(Tensor x, OptionalTensor initial_states, Integers borders, int64_t time_border,
                    int64_t space_border, int64_t norm, OptionalTensor scale, OptionalTensor shift,
                    double eps, double gain, int64_t activation, OptionalTensor alpha,
@@ -195,7 +196,8 @@ Tensor dense_layer(Tensor x, OptionalTensor initial_states, Integers borders, in
                    OptionalTensor residual_, Integers stride, Integers padding, Integers dilation,
                    int64_t groups, bool transposed, bool allow_tf32, int64_t next_activation,
                    OptionalTensor next_alpha, OptionalTensor next_beta, bool next_log_scale,
-                   OptionalTensor final_states, OptionalTensor slots, OptionalTensor has_initial) {
+                   OptionalTensor final_states, OptionalTensor slots, OptionalTensor has_initial,
+                   OptionalTensor activated_) {
   // ---- The pass ----
   PassCall pass(x, borders, time_border, space_border);
   const Argument initial("initial_states", initial_states);
@@ -227,8 +229,12 @@ Tensor dense_layer(Tensor x, OptionalTensor initial_states, Integers borders, in
   const Argument output("output", y, Access::kWrite);
   if (transposed) input.expect_shape(conv.output_sizes(), "that the weight and the padding imply");
   bias.expect_shape({output.size(1)}, "one value an output channel");
-  residual.expect_shape(output.sizes, "that of the output");
-  for (const Argument* added : {&bias, &residual}) {
+  const Argument activated("activated", activated_, Access::kWrite);
+  for (auto* like : {&residual, &activated}) like->expect_shape(output.sizes, "that of the output");
+  if (activated && !(next_activation && is_dense_channels_last(activated))) {
+    fail("activated must be a new channels-last tensor, and needs an activation");
+  }
+  for (const Argument* added : {&bias, &residual, &activated}) {
     added->expect_dtype_of(input);
     added->expect_device_of(input);
   }
@@ -242,14 +248,16 @@ Tensor dense_layer(Tensor x, OptionalTensor initial_states, Integers borders, in
     addend = run_pass(plain_pass(residual), empty_channels_last(output, output.sizes), context);
   }
   if (residual) epilogue.to_residual = Argument("residual", addend).data - output.data;
+  if (activated) epilogue.to_activated = activated.data - output.data;
   if (!transposed) conv.arrange_input(u, context);
-  if (transposed || !epilogue || !gpu::try_fused_forward(conv.params, epilogue, context)) {
+  if (!epilogue || !gpu::try_fused(conv.params, transposed, epilogue, context)) {
     transposed ? gpu::general_transposed(conv.params, context)
                : gpu::general_forward(conv.params, context);
     PrologueParams finish = plain_pass(output);
     finish.to_addend = epilogue.to_residual;
+    if (activated && residual) run_pass(finish, y, context), finish.to_addend = 0;
     finish.activation = epilogue.activation;
-    if (epilogue) run_pass(finish, y, context);
+    if (epilogue) run_pass(finish, activated ? *activated_ : y, context);
   }
 
   // ---- The pool ----
@@ -288,7 +296,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
          ", Tensor weight, Tensor? bias, Tensor? residual, int[] stride, int[] padding, "
          "int[] dilation, int groups, bool transposed, bool allow_tf32, int next_activation, "
          "Tensor? next_alpha, Tensor? next_beta, bool next_log_scale, Tensor(a!)? final_states, "
-         "Tensor? slots, Tensor? has_initial) -> Tensor")
+         "Tensor? slots, Tensor? has_initial, Tensor(b!)? activated=None) -> Tensor")
             .c_str());
 }
 

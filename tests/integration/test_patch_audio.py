@@ -291,7 +291,7 @@ def test_which_devices_lack_a_fast_product(is_cuda, is_hopper, dtype, lacks, mon
     # Only where a residual needs the raw input, or the layer before is in another module.
     [
         (partial(codecs.mimi, num_filters=16, upsampling_ratios=[2]), 1),
-        (partial(codecs.vocoder, upsample_rates=(2,)), 4),
+        (partial(codecs.vocoder, upsample_rates=(2,)), 1),
     ],
     ids=["mimi", "qwen"],
 )

@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import EMULATED, TUNED_DTYPES, assert_same_bits, kernels_run, randn
 from support.conv_calls import arrange, has_tma, tf32
 from support.dense_calls import PROLOGUES, Dense, after_prologue, draw_prologue
+from support.guards import guarded_allocations
 
 import causal_conv
 from causal_conv import Prologue
@@ -35,10 +37,11 @@ def test_the_pass(gpu_kernels, dtype, kind, shape, layout, kernel):
     assert kernels[0] == kernel
 
 
+@every_dtype
 @pytest.mark.parametrize("kind", ["snake", "elu", "silu", "l2"])
-def test_the_pass_is_accurate_from_tiny_to_huge_inputs(gpu_kernels, kind):
-    sizes = torch.logspace(-12, 12, 200)
-    x = torch.cat([randn(1, 16, 200) * sizes, torch.zeros(1, 16, 1)], 2).to(gpu_kernels)
+def test_the_pass_is_accurate_from_tiny_to_huge_inputs(gpu_kernels, dtype, kind):
+    sizes = torch.logspace(-12, 4 if dtype == torch.float16 else 12, 200)
+    x = torch.cat([randn(1, 16, 200) * sizes, torch.zeros(1, 16, 1)], 2).to(gpu_kernels, dtype)
     after_prologue(x, draw_prologue(kind, x))
 
 
@@ -49,6 +52,20 @@ def test_snake_keeps_its_phase_after_many_turns(gpu_kernels):
     u = after_prologue(x, Prologue(activation="snake", alpha=alpha, beta=beta))
     exact = x.double() + torch.sin(3000 * x.double()) ** 2
     assert (u - exact).abs().max() < 3000 * 2**-22
+
+
+@pytest.mark.parametrize("dtype", TUNED_DTYPES[:2], ids=str)
+@pytest.mark.parametrize("frequency", [1e-3, 1, 50, 3000])
+def test_snake_is_accurate_on_every_16_bit_value(gpu_kernels, dtype, frequency):
+    """Beyond its one rounding, a result may be off by a few of fp32's in the sine's argument."""
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    x = x[(x.abs() > 2**-30) & (x.abs() < 2**15)].view(1, 1, -1).to(gpu_kernels)
+    alpha, beta = torch.tensor([[frequency], [1.0]], device=gpu_kernels)
+    u = after_prologue(x, Prologue(activation="snake", alpha=alpha, beta=beta))
+    phase = alpha.double() * x.double()
+    exact, info = x.double() + phase.sin() ** 2, torch.finfo(dtype)
+    rounding = exact.abs().clamp_min(info.tiny) * info.eps / 2
+    assert ((u - exact).abs() <= rounding + (phase.abs() + x.abs()) * 2**-20).all()
 
 
 VIDEO = Dense((2, 32, 2, 5, 9), 24, (3, 3, 3), padding=(1, 1), prologue="l2 silu affine")
@@ -135,6 +152,48 @@ def test_an_epilogue_gives_the_bits_of_a_pass(gpu_kernels, dtype, kind, filters)
         apart = call.function()(x, weight, bias) + keywords["residual"]
     assert kernels[-1].endswith("[epilogue]") == (has_tma() and filters > 3)
     assert_same_bits(fused.contiguous(), after_prologue(apart, activation).contiguous())
+
+
+@every_dtype
+@pytest.mark.parametrize("tokens", [37, 250 if EMULATED else 20_001])
+@pytest.mark.parametrize(
+    ("filters", "taps", "geometry", "is_fused"),
+    [
+        (96, 1, Geometry([1], [1], [0, 0]), True),
+        (264, 3, Geometry([1], [1], [2, 0]), True),
+        (3, 3, Geometry([1], [1], [2, 0]), False),
+        (24, 6, Geometry([3], [1], [3, 3], transposed=True), True),
+        (24, 8, Geometry([4], [1], [2, 2], transposed=True), False),
+    ],
+    ids=["pointwise", "wide", "ragged", "transposed", "cropped phases"],
+)
+def test_a_layer_that_forks_gives_its_sums_too(
+    gpu_kernels, dtype, tokens, filters, taps, geometry, is_fused
+):
+    """Small integers make every sum exact."""
+    shape = (16, filters, taps) if geometry.transposed else (filters, 16, taps)
+    x, weight, bias = (
+        randn(*sizes).round().double() for sizes in ((2, 16, tokens), shape, [filters])
+    )
+    if geometry.transposed:
+        exact = F.conv_transpose1d(x, weight, bias, geometry.stride, geometry.padding[0])
+        residual = None
+    else:
+        exact = F.conv1d(F.pad(x, geometry.padding), weight, bias)
+        residual = torch.randn_like(exact).round()
+        exact, residual = (
+            exact + residual,
+            arrange(residual.to(dtype), "channels_last", gpu_kernels),
+        )
+    x, exact = (arrange(t.to(dtype), "channels_last", gpu_kernels) for t in (x, exact))
+    weight, bias = weight.to(gpu_kernels, dtype), bias.to(gpu_kernels, dtype)
+    snake = draw_prologue("snake log", exact)
+    a = DenseArguments(x, weight, bias, geometry, None, residual, epilogue=snake, forks=True)
+    with tf32(True), guarded_allocations(), kernels_run() as kernels:
+        activated, sums = convolve(a)
+    assert kernels[-1].endswith("[epilogue]") == (is_fused and has_tma())
+    assert torch.equal(sums, exact)
+    assert torch.equal(activated, after_prologue(exact, snake))
 
 
 @every_dtype

@@ -105,7 +105,7 @@ KERNELS = {
     "direct": "pack_filter_rows direct direct_weight_gradient",
     "gemm": """
         pack_filters store_rows gemm gemm_weight_gradient reduce_weight_gradient
-        copy gather planes tma tma_planes tma_lines stack_rows [boxes] [epilogue]""",
+        copy gather planes tma tma_planes tma_lines stack_rows redo_nans [boxes] [epilogue]""",
     "prologue": "prologue prologue_strided fill_unserved",
     "generic": """
         count_padding generic_parents generic_tree
@@ -153,7 +153,7 @@ def test_every_kernel(gpu_kernels):
     with kernels_run() as kernels:
         assert_follows_the_rules("sglang_trees", build("sglang_trees", Tensors(gpu_kernels, 9)))
     ran.update(kernels)
-    left_out = {"[boxes]", "[epilogue]", "tma_lines", "stack_rows"}  # for the next tests
+    left_out = {"[boxes]", "[epilogue]", "tma_lines", "stack_rows", "redo_nans"}  # tested below
     if not has_tensor_cores():
         left_out |= {"wide_tensor_forward", "wide_tensor_backward", *KERNELS["dynamic"].split()[:4]}
     left_out |= set() if has_tma() else {"tma", "tma_planes"}
@@ -172,6 +172,7 @@ BY_TMA = {
     "[epilogue]": Dense((2, 32, 70), 64, (1,), prologue="elu", residual=True),
     "tma_lines": Conv((1 if EMULATED else 99, 16, 1010), 16, (5,), layout="channels_last"),
     "stack_rows": Conv((2, 3, 3, 2, 9), 32, (3, 3, 3), (2, 1, 1), (1, 2, 1), (1, 2, 1)),
+    "redo_nans": Conv((1 if EMULATED else 70, 16, 66, 126), 2, (3, 3), layout="channels_last"),
 }
 
 

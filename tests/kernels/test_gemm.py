@@ -147,6 +147,42 @@ def test_few_channels_under_many_taps_are_stacked(with_tma, dtype, layout, call)
     assert "_tma" in kernels[2]
 
 
+# The bundles do not divide these outputs, of which a sample fills the emulator's multiprocessors.
+BUNDLED = {
+    "video": Conv((1, 16, 5, 17, 126), 3, (3, 3, 3), padding=(0, 1, 1)),
+    "image": Conv((1, 32, 43, 126), 4, (5, 3), (1, 1), (2, 1)),
+    "pairs": Conv((1, 64, 15, 126), 16, (7, 3), padding=(3, 1)),
+    "one filter": Conv((1, 16, 61, 250), 1, (4, 2), (1, 2), (3, 0)),
+}
+
+
+@every_dtype
+@both_layouts
+@pytest.mark.parametrize("call", BUNDLED.values(), ids=BUNDLED)
+def test_the_rows_of_few_filters_run_in_bundles(with_tma, dtype, layout, call):
+    """Small integers make every sum exact. The bundles' zeros must spread no NaN or Inf."""
+    copies, shape = (1, call.input) if EMULATED else (35, (2, *call.input[1:]))
+    tensors, _ = replace(call, input=shape, dtype=dtype, layout=layout).tensors(with_tma)
+    x, weight, bias = (tensor.round_() for tensor in tensors)
+    x[0, 3, ..., 7, 20], x[-1, 5, ..., -1, 90] = torch.nan, torch.inf
+    with tf32(True), guarded_allocations(), kernels_run() as kernels:
+        y = call.function()(torch.cat([x] * copies), weight, bias)
+    assert kernels[-1] == "redo_nans"
+    exact = call.function(F)(*(t.cpu().double() for t in tensors)).to(dtype)
+    torch.testing.assert_close(y.cpu(), torch.cat([exact] * copies), rtol=0, atol=0, equal_nan=True)
+
+
+@every_dtype
+def test_bundles_give_the_bits_of_single_rows(with_tma, dtype):
+    shape = (1 if EMULATED else 70, *BUNDLED["video"].input[1:])
+    call = replace(BUNDLED["video"], input=shape, dtype=dtype, layout="channels_last")
+    (x, weight, bias), _ = call.tensors(with_tma)
+    with tf32(True), kernels_run() as kernels:
+        whole, corner = (call.function()(part, weight, bias) for part in (x, x[:1, ..., :9]))
+    assert kernels.count("redo_nans") == 1
+    assert_same_bits(whole[:1, ..., :8].contiguous(), corner[..., :8].contiguous())
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 def test_large_copies_are_made_in_slices(with_tma, batch):
     """Small integers make every sum exact. The strides are large, to keep the emulator quick."""

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ..._dense.arguments import Prologue
 from .codec import CodecPart
-from .stack import Stack, geometry, span_of, tensor_of, walk_children
+from .stack import Stack, geometry, span_of, tensor_of, walk_of
 
 
 class VocoderPart(CodecPart):
@@ -24,16 +24,28 @@ class Snake(VocoderPart):
 
     @staticmethod
     def walk(layer: Any, stack: Stack) -> None:
-        alpha = tensor_of(layer, "alpha")
-        if alpha.dim() == 1:
-            beta = tensor_of(layer, "beta")
-            stack.activate(Prologue(activation="snake", alpha=alpha, beta=beta, log_scale=True))
-        else:
-            stack.activate(Prologue(activation="snake", alpha=alpha.view(-1)))
+        stack.activate(_snake(layer))
 
     @staticmethod
     def lay_out(y: Tensor, x: Tensor) -> Tensor:
         return y.contiguous() if x.is_contiguous() else y
+
+
+def _snake(layer: Any) -> Prologue:
+    alpha = tensor_of(layer, "alpha")
+    if alpha.dim() > 1:
+        return Prologue(activation="snake", alpha=alpha.view(-1))
+    return Prologue(activation="snake", alpha=alpha, beta=tensor_of(layer, "beta"), log_scale=True)
+
+
+def _walk_branch(unit: Any, stack: Stack) -> Tensor:
+    """Walks the children of a residual unit, and returns its input."""
+    children = list(unit._modules.values())
+    is_snake = walk_of(children[0]) is Snake.walk
+    x = stack.fork(_snake(children.pop(0))) if is_snake else stack.result()
+    for child in children:
+        stack.add(child)
+    return x
 
 
 class CausalConvNet(VocoderPart):
@@ -67,9 +79,7 @@ class CausalUnit(VocoderPart):
 
     @staticmethod
     def walk(layer: Any, stack: Stack) -> None:
-        x = stack.result()
-        walk_children(layer, stack)
-        stack.add_residual(x)
+        stack.add_residual(_walk_branch(layer, stack))
 
 
 class CausalBlock(VocoderPart):
@@ -95,8 +105,7 @@ class DacUnit(CodecPart):
 
     @staticmethod
     def walk(layer: Any, stack: Stack) -> None:
-        x, conv = stack.result(), layer._modules["conv1"]
-        walk_children(layer, stack)
+        x, conv = _walk_branch(layer, stack), layer._modules["conv1"]
         if conv.padding != (span_of(conv) // 2,):  # some programs decode in chunks without padding
             crop = (x.shape[2] - stack.result().shape[2]) // 2
             x = x[:, :, crop : x.shape[2] - crop]

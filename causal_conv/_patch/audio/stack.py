@@ -8,6 +8,7 @@ Short calls are bound by the host, so this code avoids `Module.__getattr__`.
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
@@ -38,6 +39,7 @@ class Stack:
         self.waiting: tuple[Any, Geometry, Prologue | None, Any] | None = None
         self.residual: Tensor | None = None
         self.activation: Prologue | None = None
+        self.unactivated: Tensor | None = None  # what a layer that forks made of `x` first
 
     def run(self, module: nn.Module, x: Tensor) -> Tensor:
         """The result of `module`. A walk may call this straight after `result`, for a branch."""
@@ -56,6 +58,16 @@ class Stack:
         if self.activation is not None:
             self.result()
         self.activation = activation
+
+    def fork(self, activation: Prologue) -> Tensor:
+        """`result`, for a shortcut, and then `activate`. One op may write both, and save a pass."""
+        is_plain = self.activation is None and not (self.has_states or torch.is_grad_enabled())
+        if self.waiting is not None and is_plain:
+            self._finish(activation, forks=True)
+            return self.unactivated  # type: ignore[return-value]
+        x = self.result()
+        self.activation = activation
+        return x
 
     def convolve(self, conv: Any, g: Geometry, padder: Any = None) -> None:
         """A `padder` is a module around `conv` that also pads the end, to fill the last window."""
@@ -89,17 +101,19 @@ class Stack:
     def launch(self, a: DenseArguments, padder: Any) -> Tensor:
         if padder is not None and (a.geometry.stride[0] > 1 or a.geometry.time_border != "zeros"):
             a = _fill_last_window(a)
-        y = routes.convolve(a, dense=self.dense)[0]
+        y, self.unactivated = routes.convolve(a, dense=self.dense)
         if not (y.shape[2] or a.geometry.transposed):
             got = f"{a.x.shape[2]} tokens before a filter of {a.weight.shape[2]} taps"
             raise refuse("the input", "be long enough to give each layer an output", got)
         return y
 
-    def _finish(self, epilogue: Prologue | None) -> None:
+    def _finish(self, epilogue: Prologue | None, forks: bool = False) -> None:
         conv, g, prologue, padder = self.waiting  # type: ignore[misc]
         apply_weight_norm(conv)
         weight, bias = tensor_of(conv, "weight"), tensor_of(conv, "bias")
-        a = DenseArguments(self.x, weight, bias, g, prologue, self.residual, None, 0, epilogue)
+        a = DenseArguments(
+            self.x, weight, bias, g, prologue, self.residual, None, 0, epilogue, forks
+        )
         self.waiting = self.residual = None
         self.x = self.launch(a, padder)
 

@@ -6,22 +6,33 @@
 
 namespace causal_conv::gpu {
 
-// Snake of one channel: x + amplitude * sin^2(pi * half_turns * x).
+// Snake of one channel: x + amplitude * sin^2(frequency * x).
 struct Snake {
-  float half_turns, amplitude;
+  float frequency, amplitude;  // the first in radians for 16-bit values, and else in half turns
 };
 
+template <class T>
 CC_DEVICE Snake snake_of(const ChannelActivation& f, int channel) {
   constexpr float kPi = 3.14159265358979f;
   const auto read = [&](const View& view) {
     const float value = load_any<Math, float>(view, 0, channel, 0);
     return f.log_scale ? expf(value) : value;
   };
-  return {read(f.alpha) / kPi, 1 / (read(f.beta) + 1e-9f)};
+  return {read(f.alpha) / (sizeof(T) == 2 ? 1 : kPi), 1 / (read(f.beta) + 1e-9f)};
 }
 
-// The hardware's sine loses a digit for each digit of its argument. Here the whole half turns come
-// off an exact product, and a polynomial as good as fp32 takes the rest.
+// The hardware's sine is off by 2^-21, and by a few roundings of its argument. That is far below
+// the rounding of a 16-bit `x`, and takes less than half the instructions.
+CC_DEVICE float rough_snake(float x, float radians, float amplitude) {
+#if CC_SM
+  const float sine = __sinf(x * radians);
+#else
+  const float sine = sinf(x * radians);
+#endif
+  return Math::fma(sine * sine, amplitude, x);
+}
+
+// The whole half turns come off an exact product, and a polynomial as good as fp32 takes the rest.
 CC_DEVICE float snake(float x, float half_turns, float amplitude) {
   constexpr float kRounder = 0x1.8p23f;  // a sum with this has no fraction
   const float whole = Math::fma(x, half_turns, kRounder) - kRounder;
@@ -45,8 +56,8 @@ CC_DEVICE float elu(float x) {
 
 // Calls `f(activate)` with the function of N channels, unless there is none. A loop inside `f` then
 // tests nothing. Snake's coefficients lie in two arrays.
-template <int N, class F>
-CC_DEVICE void with_nonlinearity(Nonlinearity kind, const float* half_turns,
+template <class T, int N, class F>
+CC_DEVICE void with_nonlinearity(Nonlinearity kind, const float* frequencies,
                                  const float* amplitudes, F f) {
   switch (kind) {
     case Nonlinearity::kNone: return;
@@ -55,12 +66,12 @@ CC_DEVICE void with_nonlinearity(Nonlinearity kind, const float* half_turns,
     case Nonlinearity::kElu:
       return f([](const Floats<N>& x) { return Math::map([](float v) { return elu(v); }, x); });
     case Nonlinearity::kSnake: {
-      const Floats<N> a = Pack<float, N>::load(half_turns).widen();
+      const Floats<N> a = Pack<float, N>::load(frequencies).widen();
       const Floats<N> b = Pack<float, N>::load(amplitudes).widen();
-      return f([&](const Floats<N>& x) {
-        return Math::map([](float v, float turns, float size) { return snake(v, turns, size); }, x,
-                         a, b);
-      });
+      const auto of_one = [](auto... v) {
+        return sizeof(T) == 2 ? rough_snake(v...) : snake(v...);
+      };
+      return f([&](const Floats<N>& x) { return Math::map(of_one, x, a, b); });
     }
   }
 }

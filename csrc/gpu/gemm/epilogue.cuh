@@ -18,7 +18,7 @@ struct WarpBoxes {
 
   tma::Map map{};
   ChannelActivation activation;
-  const char* residual = nullptr;
+  char *residual = nullptr, *sums = nullptr;  // the second are stored without their activation
   int row_bytes = 0, rows = 0;
   int slabs = 0;  // with two, one is filled while the other leaves
   // The product's rows come in runs, of which the first `run_length` exist. No box spans two.
@@ -43,12 +43,14 @@ struct WarpBoxes {
         row_bytes(p.filters() * size_of(p.dtype)),
         rows(p.batch * p.axes[0].out * p.axes[1].out * padded_width),
         slabs(slabs) {
-    if (epilogue.to_residual) residual = static_cast<const char*>(p.y.data) + epilogue.to_residual;
+    char* const y = static_cast<char*>(p.y.data);
+    if (epilogue.to_residual) residual = y + epilogue.to_residual;
+    if (epilogue.to_activated) sums = y;
     const bool is_padded = padded_width != p.axes[kLastAxis].out;
     run_rows = Divisor(is_padded ? padded_width : rows);
     run_length = is_padded ? p.axes[kLastAxis].out : rows;
     const int64_t words = row_bytes / kWordBytes;
-    map = tma::describe({p.y.data,
+    map = tma::describe({y + epilogue.to_activated,
                          kWordBytes,
                          3,
                          {words, run_length, rows / run_rows.value()},
@@ -64,13 +66,13 @@ struct WarpBoxes {
     return reinterpret_cast<float*>(shared + kBiasBytes + slabs * kSlabBytes);
   }
 
-  template <class Sync>
-  CC_DEVICE void share_snake(const Place& place, char* shared, Sync sync) const {
+  template <class T, class Sync>
+  CC_DEVICE void share_snake(const Place& place, int channel, char* shared, Sync sync) const {
     if (activation.kind != Nonlinearity::kSnake) return;
     sync();  // The last tile's may still be read.
     if (const int column = threadIdx.x; column < place.columns) {
-      const Snake own = snake_of(activation, place.first_column + column);
-      snake(shared)[column] = own.half_turns;
+      const Snake own = snake_of<T>(activation, channel);
+      snake(shared)[column] = own.frequency;
       snake(shared)[kMaxColumns + column] = own.amplitude;
     }
     sync();
@@ -99,7 +101,7 @@ class WarpRows {
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) fetch(residuals_[i], i * kSlab);
     if (kWidth > kAhead * kSlab && lane_index() < lesser(count_, kWarpRows)) {
-      prefetch_to_l2(residual_at(lane_index(), kAhead * kSlab),
+      prefetch_to_l2(y.residual + offset(lane_index(), kAhead * kSlab),
                      (place.columns - kAhead * kSlab) * int{sizeof(T)});
     }
   }
@@ -138,21 +140,27 @@ class WarpRows {
   // The slabs of the residual that registers hold. Narrow tiles share theirs with a second block.
   static constexpr int kAhead = kWidth > 64 && kWidth <= 128 ? 2 : 1;
 
-  CC_DEVICE const char* residual_at(int row, int column) const {
-    return y_.residual + (int64_t{run_} * y_.run_length + within_ + row) * y_.row_bytes +
+  CC_DEVICE int64_t offset(int row, int column) const {
+    return (int64_t{run_} * y_.run_length + within_ + row) * y_.row_bytes +
            (place_.first_column + column) * int{sizeof(T)};
   }
 
-  CC_DEVICE void fetch(Chunk (&chunks)[kTurns], int first) const {
+  // Calls `f(i, exists, address)` for each of the lane's chunks in the slab from column `first` on.
+  template <class F>
+  CC_DEVICE void for_each_chunk(char* matrix, int first, F f) const {
     const int lane = fresh_thread_index() % kWarp;
     const int row = lane / kLanes, column = first + lane % kLanes * kChunk<T>;
     const int count = column < place_.columns ? count_ - row : 0;
-    const char* source = residual_at(row, column);
+    matrix += offset(row, column);
 #pragma unroll
-    for (int i = 0; i < kTurns; ++i) {
-      chunks[i] =
-          Chunk::load_if(i * kRowsAtOnce < count, offset_by(source, i * kRowsAtOnce, y_.row_bytes));
-    }
+    for (int i = 0; i < kTurns; ++i)
+      f(i, i * kRowsAtOnce < count, offset_by(matrix, i * kRowsAtOnce, y_.row_bytes));
+  }
+
+  CC_DEVICE void fetch(Chunk (&chunks)[kTurns], int first) const {
+    for_each_chunk(y_.residual, first, [&](int i, bool exists, char* at) CC_INLINE_LAMBDA {
+      chunks[i] = Chunk::load_if(exists, at);
+    });
   }
 
   // Each stage takes all of a lane's chunks, since two warps a scheduler hide little latency.
@@ -172,12 +180,17 @@ class WarpRows {
       }
       if (kWidth > kAhead * kSlab) fetch(residuals_[kAhead - 1], first + kAhead * kSlab);
     }
+    if (y_.sums) {
+      for_each_chunk(y_.sums, first, [&](int i, bool exists, char* at) CC_INLINE_LAMBDA {
+        chunks[i].store_if(exists, at);
+      });
+    }
     const auto apply = [&](const auto& activate) CC_INLINE_LAMBDA {
 #pragma unroll
       for (Chunk& chunk : chunks) chunk = Chunk::narrow(activate(chunk.widen()));
     };
     snake += first + column;
-    with_nonlinearity<kChunk<T>>(y_.activation.kind, snake, snake + kMaxColumns, apply);
+    with_nonlinearity<T, kChunk<T>>(y_.activation.kind, snake, snake + kMaxColumns, apply);
 #pragma unroll
     for (int i = 0; i < kTurns; ++i) chunks[i].store(slab.at(row + i * kRowsAtOnce, column));
   }

@@ -13,7 +13,8 @@ struct Gemm {
   static Refusal refuse(const GeneralParams& p, const GeneralGrads& g);
   static void forward(const GeneralParams& p, const PhaseGroup& phases, Context& context);
   // Only Hopper's kernel has an epilogue. If that does not take the call, nothing has started.
-  static bool try_fused(const GeneralParams& p, const Epilogue& epilogue, Context& context);
+  static bool try_fused(const GeneralParams& p, const PhaseGroup& phases, const Epilogue& epilogue,
+                        Context& context);
   // Computes the gradients of the weight and the bias, where they are wanted. Returns `dy` in the
   // layout that the input's gradient reads fastest, which may be a channels-last copy.
   static Volume backward(const GeneralParams& p, const GeneralGrads& g, Context& context);

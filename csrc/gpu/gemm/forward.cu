@@ -8,10 +8,10 @@
 // Memory:  2 or 3 stages of both operands, which the output tile then reuses.
 // Why:     it runs on tensor cores without ever storing the im2col matrix.
 #include "core/general_formula.h"
-#include "gpu/gemm/boxes.cuh"
+#include "gpu/device/grid_stride.cuh"
+#include "gpu/gemm/bundles.cuh"
 #include "gpu/gemm/output.cuh"
 #include "gpu/gemm/plan.cuh"
-#include "gpu/gemm/slices.cuh"
 
 namespace causal_conv::gpu::gemm {
 namespace {
@@ -49,6 +49,19 @@ CC_DEVICE void redo_outputs(const GeneralParams& given, const Im2col<T>& x, Tile
     const int filter = origin.group * x.p.out_channels + column;
     compute_output<Math, float>(given, at.sample, filter, at.d, at.h, at.w);
   }
+}
+
+// The zeros of a bundle do the same to its other rows.
+template <class T>
+__global__ void redo_nans_kernel(CC_PARAM GeneralParams p, CC_PARAM PixelGrid grid, int pixels) {
+  admit_next_kernel();
+  for_each_item(pixels, [&](int64_t pixel) {
+    const Pixel at = grid.locate(static_cast<int>(pixel));
+    for (int filter = 0; filter < p.out_channels; ++filter) {
+      const float y = Math::widen(*p.y.at<T>(at.sample, filter, at.d, at.h, at.w));
+      if (y != y) compute_output<Math, float>(p, at.sample, filter, at.d, at.h, at.w);
+    }
+  });
 }
 
 // `given` is the call as it came, and `x.p` is the call with its groups merged.
@@ -175,9 +188,10 @@ Refusal Gemm::refuse(const GeneralParams& p, const GeneralGrads& g) {
   return fits ? nullptr : "an output this large";
 }
 
-bool Gemm::try_fused(const GeneralParams& p, const Epilogue& epilogue, Context& context) {
-  return may_load_by_tma(p, context) && input_copy_bytes(p, {}) <= kMaxCopyBytes &&
-         forward_by_tma(p, {}, epilogue, context);
+bool Gemm::try_fused(const GeneralParams& p, const PhaseGroup& phases, const Epilogue& epilogue,
+                     Context& context) {
+  return may_load_by_tma(p, context) && input_copy_bytes(p, phases) <= kMaxCopyBytes &&
+         forward_by_tma(p, phases, epilogue, context);
 }
 
 void Gemm::forward(const GeneralParams& whole, const PhaseGroup& phases, Context& context) {
@@ -186,9 +200,16 @@ void Gemm::forward(const GeneralParams& whole, const PhaseGroup& phases, Context
     return by_tma ? input_copy_bytes(p, phases) : 0;
   };
   for_each_slice({whole, phases}, context, bytes, [&](const Slice& slice) {
-    if (by_tma && forward_by_tma(slice.p, slice.phases, {}, context)) return;
     dispatch_element(whole.dtype, [&]<class T>(Tag<T>) {
-      launch_forward<T>(slice.p, merge_groups(slice.p, context), slice.phases, context);
+      const GeneralParams& p = slice.p;
+      const Slice bundled = by_tma ? bundle_rows(slice, context) : slice;
+      if (!by_tma || !forward_by_tma(bundled.p, bundled.phases, {}, context)) {
+        launch_forward<T>(p, merge_groups(p, context), slice.phases, context);
+      } else if (bundled.p.out_channels > p.out_channels) {
+        const int pixels = static_cast<int>(p.out_pixels() * p.batch);
+        launch(context, "redo_nans", redo_nans_kernel<T>, grid_for_items(pixels), p, PixelGrid(p),
+               pixels);
+      }
     });
   });
 }

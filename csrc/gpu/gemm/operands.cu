@@ -63,13 +63,19 @@ __global__ void pack_filters_kernel(CC_PARAM GeneralParams given, CC_PARAM Im2co
     const T* source = static_cast<const T*>(p.weight.data) +
                       p.weight.offset(filter / given.out_channels, filter % given.out_channels,
                                       channel, tap.d, tap.h, tap.w);
+    const int taps[] = {tap.d, tap.h, tap.w};
+    bool has_tap = true;
 #pragma unroll
-    for (int i = 0; i < kAxes; ++i) source += phase[i] * columns.phases.axes[i].weight_stride;
+    for (int i = 0; i < kAxes; ++i) {
+      const Siblings& s = columns.phases.axes[i];
+      source += phase[i] * s.weight_stride;
+      has_tap &= !s.staggered || unsigned(taps[i] - phase[i]) <= unsigned(p.axes[i].taps - s.count);
+    }
     const int64_t stride = x.folded ? p.weight.strides[kLastAxis] : p.weight.in_stride;
     const auto pack = Pack<T, kChunk<T>>::gather([&](int c) {
       const bool exists = unsigned(channel + c * !x.folded) < unsigned(given.in_channels) &&
                           tap.w + c * x.folded < p.axes[kLastAxis].taps;
-      return Pack<T, 1>::load_if(exists, source + c * stride)[0];
+      return Pack<T, 1>::load_if(has_tap && exists, source + c * stride)[0];
     });
     pack.store(packed + (int64_t{row} * row_chunks + chunk) * kChunk<T>);
   });

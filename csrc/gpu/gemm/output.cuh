@@ -116,10 +116,15 @@ class Output {
     }
   }
 
+  // That of the tile's column which has the thread's number.
+  CC_DEVICE int64_t own_channel(const Place& place) const {
+    const int column = place.first_column + threadIdx.x;
+    return has_phases_ ? columns_.locate(column).channel : column;
+  }
+
   // A thread fetches one column's bias before the products, which hide the wait for it.
   CC_DEVICE Pack<T, 1> fetch_bias(const Place& place) const {
-    int64_t channel = place.first_column + threadIdx.x;
-    if (has_phases_) channel = columns_.locate(static_cast<int>(channel)).channel;
+    const int64_t channel = own_channel(place);
     return Pack<T, 1>::load_if(bias_ && static_cast<int>(threadIdx.x) < place.columns,
                                static_cast<const T*>(bias_.data) + channel * bias_.channel_stride);
   }

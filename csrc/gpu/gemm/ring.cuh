@@ -13,6 +13,8 @@ inline constexpr int kProducers = 4, kRingThreads = kThreads + kProducers * kWar
 // A box has as many rows as a warpgroup multiplies. One or two are a step's first operand.
 inline constexpr int kBoxRows = kTileHeight / 2, kBoxBytes = kBoxRows * kSwizzleBytes;
 
+inline constexpr int kLeastWaves = 3;  // of tiles; a smaller call is bound by latency
+
 // Narrow tiles are mostly epilogue, which a second block hides behind its own.
 CC_INLINE constexpr int ring_blocks_per_multiprocessor(int width) { return width <= 64 ? 2 : 1; }
 
@@ -61,7 +63,7 @@ struct RingLayout {
   static constexpr int kMaxStages = 16, kMaxLines = 4;
   // A block keeps its second operand if that idles no more than one multiprocessor in this many.
   static constexpr int kIdleShare = 16;
-  // A third or fourth line must leave this many stages.
+  // A third or fourth line must leave this many stages, and those that keep the second operand.
   static constexpr int kStagesBesideLines = 6;
 
   Grid grid;
@@ -85,9 +87,9 @@ struct RingLayout {
     };
     const int count = multiprocessors(context), most = ring_blocks_per_multiprocessor(work.width);
     const int resident = work.tiles > count && stages_of(most, lines) >= 2 + lines ? most : 1;
-    while (lines && lines < kMaxLines && stages_of(resident, lines + 1) >= kStagesBesideLines) {
-      ++lines;
-    }
+    const bool may_keep_b = work.steps <= stages_of(resident, lines);
+    const int least_stages = greater(kStagesBesideLines, may_keep_b * work.steps);
+    while (lines && lines < kMaxLines && stages_of(resident, lines + 1) >= least_stages) ++lines;
     int blocks = static_cast<int>(lesser<int64_t>(work.tiles, resident * count));
     stages = stages_of(resident, lines);
     first_stage = first_line + lines * line_bytes;

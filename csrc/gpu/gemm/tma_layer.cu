@@ -17,7 +17,6 @@ namespace {
 
 constexpr int kWidestOnLines = 160;  // a wider tile keeps the tensor cores busy on a box a tap
 constexpr int kLeastStages = 3;      // beside the lines
-constexpr int kLeastWaves = 3;       // of tiles; a smaller call is bound by latency
 // Two warpgroups that store at the same time leave the tensor cores idle. So where tiles are short,
 // the second starts this many cycles late, and stays behind.
 constexpr int kLagCycles = 1500;
@@ -88,7 +87,7 @@ __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
       if (place.first_column != shared_columns) {
         shared_columns = place.first_column;
         output.share_bias(output.fetch_bias(place), shared, sync);
-        y.share_snake(place, shared, sync);
+        y.share_snake<T>(place, output.own_channel(place), shared, sync);
       }
       WarpRows<T, kWidth> rows(y, place, ring.warp());
       if (!y) output.template write_tables<kWidth>(place, shared);
@@ -152,16 +151,21 @@ bool launch_layer(const GeneralParams& p, const Boxed& input, const PhaseGroup& 
       is_large && has_taps && width <= kWidestOnLines ? walk_lines<T>(q, x.p) : LineWalk{};
   // The filters' steps run on through the taps of a line, as if those were more channels.
   GeneralParams stepped = x.p;
-  // Behind several lines a tile's store is too short to matter, and a second slab's room is not.
-  const auto slabs = [&] { return walk.lines > 1 ? 1 : 2; };
-  const auto layout_of = [&](const Tiles& t) {
-    const int own_bytes = is_matrix ? WarpBoxes::shared_bytes(slabs(), epilogue) : kOutputBytes;
+  const auto layout_of = [&](const Tiles& t, int slabs) {
+    const int own_bytes = is_matrix ? WarpBoxes::shared_bytes(slabs, epilogue) : kOutputBytes;
     return RingLayout(t.work(width, width, own_bytes, walk.slabs * walk.slab_bytes()), context);
+  };
+  // A second slab's room is better spent on stages where a tile has several lines, since its store
+  // is then too short to matter, or where those stages can keep the weight.
+  const auto slabs_for = [&](const Tiles& t) {
+    const bool then_keeps = walk && layout_of(t, 1).keeps_b && !layout_of(t, 2).keeps_b;
+    return walk.lines > 1 || then_keeps ? 1 : 2;
   };
   if (walk) {
     stepped.in_channels *= q.axes[kLastAxis].taps;
     const Tiles on_lines(stepped, static_cast<int>(x.pixels()), shape, walk.pixels, b_rows);
-    const bool fits = layout_of(on_lines).stages >= lesser(on_lines.steps, kLeastStages);
+    const bool fits =
+        layout_of(on_lines, slabs_for(on_lines)).stages >= lesser(on_lines.steps, kLeastStages);
     if (fits && lines_pay(q, x.p, walk, width, context)) {
       tiles = on_lines;
     } else {
@@ -175,10 +179,11 @@ bool launch_layer(const GeneralParams& p, const Boxed& input, const PhaseGroup& 
     stepped = q;
   }
 
+  const int slabs = slabs_for(tiles);
   const FilterBoxes filters = packed_filters<T>(p, stepped, phases, b_rows, context);
   const WarpBoxes y =
-      is_matrix ? WarpBoxes(q, x.padded_width(), slabs(), epilogue, context) : WarpBoxes();
-  const RingLayout layout = layout_of(tiles);
+      is_matrix ? WarpBoxes(q, x.padded_width(), slabs, epilogue, context) : WarpBoxes();
+  const RingLayout layout = layout_of(tiles, slabs);
   const int lag = is_large && is_matrix && walk.lines == 1 ? kLagCycles : 0;
   dispatch_ring_width<32, 64, 96, 128, 160, 192, 256>(width, [&](auto tile_width) {
     const auto name =

@@ -39,7 +39,7 @@ struct Token {
 // The block's shared memory. The four arrays of coefficients come first, since they load in packs.
 template <class T>
 struct Shared {
-  float *scales, *shifts, *half_turns, *amplitudes;
+  float *scales, *shifts, *frequencies, *amplitudes;
   Token<T>* tokens;
 
   static CC_INLINE int padded(int channels) { return round_up(channels, 4); }
@@ -50,8 +50,8 @@ struct Shared {
   CC_DEVICE explicit Shared(int channels)
       : scales(shared_memory<float>()),
         shifts(scales + padded(channels)),
-        half_turns(shifts + padded(channels)),
-        amplitudes(half_turns + padded(channels)),
+        frequencies(shifts + padded(channels)),
+        amplitudes(frequencies + padded(channels)),
         tokens(reinterpret_cast<Token<T>*>(amplitudes + padded(channels))) {}
 };
 
@@ -102,8 +102,8 @@ CC_DEVICE void stage_coefficients(const PrologueParams& p, const Shared<T>& shar
     // Adding -0 changes no value, not even the sign of a zero.
     shared.shifts[i] = p.shift ? load_any<Math, float>(p.shift, sample, channel, 0) : -0.0f;
     if (p.activation.kind == Nonlinearity::kSnake) {
-      const Snake snake = snake_of(p.activation, channel);
-      shared.half_turns[i] = snake.half_turns;
+      const Snake snake = snake_of<T>(p.activation, channel);
+      shared.frequencies[i] = snake.frequency;
       shared.amplitudes[i] = snake.amplitude;
     }
   }
@@ -178,9 +178,9 @@ CC_DEVICE void stream_pack(const PrologueParams& p, const Shared<T>& shared, int
           pack = pack.narrow(pack.widen() + pack.load_if(true, addend).widen());
         }
         Floats<N> z = Math::fma(pack.widen() * splat<N>(token.factor), scale, shift);
-        with_nonlinearity<N>(p.activation.kind, shared.half_turns + within,
-                             shared.amplitudes + within,
-                             [&](const auto& activate) CC_INLINE_LAMBDA { z = activate(z); });
+        with_nonlinearity<T, N>(p.activation.kind, shared.frequencies + within,
+                                shared.amplitudes + within,
+                                [&](const auto& activate) CC_INLINE_LAMBDA { z = activate(z); });
         pack = pack.narrow(z);
       }
       pack.store_if(token.y, token.y + channel);
