@@ -113,6 +113,33 @@ def test_attention_by_products(device, keys, monkeypatch):
 
 
 @pytest.mark.not_emulated
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("stride", [(2, 2, 2), (1, 2, 2)])
+@torch.no_grad()
+def test_a_large_upsampler_of_ltx_reorders_its_filters(device, stride, residual, monkeypatch):
+    from diffusers.models.autoencoders.autoencoder_kl_ltx import LTXVideoUpsampler3d
+
+    layer = LTXVideoUpsampler3d(16, stride, residual=residual, upscale_factor=2).double()
+    x, copies, copy = torch.randn(2, 16, 3, 12, 13), [], shuffles.copy
+    expected = layer(x.double())
+    assert causal_conv.patch(layer.to(device, torch.float32), strict=True)
+    monkeypatch.setattr(shuffles, "copy", lambda *pair: copies.append(pair[1]) or copy(*pair))
+    torch.testing.assert_close(layer(x.to(device)).cpu().double(), expected, rtol=0, atol=1e-4)
+    assert [source.stride(-1) < source.stride(-2) for source in copies] == [True]
+
+
+@pytest.mark.not_emulated
+@pytest.mark.parametrize(("first", "count"), [(0, 16), (8, 8), (4, 8), (0, 12)])
+@torch.no_grad()
+def test_a_shuffles_copy_keeps_every_bit_at_any_alignment(device, first, count):
+    bits = torch.randint(-(2**15), 2**15, (50, 60, 24), dtype=torch.int16, device=device)
+    bits[::2, :, 3::4] = 0x7FF1  # the top of a signalling NaN of 64 bits
+    part = bits.transpose(0, 1)[..., first : first + count]
+    target = torch.empty(part.shape, dtype=torch.bfloat16, device=device)
+    assert torch.equal(shuffles.copy(target, part.view(torch.bfloat16)).view(torch.int16), part)
+
+
+@pytest.mark.not_emulated
 @pytest.mark.parametrize("factors", [(1, 2, 2), (2, 2, 2)])
 @pytest.mark.parametrize(("before", "after"), [(4, 4), (4, 8), (4, 16), (6, 8), (8, 2)])
 def test_shortcuts_of_any_ratio_are_those_of_wan(factors, before, after):

@@ -101,7 +101,7 @@ class Upsample(_Hunyuan):
                 main = shuffles.spread(h[:, part], factors, phases_first=True)[..., :channels]
                 shortcut = shuffles.spread(pixels[:, part], factors, phases_first=True)
                 sums = main.unflatten(-1, (shortcut.shape[-1], -1)) + shortcut[..., None]
-                shuffles.split(y[:, part], factors).copy_(sums.flatten(-2))
+                shuffles.copy(shuffles.split(y[:, part], factors), sums.flatten(-2))
         return from_pixels(y)
 
 

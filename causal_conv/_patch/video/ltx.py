@@ -4,6 +4,7 @@ The encoders' own code stays, since it works on nothing large.
 """
 
 import inspect
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,13 +45,19 @@ class _Ltx(VaeLayer):
         causal: bool,
         prologue: Prologue | None = None,
         residual: Tensor | None = None,
+        phases: int = 1,
     ) -> Tensor:
+        """With `phases`, those become the slow part of the result's channels."""
         conv, history = layer.conv, layer.kernel_size[0] - 1
         is_causal, space = getattr(layer, "is_causal", causal), conv.padding[1:]
         before, after = (history, 0) if is_causal else (history // 2, history // 2)
         padding, borders = (before, *space, after, *space), ("replicate", conv.padding_mode)
         geometry = Geometry(conv.stride, conv.dilation, padding, conv.groups, *borders)
-        return self._convolve(x, conv.weight, conv.bias, geometry, prologue, residual)[0]
+        weight, bias = conv.weight, conv.bias
+        if phases > 1:
+            weight = shuffles.put_phases_first(weight, 0, phases).flatten(0, 1)
+            bias = None if bias is None else shuffles.put_phases_first(bias, 0, phases).flatten()
+        return self._convolve(x, weight, bias, geometry, prologue, residual)[0]
 
 
 class Conv(_Ltx):
@@ -94,11 +101,17 @@ class Upsampler(_Ltx):
     parts = ("conv", "stride", "residual", "upscale_factor")
 
     def fused(self: Any, x: Tensor, causal: bool = True) -> Any:
-        residual = None
+        conv, residual = self.conv.conv, None
+        # A shuffle of whole runs of channels is faster, and pays for reordering a smaller weight.
+        depth = conv.in_channels * math.prod(conv.kernel_size)
+        reorders = shuffles.is_plain(x) and conv.groups == 1 and x[:, 0].numel() > 2 * depth
+        phases = math.prod(self.stride) if reorders else 1
         if self.residual:
-            residual = from_pixels(to_pixels(x).tile(self.conv.out_channels // x.shape[1]))
-        h = to_pixels(self._causal(self.conv, x, causal, residual=residual))
-        return from_pixels(shuffles.merge(shuffles.spread(h, self.stride))[:, self.stride[0] - 1 :])
+            shortcut = shuffles.put_phases_first(to_pixels(x), 4, phases)
+            residual = from_pixels(shortcut.tile(conv.out_channels // x.shape[1]).flatten(4))
+        h = to_pixels(self._causal(self.conv, x, causal, None, residual, phases))
+        blocks = shuffles.spread(h, self.stride, phases_first=reorders)
+        return from_pixels(shuffles.merge(blocks)[:, self.stride[0] - 1 :])
 
 
 class Downsampler(_Ltx):

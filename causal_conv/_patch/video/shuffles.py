@@ -10,6 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._dense.gradient import is_ordinary
+from ..._runtime.torch_private import is_jit_tracing
+
+_WORD = torch.complex128
+
 
 def to_pixels(x: Tensor) -> Tensor:
     return x.movedim(1, -1)
@@ -25,9 +30,34 @@ def split(pixels: Tensor, factors: Sequence[int]) -> Tensor:
     return pixels.view(batch, time // i, i, height // j, j, width // k, k, channels)
 
 
+def copy(target: Tensor, source: Tensor) -> Tensor:
+    """Torch copies strided tensors by the element, which is three times as fast with wide ones."""
+    if is_plain(source) and is_plain(target) and _has_words(source) and _has_words(target):
+        target.view(_WORD).copy_(source.view(_WORD))
+        return target
+    return target.copy_(source)
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether nothing follows this tensor's ops, so that they may treat it as mere bytes."""
+    return is_ordinary(x) and not is_jit_tracing() and (x.is_cuda or x.is_cpu)
+
+
+def _has_words(x: Tensor) -> bool:
+    steps = x.shape[-1], x.storage_offset(), *x.stride()[:-1]
+    return x.stride(-1) == 1 and math.gcd(*steps) * x.itemsize % _WORD.itemsize == 0
+
+
 def merge(blocks: Tensor) -> Tensor:
     batch, time, i, height, j, width, k, channels = blocks.shape
+    if is_plain(blocks) and not blocks.is_contiguous():
+        blocks = copy(blocks.new_empty(blocks.shape), blocks)
     return blocks.reshape(batch, time * i, height * j, width * k, channels)
+
+
+def put_phases_first(x: Tensor, axis: int, phases: int) -> Tensor:
+    """A view of channels in the order (c, i, j, k), as two axes in the order (i, j, k, c)."""
+    return torch.unflatten(x, axis, (-1, phases)).transpose(axis, axis + 1)
 
 
 def spread(pixels: Tensor, factors: Sequence[int], *, phases_first: bool = False) -> Tensor:
