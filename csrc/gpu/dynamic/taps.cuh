@@ -82,23 +82,23 @@ class StagedTaps {
     const Region filters = run.filters(kBand, tap);
     FilterWalk walk(filters, 5);
     place_ = BandMatrix<W>(run.shared).tap(walk.r, walk.j), pitch_ = walk.pitch;
-    if (filters.token_bytes == 0) {  // One load of a light filter serves all tokens.
-      const auto only = Pack<W, 1>::load_if(walk.j < filters.channels, walk.first);
+    is_light_ = filters.token_bytes == 0;  // If so, the first load serves all tokens.
 #pragma unroll
-      for (Pack<W, 1>& value : values_) value = only;
-      sync_warp();  // This keeps the branch, without which the copies would await every load.
-      return;
-    }
+    for (Pack<W, 1>& value : values_) value = {};
+    const bool exists = is_light_ ? walk.j < filters.channels : walk.exists();
+    values_[0] = Pack<W, 1>::load_if(exists, walk.address());
 #pragma unroll
-    for (Pack<W, 1>& value : values_) {
-      value = value.load_if(walk.exists(), walk.address());
+    for (int i = 1; i < kWarpTokens && !is_light_; ++i) {
       walk.advance();
+      values_[i] = Pack<W, 1>::load_if(walk.exists(), walk.address());
     }
   }
 
   CC_DEVICE void keep() const {
+    const uint32_t repeated = is_light_ ? values_[0].words[0] : 0;
 #pragma unroll
-    for (int i = 0; i < kWarpTokens; ++i) values_[i].store(place_ + i * pitch_);
+    for (int i = 0; i < kWarpTokens; ++i)
+      Pack<W, 1>{{values_[i].words[0] | repeated}}.store(place_ + i * pitch_);
   }
 
   template <class T>
@@ -120,6 +120,7 @@ class StagedTaps {
   Pack<W, 1> values_[kWarpTokens];
   W* place_;
   int pitch_;
+  bool is_light_;
 };
 
 // Backward, a column of the band is one token's filter. So a lane loads its own elements, and a
