@@ -169,8 +169,9 @@ def test_narrow_heads(device, options, dtype, order):
     [
         {"dtype": torch.float32},
         {"dtype": torch.float32, "dim": 136, "seqlen": 9, "padding_l": 2},
+        {"dtype": torch.float32, "dim": 48, "heads": 3, "batch": 1, "width": 19, **STATES},
         {"dtype": torch.float32, "dim": 27, "heads": 3, "batch": 1, "cu_seqlens": [1, 5, 35]},
-        {"state_dtype": torch.float32, **STATES},
+        {"state_dtype": torch.float32, "dim": 32, **STATES},
     ],
     ids=str,
 )

@@ -1,7 +1,7 @@
 // Dynamic convolution of any lengths, heads and strides, forward and backward.
 //
-// Grid:    lanes lie along x's inner axis. A thread takes 4 results along the other one, or 4
-//          taps of a token's filter gradient.
+// Grid:    lanes lie along x's inner axis. A thread takes 4 results along the other one, or a
+//          token's filter gradient.
 // Thread:  loads the operands of its 4 sums together: single elements, or 4 channels of a head.
 //          It computes anew, by the definition, a result whose window meets another sequence.
 // Memory:  no shared memory. Inputs and taps that several threads read come from L1.
@@ -88,15 +88,22 @@ __global__ void CC_BOUNDS(kThreads, N == 1 ? 7 : 4)
   }
 
   await_prior_kernels();
+  // Results of several channels lie along time, so each reads what the next one read a tap before.
+  constexpr bool kSlides = N > 1;
+  const auto load_input = [&](int i) {
+    return Pack<T, N>::load_if(sources[i] < (kSlides ? p.seqlen : lengths[i]), in[i]);
+  };
+  Pack<T, N> inputs[kSums];
+#pragma unroll
+  for (int i = 1; kSlides && i < kSums; ++i) inputs[i] = load_input(i - 1);
   Floats<N> sums[kSums] = {};
-#pragma unroll 2
+#pragma unroll(kSlides ? kSums : 2)
   for (int j = 0; j < p.width; ++j) {
-    Pack<T, N> inputs[kSums];
     Pack<W, 1> weights[kSums];
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
+      inputs[i] = kSlides && i + 1 < kSums ? inputs[(i + 1) % kSums] : load_input(i);
       const bool inside = sources[i]++ < lengths[i];
-      inputs[i] = inputs[i].load_if(inside, in[i]);
       weights[i] = weights[i].load_if(inside | (!band.transposed & (lengths[i] > 0)), taps[i]);
       in[i] = offset_by(in[i], 1, in_step), taps[i] = offset_by(taps[i], 1, tap_step);
     }
@@ -118,63 +125,85 @@ __global__ void CC_BOUNDS(kThreads, N == 1 ? 7 : 4)
   }
 }
 
-// The adjacent lanes that share a head's channels, so that their loads are adjacent too.
-CC_INLINE int lanes_of_head(const DynamicParams& p) {
-  return is_along_time(p) || p.channels_per_head < 8 ? 1 : p.channels_per_head < 64 ? 4 : 16;
+// Where channels come in packs, 8 lanes share a head and 8 taps, so that their loads are adjacent.
+template <int N>
+constexpr int kHeadLanes = N > 1 ? 8 : 1;
+
+// Adds up each sum over the `kLanes` lanes of a head, and leaves lane `i` with sum `i` as its
+// first.
+template <int kLanes, int kTaps>
+CC_DEVICE void deal_out(Floats<kTaps>& sums, int lane) {
+  if constexpr (kLanes > 1) {
+    constexpr int kHalf = kLanes / 2;
+#pragma unroll
+    for (int i = 0; i < kHalf; ++i) {
+      const float low = sums[i], high = sums[i + kHalf];
+      sums[i] = (lane & kHalf ? high : low) + shuffle_xor(lane & kHalf ? low : high, kHalf);
+    }
+    deal_out<kHalf>(sums, lane);
+  }
 }
 
-template <class T>
-__global__ void CC_BOUNDS(kThreads, 8)
+template <class T, int N>
+__global__ void CC_BOUNDS(kThreads, N == 1 ? 8 : 5)
     strided_filter_gradient_kernel(CC_PARAM DynamicParams p, CC_PARAM DynamicGrads g,
-                                   CC_PARAM Space space, CC_PARAM Divisor chunks) {
+                                   CC_PARAM Space space) {
+  constexpr int kLanes = kHeadLanes<N>, kTaps = greater(kLanes, kSums);
   const Space::Point at = space.own();
-  const bool exists = at.row < p.batch;
-  const int lanes = lanes_of_head(p), part = at.inner & (lanes - 1);
-  const auto [outer, chunk] = chunks.divide(at.outer);
-  const int head = is_along_time(p) ? outer : at.inner >> ceil_log2(lanes);
-  const int t = is_along_time(p) ? at.inner : outer;
-  const int first_tap = chunk * kSums, oldest = t - p.pad_left + first_tap;
-  const T* dy = element<T>(g.dy, at.row, head * p.channels_per_head + part, t);
-  const T* x = p.x.at<T>(at.row, head * p.channels_per_head + part, oldest);
+  const int lane = at.inner % kLanes, channels = at.row < p.batch ? p.channels_per_head : 0;
+  const int head = is_along_time(p) ? at.outer : at.inner / kLanes;
+  const int t = is_along_time(p) ? at.inner : at.outer;
+  const T* first_dy = element<T>(g.dy, at.row, head * channels + lane * N, t);
+  const T* first_x = element<T>(p.x, at.row, head * channels + lane * N);
 
   await_prior_kernels();
-  Floats<kSums> sums{};
-#pragma unroll 4
-  for (int c = part; exists && c < p.channels_per_head;
-       c += lanes, dy += lanes * g.dy.channel_stride, x += lanes * p.x.channel_stride) {
-    const auto gradient = Pack<T, 1>::load_if(true, dy);
-    Pack<T, 1> inputs[kSums];
+#pragma unroll 1
+  for (int first_tap = 0; first_tap < p.width; first_tap += kTaps) {
+    const int oldest = t - p.pad_left + first_tap;
+    const T *dy = first_dy, *x = first_x + oldest * p.x.time_stride;
+    Floats<kTaps> sums{};
+#pragma unroll(N == 1 ? 4 : 1)
+    for (int c = lane * N; c < channels; c += kLanes * N) {
+      const auto gradient = Pack<T, N>::load_if(true, dy);
+      Pack<T, N> inputs[kTaps];
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      const bool inside = static_cast<unsigned>(oldest + i) < static_cast<unsigned>(p.seqlen);
-      inputs[i] = inputs[i].load_if(inside, offset_by(x, i, bytes<T>(p.x.time_stride)));
+      for (int i = 0; i < kTaps; ++i) {
+        const bool inside = static_cast<unsigned>(oldest + i) < static_cast<unsigned>(p.seqlen);
+        inputs[i] = inputs[i].load_if(inside, offset_by(x, i, bytes<T>(p.x.time_stride)));
+      }
+#pragma unroll
+      for (int n = 0; n < N; ++n) {
+#pragma unroll
+        for (int i = 0; i < kTaps; ++i)
+          sums[i] = Math::fma(gradient.widen()[n], inputs[i].widen()[n], sums[i]);
+      }
+      dy += kLanes * N * g.dy.channel_stride, x += kLanes * N * p.x.channel_stride;
     }
+    deal_out<kLanes>(sums, lane);
 #pragma unroll
-    for (int i = 0; i < kSums; ++i)
-      sums[i] = Math::fma(gradient.widen()[0], inputs[i].widen()[0], sums[i]);
+    for (int i = 0; i < kTaps / kLanes; ++i) {
+      const int tap = first_tap + lane + i;
+      if (tap >= p.width || channels == 0) break;
+      if (has_sequences(p)) sums[i] = tap_within_sequence(p, g, at.row, head, tap, t, sums[i]);
+      store_any<Math>(g.dweight.tap(tap), at.row, head, t, sums[i]);
+    }
   }
-  for (int apart = 1; apart < lanes; apart *= 2)
-    sums = sums + Math::map([&](float sum) { return shuffle_xor(sum, apart); }, sums);
-  if (!exists || part > 0) return;
-#pragma unroll
-  for (int i = 0; i < kSums; ++i) {
-    const int tap = first_tap + i;
-    if (tap >= p.width) break;
-    if (has_sequences(p)) sums[i] = tap_within_sequence(p, g, at.row, head, tap, t, sums[i]);
-    store_any<Math>(g.dweight.tap(tap), at.row, head, t, sums[i]);
-  }
+}
+
+bool has_packs(const DynamicParams& p, const View& one, const View& other) {
+  return !is_along_time(p) && p.channels_per_head % 4 == 0 && packs_channels(one, 4) &&
+         packs_channels(other, 4);
 }
 
 void launch_band(const char* name, const DynamicParams& p, const DynamicGrads& g, const Band& band,
                  Context& context) {
-  const bool has_packs = !is_along_time(p) && p.channels_per_head % 4 == 0 &&
-                         packs_channels(band.in, 4) && packs_channels(band.out, 4);
-  const Space space =
-      is_along_time(p) ? Space(p.batch, ceil_div(p.dim, kSums), p.seqlen)
-                       : Space(p.batch, ceil_div(p.seqlen, kSums), has_packs ? p.dim / 4 : p.dim);
+  const bool in_packs = has_packs(p, band.in, band.out);
+  const Space space = is_along_time(p)
+                          ? Space(p.batch, ceil_div(p.dim, kSums), p.seqlen)
+                          : Space(p.batch, ceil_div(p.seqlen, kSums), in_packs ? p.dim / 4 : p.dim);
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T> x) {
     const auto for_taps = [&]<class W>(Tag<W>) {
-      return has_packs ? strided_band_kernel<T, W, 4> : strided_band_kernel<T, W, 1>;
+      return in_packs ? strided_band_kernel<T, W, 4> : strided_band_kernel<T, W, 1>;
     };
     const auto kernel =
         p.weight.first_tap.dtype == p.x.dtype ? for_taps(x) : for_taps(Tag<float>{});
@@ -186,11 +215,8 @@ void launch_band(const char* name, const DynamicParams& p, const DynamicGrads& g
 
 Refusal Strided::refuse(const DynamicParams& p, const DynamicGrads& g) {
   if (const Refusal refusal = refuse_any(p, g)) return refusal;
-  const int64_t token_threads =
-      greater<int64_t>(p.dim, int64_t{p.heads} * lanes_of_head(p) * ceil_div(p.width, kSums));
-  return int64_t{p.batch} * p.seqlen <= kMaxGridThreads / token_threads
-             ? nullptr
-             : "more elements than one grid covers";
+  const bool fits = int64_t{p.batch} * p.seqlen <= kMaxGridThreads / p.dim;
+  return fits ? nullptr : "more elements than one grid covers";
 }
 
 void Strided::forward(const DynamicParams& p, Context& context) {
@@ -199,13 +225,14 @@ void Strided::forward(const DynamicParams& p, Context& context) {
 
 void Strided::backward(const DynamicParams& p, const DynamicGrads& g, Context& context) {
   launch_band("strided_dynamic_dx", p, g, backward_band(p, g), context);
-  const int64_t chunks = ceil_div(p.width, kSums);
+  const bool in_packs = p.channels_per_head >= 16 && has_packs(p, p.x, g.dy);
   const Space space = is_along_time(p)
-                          ? Space(p.batch, p.heads * chunks, p.seqlen)
-                          : Space(p.batch, p.seqlen * chunks, p.heads * lanes_of_head(p));
+                          ? Space(p.batch, p.heads, p.seqlen)
+                          : Space(p.batch, p.seqlen, p.heads * (in_packs ? kHeadLanes<4> : 1));
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
-    launch(context, "strided_dynamic_dweight", strided_filter_gradient_kernel<T>, space.grid(), p,
-           g, space, Divisor(chunks));
+    launch(context, "strided_dynamic_dweight",
+           in_packs ? strided_filter_gradient_kernel<T, 4> : strided_filter_gradient_kernel<T, 1>,
+           space.grid(), p, g, space);
   });
 }
 
