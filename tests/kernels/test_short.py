@@ -289,6 +289,12 @@ def test_long_tiles_of_large_inputs(gpu, layout, shape):
 
 
 @pytest.mark.not_emulated
+def test_long_rows_with_states_and_many_taps(gpu):
+    call = Prefill(dim=2048, seqlen=1030, width=7, initial_spare=0, final_spare=0)
+    check(call, gpu, "channel_last_forward", "update[edges]")
+
+
+@pytest.mark.not_emulated
 @pytest.mark.parametrize("width", [4, 7])
 @pytest.mark.parametrize("seqlen", [8192, 8197])
 @pytest.mark.parametrize(

@@ -94,10 +94,15 @@ struct ChannelLast {
 };
 
 // The update kernel's lanes lie along the channels. On large rows along time, the channel-first
-// kernels are worth their extra launches.
+// kernels are worth their extra launches. So is the channel-last one on long rows with 8 taps,
+// whose inputs these tiles load nearly twice, unless the call is an update and so promises one
+// launch.
 inline bool Update::would_lose(const DepthwiseParams& p, const DepthwiseGrads& g) {
-  constexpr int64_t kLargeElements = 1 << 18;
+  constexpr int64_t kLargeElements = 1 << 18, kLongRow = 1024;
   if (!p.states.initial && !p.states.final) return true;
+  const bool is_long = p.seqlen >= kLongRow && int64_t{p.batch} * p.dim >= 4096 && !p.cu_seqlens;
+  if (is_long && p.width > 4 && p.dilation == 1 && p.states.initial.data != p.states.final.data)
+    return true;
   return p.x.time_stride == 1 && p.seqlen > greater(p.history(), kMaxShortWidth) &&
          int64_t{p.batch} * p.dim >= kLargeElements / p.seqlen && !ChannelFirstAny::refuse(p, g);
 }
