@@ -20,15 +20,21 @@ from benchmarks.models import MODELS, PATCH, Model, patch
 from torch import Tensor
 
 PROMPT_TOKENS, DECODE_STEPS = 128, 16
+_COMPILED = ", compiled"
 
 
-def build_models(model: Model, device: str, small: bool) -> dict[str, Any]:
-    config, models = model.config(small), {}
-    for name, file in model.files(device).items():
+def build_models(model: Model, device: str, small: bool, compiled: bool) -> dict[str, Any]:
+    config, models, files = model.config(small), {}, model.files(device)
+    if compiled:
+        files |= {name + _COMPILED: files[name] for name in ("no package", PATCH)}
+    for name, file in files.items():
         torch.manual_seed(0)
         with torch.device(device):
             models[name] = getattr(file, f"{model.prefix}ForCausalLM")(config).bfloat16()
-    patch(models[PATCH], sum(kind != "full_attention" for kind in config.layer_types))
+        if name.startswith(PATCH):
+            patch(models[name], sum(kind != "full_attention" for kind in config.layer_types))
+        for layer in models[name].model.layers if name.endswith(_COMPILED) else ():
+            layer.compile(dynamic=False)
     return models
 
 
@@ -81,18 +87,18 @@ def print_fronts(names: list[str], device: str, small: bool, rounds: int) -> Non
         print(f"| {name} | {' | '.join(f'{us:.0f}' for us in times.values())} |", flush=True)
 
 
-def print_steps(name: str, device: str, small: bool, rounds: int) -> None:
-    models = build_models(MODELS[name], device, small)
+def print_steps(name: str, device: str, small: bool, rounds: int, compiled: bool) -> None:
+    models = build_models(MODELS[name], device, small, compiled)
     shape = (1, PROMPT_TOKENS) if small else MODELS[name].tokens
     ids = torch.randint(models[PATCH].config.vocab_size, shape, device=device)
     training = medians(partial(train, ids=ids), models, rounds)
-    decoding = medians(partial(decode, ids=ids), models, 4 * rounds)  # the host is noisy
+    eager = {key: model for key, model in models.items() if not key.endswith(_COMPILED)}
+    decoding = medians(partial(decode, ids=ids), eager, 4 * rounds)  # the host is noisy
     print(f"\n{name}, training on {shape[0]} x {shape[1]} tokens. Milliseconds.\n")
     print("| Convolution | Training step | Decode step |\n| --- | ---: | ---: |")
     for contender in models:
-        print(
-            f"| {contender} | {training[contender]:.1f} | {decoding[contender]:.2f} |", flush=True
-        )
+        step = f"{decoding[contender]:.2f}" if contender in eager else ""
+        print(f"| {contender} | {training[contender]:.1f} | {step} |", flush=True)
 
 
 def main() -> None:
@@ -100,6 +106,9 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=tuple(MODELS))
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
     parser.add_argument("--small", action="store_true", help="toy models, to try the script")
+    parser.add_argument(
+        "--compiled", action="store_true", help="also train with each layer under torch.compile"
+    )
     arguments = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and not arguments.small:
@@ -109,7 +118,7 @@ def main() -> None:
     if delta_nets := [name for name in arguments.models if MODELS[name].delta_net]:
         print_fronts(delta_nets, device, arguments.small, arguments.rounds)
     for name in arguments.models:
-        print_steps(name, device, arguments.small, arguments.rounds)
+        print_steps(name, device, arguments.small, arguments.rounds, arguments.compiled)
 
 
 if __name__ == "__main__":
