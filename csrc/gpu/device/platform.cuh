@@ -199,9 +199,14 @@ CC_DEVICE void store_vector(void* address, Vector value) {
 }
 
 // `base + index * stride` bytes, in one instruction. ptxas splits any other spelling into three or
-// more, `mad.wide` included.
+// more, `mad.wide` included. But those are mostly additions, which leave the multipliers free, so a
+// file whose kernel is short of these defines CC_BOUND_BY_FMA.
 CC_DEVICE char* offset_by(const void* base, int index, int stride) {
-#ifdef CC_CUDA
+#if defined(CC_CUDA) && defined(CC_BOUND_BY_FMA)
+  char* address;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
+  return address;
+#elif defined(CC_CUDA)
   char* address;
   asm("{.reg .u32 low, high; mov.b64 {low, high}, %3;"
       "mad.lo.cc.s32 low, %1, %2, low; madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high};}"
