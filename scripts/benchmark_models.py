@@ -26,6 +26,7 @@ _COMPILED = ", compiled"
 def build_models(model: Model, device: str, small: bool, compiled: bool) -> dict[str, Any]:
     config, models, files = model.config(small), {}, model.files(device)
     if compiled:
+        torch._dynamo.config.recompile_limit = 64  # All layers of all models share one function.
         files |= {name + _COMPILED: files[name] for name in ("no package", PATCH)}
     for name, file in files.items():
         torch.manual_seed(0)

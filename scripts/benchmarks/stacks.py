@@ -148,6 +148,8 @@ def _work(parent: Connection, job: Job, options: Options) -> None:
     Profiles come last, since the profiler's hooks stay and would slow every later call.
     """
     torch.set_grad_enabled(False)
+    if options.device != "cpu":
+        torch.set_num_threads(1)  # The proofs of `patch` run on cores that the compilers keep busy.
     if job.variant == TORCH_PRODUCT:
         routes.has_fast_product = lambda x: False
     prepared = [_attempt(_prepare, case, job.variant, options) for case in job.cases]
