@@ -43,11 +43,11 @@ def test_a_layers_workload_has_its_options(monkeypatch, has_bias):
     assert [g.shape for g in gradients] == [layer.input, layer.weight, (6,)][: 2 + has_bias]
 
 
-def test_the_published_seed_still_draws_its_calls_first():
+def test_the_published_seed_still_draws_its_calls():
     run = Run.read(Path(__file__).parents[2] / "docs" / "figures" / "random.json")
-    names = [row.name for row in find_cliffs.random_rows(1231, 200)]
+    names = [row.name for row in find_cliffs.random_rows(20270102, 200)]
     published = sorted(result.name for result in run.suites["random"])
-    assert published == sorted(names[: len(published)])
+    assert published == sorted(names)
     assert len({name.partition(":")[0] for name in names[200:]}) == len(find_cliffs.RARE_KINDS)
 
 
