@@ -97,7 +97,8 @@ __global__ void CC_BOUNDS(kThreads, N == 1 ? 7 : 4)
 #pragma unroll
   for (int i = 1; kSlides && i < kSums; ++i) inputs[i] = load_input(i - 1);
   Floats<N> sums[kSums] = {};
-#pragma unroll(kSlides ? kSums : 2)
+  [[maybe_unused]] constexpr int kTapsInFlight = kSlides ? kSums : 2;
+#pragma unroll kTapsInFlight
   for (int j = 0; j < p.width; ++j) {
     Pack<W, 1> weights[kSums];
 #pragma unroll
@@ -162,7 +163,8 @@ __global__ void CC_BOUNDS(kThreads, N == 1 ? 8 : 5)
     const int oldest = t - p.pad_left + first_tap;
     const T *dy = first_dy, *x = first_x + oldest * p.x.time_stride;
     Floats<kTaps> sums{};
-#pragma unroll(N == 1 ? 4 : 1)
+    [[maybe_unused]] constexpr int kChannelsInFlight = N == 1 ? 4 : 1;
+#pragma unroll kChannelsInFlight
     for (int c = lane * N; c < channels; c += kLanes * N) {
       const auto gradient = Pack<T, N>::load_if(true, dy);
       Pack<T, N> inputs[kTaps];
