@@ -198,9 +198,9 @@ CC_DEVICE void store_vector(void* address, Vector value) {
 #endif
 }
 
-// `base + index * stride` bytes, in one instruction. ptxas splits any other spelling into three or
-// more, `mad.wide` included. But those are mostly additions, which leave the multipliers free, so a
-// file whose kernel is short of these defines CC_BOUND_BY_FMA.
+// `base + index * stride` bytes, as one integer multiply-add. That instruction shares its pipe with
+// FMAs. So a file whose kernel is bound by FMAs defines CC_BOUND_BY_FMA and gets `mad.wide`, which
+// ptxas turns into more instructions, most of them additions on another pipe.
 CC_DEVICE char* offset_by(const void* base, int index, int stride) {
 #if defined(CC_CUDA) && defined(CC_BOUND_BY_FMA)
   char* address;

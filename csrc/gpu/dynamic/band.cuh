@@ -34,13 +34,6 @@ CC_INLINE bool has_sequences(const DynamicParams& p) {
   return p.seq_idx || p.cu_seqlens || p.states.initial;
 }
 
-// One element of the product by its definition, for the few that a kernel cannot vouch for.
-CC_DEVICE float by_definition(const DynamicParams& p, const DynamicGrads& g, const Sequence& s,
-                              int channel, int t) {
-  const DynamicFormula<Math, float> formula{p};
-  return g.dy ? formula.dx(g, s, channel, t) : formula.output(s, channel, t);
-}
-
 CC_DEVICE bool is_finite(float value) { return value - value == 0; }
 
 template <class T>

@@ -1,6 +1,6 @@
 // Two ways to multiply a run's band by its window. Each holds its sums in registers.
 // `for_each(f)` calls `f(pack, row, channel)` with each pack of a thread's sums, and `kWindow` is
-// the rows of the window that a block reads.
+// the rows of the window that a block reads. `kWidest` is the most taps that a product takes.
 #pragma once
 
 #include "gpu/device/tf32.cuh"

@@ -47,6 +47,13 @@ CC_DEVICE bool is_bare(const DynamicParams& p, const Sequence& s, int t, int fir
   return is_same;
 }
 
+// One element of the product by its definition, for the few that a kernel cannot vouch for.
+CC_DEVICE float by_definition(const DynamicParams& p, const DynamicGrads& g, const Sequence& s,
+                              int channel, int t) {
+  const DynamicFormula<Math, float> formula{p};
+  return g.dy ? formula.dx(g, s, channel, t) : formula.output(s, channel, t);
+}
+
 CC_RARE float within_sequence(const DynamicParams& p, const DynamicGrads& g, int back, int row,
                               int channel, int t, float bare) {
   const Sequence s = sequence_of(p, row, t);
