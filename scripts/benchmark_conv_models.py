@@ -1,7 +1,7 @@
 """Times transformers' convolutional models before and after `patch`, with random weights in bf16.
 
 A training step is forward and backward. Inference is one sample in eager mode, which the host
-bounds. The two models take turns, so that a drift of the clock hits both alike.
+bounds. The models take turns, so that a drift of the clock hits all alike.
 """
 
 import argparse
@@ -23,11 +23,12 @@ import causal_conv
 
 # These return a `last_hidden_state`, whose sum serves as the loss.
 TRAINED = ["ResNet-50", "MobileNetV2", "ConvNeXt", "wav2vec2", "Parakeet"]
+COLUMNS = ["Training: torch", "`patch`", "Compiled", "Batch 1: torch", "`patch`"]
 INFERENCE_TURNS = 4  # for each turn of training, since the host is noisy
 
 
 def train(network: Any, x: Tensor) -> None:
-    torch.manual_seed(0)  # both drop the same layers
+    torch.manual_seed(0)  # all drop the same layers
     network.zero_grad()
     network(x).last_hidden_state.sum().backward()
 
@@ -37,8 +38,8 @@ def infer(network: Any, x: Tensor) -> None:
     network(x[:1])
 
 
-def medians(step: Callable[[Any], None], networks: list[Any], turns: int) -> str:
-    """Three cells: the milliseconds of torch and of `patch`, and the speed-up."""
+def medians(step: Callable[[Any], None], networks: list[Any], turns: int) -> list[float]:
+    """The milliseconds of each network, after a first turn that warms it up."""
 
     def time(network: Any) -> float:
         start = clock()
@@ -46,11 +47,10 @@ def medians(step: Callable[[Any], None], networks: list[Any], turns: int) -> str
         return clock() - start
 
     times = [[time(network) for network in networks] for _ in range(turns + 1)]
-    plain, patched = map(statistics.median, zip(*times[1:], strict=True))
-    return f"{plain:.2f} | {patched:.2f} | {plain / patched:.2f}x"
+    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
 
 
-def print_row(name: str, device: str, small: bool, rounds: int) -> None:
+def print_row(name: str, device: str, small: bool, rounds: int, compiled: bool) -> None:
     model = MODELS[name]
     with torch.device(device):
         plain = model.build().to(device, torch.bfloat16)  # wav2vec2 makes one parameter on the CPU
@@ -60,11 +60,14 @@ def print_row(name: str, device: str, small: bool, rounds: int) -> None:
     patched = copy.deepcopy(plain)
     if not causal_conv.patch(patched):
         sys.exit(f"patch takes no layer of {name}.")
-    training = medians(partial(train, x=x), [plain.train(), patched.train()], rounds)
+    trained = [plain.train(), patched.train()]
+    if compiled:
+        trained.append(torch.compile(plain, dynamic=False))
+    training = medians(partial(train, x=x), trained, rounds)
     inference = medians(
         partial(infer, x=x), [plain.eval(), patched.eval()], INFERENCE_TURNS * rounds
     )
-    print(f"| {name} | {training} | {inference} |", flush=True)
+    print(f"| {name} | {' | '.join(f'{ms:.2f}' for ms in training + inference)} |", flush=True)
 
 
 def main() -> None:
@@ -72,15 +75,16 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=TRAINED, default=TRAINED)
     parser.add_argument("--rounds", type=int, default=21, help="turns that each model gets")
     parser.add_argument("--small", action="store_true", help="a batch of 2, to try the script")
+    parser.add_argument("--compiled", action="store_true", help="also train under torch.compile")
     arguments = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and not arguments.small:
         sys.exit("The whole batch needs a GPU. --small runs anywhere.")
     print(f"{report.machine()}, transformers {transformers.__version__}. Milliseconds.\n")
-    print("| Model | Training: torch | `patch` | Speed-up | Batch 1: torch | `patch` | Speed-up |")
-    print(f"| --- |{' ---: |' * 6}")
+    columns = [column for column in COLUMNS if arguments.compiled or column != "Compiled"]
+    print(f"| Model | {' | '.join(columns)} |\n| --- |{' ---: |' * len(columns)}")
     for name in arguments.models:
-        print_row(name, device, arguments.small, arguments.rounds)
+        print_row(name, device, arguments.small, arguments.rounds, arguments.compiled)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import transformers
 
 import causal_conv
@@ -14,6 +15,7 @@ from . import peers
 
 PATCH = "patch"
 _DELTA_NET = {"layer_types": ["linear_attention"] * 3 + ["full_attention"], "vocab_size": 32768}
+_RECURRENCES = {"torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"}
 _TOY = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 256}
 _TOY_HEADS = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 
@@ -98,10 +100,13 @@ def _bound_to(folder: str, package: Any) -> Any:
     """A fresh import of a model's file, which finds `package` as causal_conv1d, and no fla.
 
     fla refuses its gated backward on Hopper with Triton 3.6, so all run the PyTorch recurrence.
+    Like fla's, it is kept from the compiler, which would unroll its loop over the chunks.
     """
     found: Any = importlib.util.find_spec(f"transformers.models.{folder}.modeling_{folder}")
     spec: Any = importlib.util.spec_from_file_location(f"{found.name}_{id(package)}", found.origin)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.modules.update({"causal_conv1d": package, "fla": None})  # type: ignore[dict-item]
     spec.loader.exec_module(module)
+    for name in _RECURRENCES & vars(module).keys():
+        setattr(module, name, torch.compiler.disable(getattr(module, name)))
     return module
