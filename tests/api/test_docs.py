@@ -11,7 +11,8 @@ from support import downloads
 import causal_conv
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
 INDEX = ROOT / "docs" / "api.md"
 MOST_LINES = 200
 EXAMPLE = re.compile(r"^```py(?:thon)?\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -53,9 +54,10 @@ def test_examples(page, tmp_path, monkeypatch):
             pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     downloads.provide(code, monkeypatch)
-    variables = {"__name__": "example"}  # a page's examples share them
+    variables = {"__name__": "example"}
     for example in examples:
-        exec(compile(example, page.name, "exec"), variables)
+        # A page is read in order, but a reader of the README copies only the one that they need.
+        exec(compile(example, page.name, "exec"), {**variables} if page == README else variables)
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name)
@@ -80,7 +82,7 @@ def test_the_scripts_that_the_pages_name_exist():
 
 
 def test_every_page_and_chart_can_be_reached_from_the_readme():
-    reached, waiting = set(), [PAGES[0].resolve()]
+    reached, waiting = set(), [README.resolve()]
     while waiting:
         reached.add(page := waiting.pop())
         if page.suffix == ".md":
