@@ -120,8 +120,8 @@ def test_the_index_lists_the_public_names():
 def test_the_index_lists_the_environment_variables():
     listed = indexed(INDEX.read_text().partition("## Environment variables")[2])
     folders = ("builder", "causal_conv", "causal_conv_plugins", "compat", "csrc", "tests/emulator")
-    product, scripts = "".join(sources(*folders)), "".join(sources("scripts"))
+    product, tools = "".join(sources(*folders)), "".join(sources("scripts", "tests/integration"))
     read = {variable for variable in VARIABLE.findall(product) if not variable.startswith("UV_")}
-    read |= {variable for variable in VARIABLE.findall(scripts) if "CAUSAL_CONV" in variable}
+    read |= {variable for variable in VARIABLE.findall(tools) if "CAUSAL_CONV" in variable}
     assert not read - listed
-    assert not [variable for variable in listed if variable not in product + scripts]
+    assert not [variable for variable in listed if variable not in product + tools]
