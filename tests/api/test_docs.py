@@ -13,11 +13,13 @@ import causal_conv
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+USERS_PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 INDEX = ROOT / "docs" / "api.md"
 MOST_LINES = 200
 EXAMPLE = re.compile(r"^```py(?:thon)?\n(.*?)^```", re.DOTALL | re.MULTILINE)
 BLOCK = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 CODE = re.compile(r"^```.*?^```|`[^`\n]*`", re.DOTALL | re.MULTILINE)
+SIGNATURE = re.compile(r"^ *([\w.]+)\(([^()]*)\)", re.MULTILINE)
 LINK = re.compile(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)")
 VARIABLE = re.compile(r"""(?:environ(?:\.get\(|\[)|getenv\(|setting\()["']([A-Z][A-Z\d_]+)""")
 
@@ -58,6 +60,32 @@ def test_examples(page, tmp_path, monkeypatch):
     for example in examples:
         # A page is read in order, but a reader of the README copies only the one that they need.
         exec(compile(example, page.name, "exec"), {**variables} if page == README else variables)
+
+
+def test_no_example_escapes_by_its_fence():
+    """A block that is not marked as Python is not run, so each must say what it is."""
+    blocks = [block for page in USERS_PAGES for block in BLOCK.findall(page.read_text())]
+    assert {block.split("\n")[0] for block in blocks} <= {"```python", "```sh", "```text"}
+
+
+def test_signatures_are_those_of_the_code():
+    def parameters(function):
+        found = inspect.signature(function).parameters.values()
+        return [(parameter.name, parameter.kind, parameter.default) for parameter in found]
+
+    names = {"causal_conv": causal_conv}
+    for module in (causal_conv.engines, causal_conv.nn, causal_conv):
+        names |= {attribute: getattr(module, attribute) for attribute in module.__all__}
+    names["nn"] = causal_conv.nn
+    text = "".join(EXAMPLE.sub("", page.read_text()) for page in USERS_PAGES)
+    written = [
+        (path, arguments)
+        for path, arguments in SIGNATURE.findall(text)
+        if path.partition(".")[0] in names and arguments != "..."
+    ]
+    assert len(written) > 20
+    for path, arguments in written:
+        assert parameters(eval(f"(lambda {arguments}: 0)")) == parameters(eval(path, names)), path
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name)
