@@ -11,12 +11,15 @@ from support import downloads
 import causal_conv
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+USERS_PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 INDEX = ROOT / "docs" / "api.md"
 MOST_LINES = 200
 EXAMPLE = re.compile(r"^```py(?:thon)?\n(.*?)^```", re.DOTALL | re.MULTILINE)
 BLOCK = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 CODE = re.compile(r"^```.*?^```|`[^`\n]*`", re.DOTALL | re.MULTILINE)
+SIGNATURE = re.compile(r"^ *([\w.]+)\(([^()]*)\)", re.MULTILINE)
 LINK = re.compile(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)")
 VARIABLE = re.compile(r"""(?:environ(?:\.get\(|\[)|getenv\(|setting\()["']([A-Z][A-Z\d_]+)""")
 
@@ -53,9 +56,36 @@ def test_examples(page, tmp_path, monkeypatch):
             pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     downloads.provide(code, monkeypatch)
-    variables = {"__name__": "example"}  # a page's examples share them
+    variables = {"__name__": "example"}
     for example in examples:
-        exec(compile(example, page.name, "exec"), variables)
+        # A page is read in order, but a reader of the README copies only the one that they need.
+        exec(compile(example, page.name, "exec"), {**variables} if page == README else variables)
+
+
+def test_no_example_escapes_by_its_fence():
+    """A block that is not marked as Python is not run, so each must say what it is."""
+    blocks = [block for page in USERS_PAGES for block in BLOCK.findall(page.read_text())]
+    assert {block.split("\n")[0] for block in blocks} <= {"```python", "```sh", "```text"}
+
+
+def test_signatures_are_those_of_the_code():
+    def parameters(function):
+        found = inspect.signature(function).parameters.values()
+        return [(parameter.name, parameter.kind, parameter.default) for parameter in found]
+
+    names = {"causal_conv": causal_conv}
+    for module in (causal_conv.engines, causal_conv.nn, causal_conv):
+        names |= {attribute: getattr(module, attribute) for attribute in module.__all__}
+    names["nn"] = causal_conv.nn
+    text = "".join(EXAMPLE.sub("", page.read_text()) for page in USERS_PAGES)
+    written = [
+        (path, arguments)
+        for path, arguments in SIGNATURE.findall(text)
+        if path.partition(".")[0] in names and arguments != "..."
+    ]
+    assert len(written) > 20
+    for path, arguments in written:
+        assert parameters(eval(f"(lambda {arguments}: 0)")) == parameters(eval(path, names)), path
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name)
@@ -80,7 +110,7 @@ def test_the_scripts_that_the_pages_name_exist():
 
 
 def test_every_page_and_chart_can_be_reached_from_the_readme():
-    reached, waiting = set(), [PAGES[0].resolve()]
+    reached, waiting = set(), [README.resolve()]
     while waiting:
         reached.add(page := waiting.pop())
         if page.suffix == ".md":
@@ -118,8 +148,8 @@ def test_the_index_lists_the_public_names():
 def test_the_index_lists_the_environment_variables():
     listed = indexed(INDEX.read_text().partition("## Environment variables")[2])
     folders = ("builder", "causal_conv", "causal_conv_plugins", "compat", "csrc", "tests/emulator")
-    product, scripts = "".join(sources(*folders)), "".join(sources("scripts"))
+    product, tools = "".join(sources(*folders)), "".join(sources("scripts", "tests/integration"))
     read = {variable for variable in VARIABLE.findall(product) if not variable.startswith("UV_")}
-    read |= {variable for variable in VARIABLE.findall(scripts) if "CAUSAL_CONV" in variable}
+    read |= {variable for variable in VARIABLE.findall(tools) if "CAUSAL_CONV" in variable}
     assert not read - listed
-    assert not [variable for variable in listed if variable not in product + scripts]
+    assert not [variable for variable in listed if variable not in product + tools]
