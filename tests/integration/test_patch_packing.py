@@ -1,10 +1,6 @@
 """A patched model keeps the documents of a packed batch apart, however they are marked."""
 
-import copy
-import functools
 import itertools
-import sys
-import types
 
 import pytest
 import torch
@@ -12,73 +8,29 @@ import transformers
 from support.models import (
     OpsRun,
     assert_agree,
-    build,
     first_mixer,
     generate,
-    gradients,
-    import_afresh,
-    modeling,
     pair,
-    reloaded,
     tokens,
 )
-from transformers.integrations import hub_kernels
-
-import causal_conv
+from support.packing import (
+    HYBRIDS,
+    LENGTHS,
+    assert_apart,
+    collated,
+    documents,
+    each_alone,
+    one_layer,
+    rows_seen,
+    twins,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.not_emulated
 
 IN_PLACE = ["lfm2", "lfm2_moe", "lfm3", "qwen3_5", "qwen3_5_moe", "qwen3_next", "olmo_hybrid"]
 IN_PLACE += ["kimi_linear", "bailing_hybrid", "inkling", "lara_mini"]
-HYBRIDS = ["mamba2", "bamba", "falcon_h1", "nemotron_h", "granitemoehybrid"]
 IN_ROWS = [*HYBRIDS, "mamba", "qwen4", "qwen4_exp", "inkling2"]
-LENGTHS = (5, 2, 6)
-
-
-def documents(model, lengths=LENGTHS):
-    return tokens(model, batch=1, seqlen=sum(lengths)).split(lengths, dim=1)
-
-
-def collated(model, lengths=LENGTHS, **flags):
-    examples = [{"input_ids": document[0].tolist()} for document in documents(model, lengths)]
-    batch = transformers.DataCollatorWithFlattening(**flags)(examples)
-    return {k: v.to(model.device) if torch.is_tensor(v) else v for k, v in batch.items()}
-
-
-def with_gradients(model, logits):
-    model.zero_grad()
-    logits.square().mean().backward()
-    return {"logits": logits, **gradients(model)}
-
-
-def each_alone(model, lengths=LENGTHS):
-    parts = [model(document, use_cache=False).logits for document in documents(model, lengths)]
-    return torch.cat(parts, dim=1)
-
-
-def one_layer(family, device, classes=None):
-    """With no attention, whose own rules would hide ours."""
-    kind = "conv" if family == "lfm2" else "linear_attention"
-    return pair(family, device, classes, num_hidden_layers=1, layer_types=[kind])
-
-
-def assert_apart(patched, plain, **batch):
-    got = with_gradients(patched, patched(**batch).logits)
-    assert_agree(got, with_gradients(plain, each_alone(plain)))
-
-
-def twins(family, device, **options):
-    """Like `pair`, where `patch` may fuse nothing."""
-    plain, patched = build(family, device), build(family, device)
-    causal_conv.patch(patched, **options)
-    return plain, patched
-
-
-def rows_seen(model):
-    """Lists the batch size of each call of the first mixer."""
-    sizes = []
-    first_mixer(model).register_forward_hook(lambda _, __, y: sizes.append(len(y)))
-    return sizes
 
 
 @pytest.mark.parametrize("family", IN_PLACE + IN_ROWS)
@@ -178,78 +130,6 @@ def test_a_cache_is_asked_for_under_checkpointing(family, tracked):
     with torch.set_grad_enabled(tracked):
         got = patched(**collated(plain), use_cache=True).logits
     assert_agree({"logits": got}, {"logits": each_alone(plain)})
-
-
-@pytest.mark.parametrize("wrapped_first", [False, True])
-def test_forward_is_called_directly_or_through_a_wrapper(wrapped_first):
-    plain, patched = build("lfm2", "cpu"), build("lfm2", "cpu")
-    wrapper = functools.partial(patched.model.forward)
-    if wrapped_first:
-        patched.model.forward = wrapper
-    causal_conv.patch(patched)
-    batch = collated(plain)
-    hidden = patched.model.forward(batch["input_ids"], None, batch["position_ids"])[0]
-    assert_agree({"logits": patched.lm_head(hidden)}, {"logits": each_alone(plain)})
-    causal_conv.unpatch(patched)
-    assert vars(patched.model).get("forward") is (wrapper if wrapped_first else None)
-
-
-@pytest.mark.parametrize("family", ["lfm2", "qwen3_5", "inkling"])
-@pytest.mark.parametrize("left_out", [".0.", ""])
-def test_layers_that_are_left_out(family, left_out):
-    plain, patched = twins(family, "cpu", include=lambda name, _: left_out not in name)
-    assert_apart(patched, plain, **collated(plain, return_seq_idx=True))
-    one = collated(plain, (9,), return_seq_idx=True)
-    assert_agree({"logits": patched(**one).logits}, {"logits": each_alone(plain, (9,))})
-
-
-@pytest.mark.parametrize("owner", ["class", "fused class", "instance"])
-def test_a_forward_that_is_replaced_later(owner, monkeypatch):
-    plain, patched = pair("lfm2", "cpu")
-    layer, kind, calls = first_mixer(patched), type(first_mixer(plain)), []
-    original, expected = kind.forward, each_alone(plain)
-
-    def forward(self, *arguments, **keywords):
-        calls.append(self)
-        return original(self, *arguments, **keywords)
-
-    target = {"class": kind, "fused class": type(layer), "instance": layer}[owner]
-    monkeypatch.setattr(target, "forward", forward.__get__(layer) if target is layer else forward)
-    assert_agree({"logits": patched(**collated(plain)).logits}, {"logits": expected})
-    assert layer in calls
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    with pytest.raises(RuntimeError, match="someone else's forward"):
-        patched(**collated(plain))
-
-
-def test_a_hybrid_whose_filter_peft_has_wrapped():
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["conv1d"])
-    plain, patched = (peft.get_peft_model(build("nemotron_h", "cpu"), config) for _ in range(2))
-    causal_conv.patch(patched)
-    assert_apart(patched, plain, **collated(plain))
-
-
-class RunningSum(torch.nn.Module):
-    def forward(self, hidden_states, **_):
-        return hidden_states.cumsum(1)
-
-
-def _with_another_mixer(layer):
-    layer.conv = RunningSum()
-
-
-def _dropping_keywords(layer):
-    layer.forward = lambda hidden, **_: hidden + layer.conv(hidden)
-
-
-@pytest.mark.parametrize("change", [_with_another_mixer, _dropping_keywords])
-def test_a_layer_that_patch_does_not_know(change):
-    plain, patched = pair("lfm2", "cpu")
-    for model in (plain, patched):
-        change(model.model.layers[0])
-    assert_apart(patched, plain, **collated(plain))
 
 
 def test_rows_give_back_hidden_states_and_router_logits():
@@ -369,16 +249,6 @@ def test_compiled_with_checkpointing(device, family):
     assert_apart(patched, plain, **collated(plain), chunk_size=4)  # for a small graph
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
-def test_a_copy(duplicate):
-    plain, patched = pair("lfm2", "cpu")
-    twin = duplicate(patched)
-    causal_conv.unpatch(patched)
-    assert_apart(twin, plain, **collated(plain))
-    causal_conv.unpatch(twin)
-    assert type(twin.model) is type(plain.model)
-
-
 @pytest.mark.parametrize("family", ["lfm2", "qwen3_5"])
 def test_seq_idx_comes_first_then_cu_seq_lens_q(device, family):
     plain, patched = one_layer(family, device)
@@ -458,96 +328,3 @@ def test_training_and_decoding_wait_no_more_than_without_patch(device):
 
     plain, patched = pair("lfm2", device)
     assert waits(patched) == waits(plain)
-
-
-@pytest.mark.parametrize("family", HYBRIDS)
-def test_a_hybrid_stays_in_place_with_packages_that_take_seq_idx(family, monkeypatch):
-    def mamba_chunk_scan_combined(x, dt, A, B, C, chunk_size, D, dt_bias, dt_limit, seq_idx=None):
-        ids = torch.zeros(x.shape[1]) if seq_idx is None else seq_idx[0]
-        lengths = ids.unique_consecutive(return_counts=True)[1].tolist()
-        pieces = zip(*(tensor.split(lengths, dim=1) for tensor in (x, dt, B, C)), strict=True)
-        options = {"D": D, "dt_bias": dt_bias, "dt_softplus": True, "dt_limit": dt_limit}
-        return torch.cat([scan(x, dt, A, b, c, chunk_size, **options) for x, dt, b, c in pieces], 1)
-
-    scan, package = modeling(family).mamba2_chunk_scan, types.ModuleType("mamba_ssm")
-    combined = types.SimpleNamespace(
-        mamba_chunk_scan_combined=mamba_chunk_scan_combined,
-        mamba_split_conv1d_scan_combined=lambda *_, seq_idx=None: None,
-    )
-    package.ops = types.SimpleNamespace(triton=types.SimpleNamespace(ssd_combined=combined))
-    plain = build(family, "cpu")
-    monkeypatch.setitem(sys.modules, "mamba_ssm", package)
-    devices = getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {})
-    monkeypatch.setitem(devices, "mamba_ssm", ("cpu",))
-    patched = build(family, "cpu", import_afresh(family, with_compat=True))
-    causal_conv.patch(patched)
-    rows = rows_seen(patched)
-    assert_apart(patched, plain, **collated(plain))
-    assert rows == [3 if family == "granitemoehybrid" else 1]
-
-
-@pytest.fixture
-def with_fla(monkeypatch):
-    """Qwen3.5's file, bound to a package named fla that has its abilities and lists its calls."""
-    pytorch_recurrence, calls = modeling("qwen3_5").torch_chunk_gated_delta_rule, []
-
-    def chunk_gated_delta_rule(
-        q,
-        k,
-        v,
-        g,
-        beta,
-        initial_state,
-        output_final_state,
-        use_qk_l2norm_in_kernel,
-        cu_seqlens=None,
-    ):
-        calls.append((k.shape[2], use_qk_l2norm_in_kernel, cu_seqlens))
-        assert cu_seqlens is None or len(q) == 1
-        q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
-        bounds = [0, q.shape[1]] if cu_seqlens is None else cu_seqlens.tolist()
-        pieces = [[x[:, a:b] for x in (q, k, v, g, beta)] for a, b in itertools.pairwise(bounds)]
-        return torch.cat([pytorch_recurrence(*piece)[0] for piece in pieces], dim=1), None
-
-    fla = types.ModuleType("fla")
-    fla.__version__, chunk_gated_delta_rule.__module__ = "0.6.2", "fla.ops"
-    rules = types.SimpleNamespace(
-        chunk_gated_delta_rule=chunk_gated_delta_rule, fused_recurrent_gated_delta_rule=print
-    )
-    fla.ops = types.SimpleNamespace(gated_delta_rule=rules)
-    monkeypatch.setitem(sys.modules, "fla", fla)
-    monkeypatch.setitem(getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}), "fla", ("cpu",))
-    return import_afresh("qwen3_5", with_compat=False), calls
-
-
-@pytest.mark.parametrize(
-    "flags", [{}, {"return_seq_idx": True}, {"return_flash_attn_kwargs": True}]
-)
-def test_fla_gets_the_boundaries_and_the_key_heads_as_they_are(with_fla, flags):
-    classes, calls = with_fla
-    layers = {"num_hidden_layers": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"]}
-    plain, patched = build("qwen3_5", "cpu", **layers), pair("qwen3_5", "cpu", classes, **layers)[1]
-    assert_apart(patched, plain, **collated(plain, **flags))
-    (heads, normalises, first), (_, _, second) = calls
-    assert (heads, normalises, first.tolist()) == (2, False, [0, 5, 7, 13])
-    assert second is first
-
-
-def test_fla_gets_several_rows_as_one(with_fla):
-    classes, calls = with_fla
-    plain, patched = one_layer("qwen3_5", "cpu")[0], one_layer("qwen3_5", "cpu", classes)[1]
-    ids = tokens(plain)
-    got = patched(ids, position_ids=collated(plain)["position_ids"], use_cache=False).logits
-    parts = [plain(part, use_cache=False).logits for part in ids.split(LENGTHS, dim=1)]
-    assert_agree({"logits": got}, {"logits": torch.cat(parts, dim=1)})
-    assert calls[0][2].tolist() == [0, 5, 7, 13, 18, 20, 26]
-    patched(**collated(plain, (9,)), use_cache=False)
-    assert calls[1][2] is None
-
-
-def test_a_compiled_layer_keeps_fla(with_fla):
-    classes, calls = with_fla
-    torch.compiler.reset()
-    layer = first_mixer(one_layer("qwen3_5", "cpu", classes)[1])
-    torch.compile(layer, backend="eager")(torch.randn(1, 5, 32))
-    assert calls == [(2, False, None)]
