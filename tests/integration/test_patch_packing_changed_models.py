@@ -16,10 +16,12 @@ from support.packing import (
     assert_apart,
     collated,
     each_alone,
+    rows_seen,
     twins,
 )
 
 import causal_conv
+from causal_conv._patch.language.models import mixers_of
 
 pytestmark = pytest.mark.not_emulated
 
@@ -104,3 +106,45 @@ def test_a_copy(duplicate):
     assert_apart(twin, plain, **collated(plain))
     causal_conv.unpatch(twin)
     assert type(twin.model) is type(plain.model)
+
+
+def _patch_again(model):
+    causal_conv.patch(model)
+    causal_conv.patch(model.model.layers[0])
+
+
+def _patch_each_filter(model):
+    for layer in mixers_of(model.model):
+        assert causal_conv.patch(layer)
+
+
+def _patch_the_filters_later(model):
+    causal_conv.patch(model, include=lambda *_: False)
+    _patch_each_filter(model)
+
+
+def _unpatch_a_layer_and_patch_its_filters(model):
+    causal_conv.patch(model)
+    causal_conv.unpatch(model.model.layers[0])
+    _patch_each_filter(model)
+
+
+@pytest.mark.parametrize(
+    "steps", [_patch_again, _patch_the_filters_later, _unpatch_a_layer_and_patch_its_filters]
+)
+def test_a_part_of_a_patched_model_is_patched_by_itself(steps):
+    """Inkling's filters learn of the documents through a hook on their parents."""
+    plain, patched = build("inkling", "cpu"), build("inkling", "cpu")
+    steps(patched)
+    rows = rows_seen(patched)
+    assert_apart(patched, plain, **collated(plain))
+    assert rows == [1]
+    causal_conv.unpatch(patched)
+    assert not any(module._forward_pre_hooks for module in patched.modules())
+
+
+def test_a_mamba_head_whose_backbone_is_unpatched():
+    plain, patched = twins("mamba2", "cpu")
+    causal_conv.unpatch(patched.backbone)
+    batch = collated(plain)
+    assert_agree({"logits": patched(**batch).logits}, {"logits": plain(**batch).logits})

@@ -1,5 +1,6 @@
 """Inkling's short convolutions, which add their input to their result."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..._causal.functions import causal_conv1d_fn, causal_conv1d_update
 from ..._light.functions import dynamicconv1d
+from ..retype import plain_class
 from .call import Call, first_given, masked
 from .documents import KEYWORD
 from .mixer import Mixer
@@ -119,6 +121,15 @@ class DynamicResidualConv(Mixer):
     @classmethod
     def input_size(cls, layer: Any) -> int:
         return int(layer.static_weight.shape[1])
+
+
+def needs_hook(parent: torch.nn.Module) -> bool:
+    """Whether it calls one of Inkling's filters. That need not be fused yet: it may be later."""
+    return any(
+        ResidualConv.matches(child)
+        and "conv_mask" in inspect.signature(plain_class(child).forward).parameters
+        for child in parent.children()
+    )
 
 
 def send_documents_with_mask(

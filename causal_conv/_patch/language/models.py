@@ -19,6 +19,11 @@ MAMBA2 = {"mamba2", "bamba", "falcon_h1", "nemotron_h", "granitemoehybrid"}
 _MAMBA2_FUNCTIONS = ("causal_conv1d_fn", "mamba2_chunk_scan", "mamba2_split_conv1d_scan_combined")
 
 
+def is_model(module: Module) -> bool:
+    """Whether it is a whole model of transformers, and not a layer."""
+    return hasattr(type(module), "base_model_prefix")
+
+
 def mixers_of(module: Module) -> list[Any]:
     """The layers that hold a depthwise filter, but for those of inner models such as encoders."""
     children = [c for c in module.children() if not hasattr(type(c), "base_model_prefix")]

@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from ..retype import own_class, plain_class, retype, runs_own_methods
 from . import inkling
-from .models import mixers_of
+from .models import is_model, mixers_of
 from .packing import MARKS, keep_apart
 
 _HANDLE = "_causal_conv_hook"
@@ -36,7 +36,7 @@ def _keeping_apart(kind: Any) -> Any:
     def forward(self: Any, *positional: Any, **keywords: Any) -> Any:
         return _run(self, functools.partial(kind.forward, self), names, *positional, **keywords)
 
-    # transformers finds what it knows about a model by these names.
+    # transformers looks a model up by its module and its name, so both stay.
     members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "_names": names}
     return type(kind.__name__, (_KeepsApart, kind), {"forward": forward, **members})
 
@@ -45,11 +45,12 @@ def _run(model: Any, forward: Any, names: Any, /, *positional: Any, **keywords: 
     if len(positional) > len(names):  # someone's wrapper has hidden their names
         return forward(*positional, **keywords)
     given = named_arguments(names, positional, keywords)
-    # Mamba's heads hand their backbone the mask, and drop the keywords that mark documents.
-    if isinstance(model._modules.get("backbone"), _KeepsApart):
+    if _is_mamba_head(model):
+        # Such a head drops the keywords that mark documents, so they travel inside the mask.
         marks = {name: given[name] for name in ("position_ids", *MARKS) if name in given}
-        mask = (given.get("attention_mask"), marks)
-        return forward(**{**given, "attention_mask": mask}) if marks else forward(**given)
+        if marks and isinstance(model.backbone, _KeepsApart):
+            given["attention_mask"] = given.get("attention_mask"), marks
+        return forward(**given)
     if isinstance(given.get("attention_mask"), tuple):
         mask, marks = given["attention_mask"]
         return _run(model, forward, names, **{**given, **marks, "attention_mask": mask})
@@ -70,15 +71,17 @@ def install(model: Module) -> None:
         if not is_own:  # someone's wrapper may hold the former method
             stack.forward = functools.partial(_run, stack, stack.forward, stack._names)
         for module in stack.modules():
-            if any(isinstance(child, inkling.ResidualConv) for child in module.children()):
+            if inkling.needs_hook(module):
                 hook = inkling.send_documents_with_mask
                 vars(module)[_HANDLE] = module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def uninstall(model: Any) -> None:
     for module in model.modules():
-        if _HANDLE in vars(module):
-            vars(module).pop(_HANDLE).remove()
+        # The hooks belong to the whole model, which still needs them if only a layer is unpatched.
+        for inner in module.modules() if is_model(module) else ():
+            if _HANDLE in vars(inner):
+                vars(inner).pop(_HANDLE).remove()
         if isinstance(module, _KeepsApart):
             wrapper = vars(module).get("forward")
             if isinstance(wrapper, functools.partial) and wrapper.func is _run:
@@ -86,13 +89,17 @@ def uninstall(model: Any) -> None:
             retype(module, plain_class(module))
 
 
+def _is_mamba_head(model: Any) -> bool:
+    return "backbone" in model._modules and "Mamba" in type(model).__name__
+
+
 def _stacks(module: Any) -> list[Any]:
     """transformers' innermost models that decode tokens and convolve them, and Mamba's heads."""
     stacks = [stack for child in module.children() for stack in _stacks(child)]
-    if not hasattr(type(module), "base_model_prefix"):
+    if not is_model(module):
         return stacks
     if stacks:
-        is_head = stacks[0] is module._modules.get("backbone") and "Mamba" in type(module).__name__
+        is_head = _is_mamba_head(module) and stacks[0] is module.backbone
         return [*stacks, module] if is_head else stacks
     parameters = inspect.signature(plain_class(module).forward).parameters
     file = sys.modules.get(plain_class(module).__module__)
