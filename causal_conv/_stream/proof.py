@@ -16,6 +16,8 @@ from .._patch.proof import CONVS, exact_and_seeded, in_isolation, is_close
 from .._patch.retype import runs_own_methods
 from .step import Step
 
+_WRONG_FORM = "must return one tensor of shape (batch, channels, time)"
+
 
 class Plan(NamedTuple):
     channels: int  # of the input
@@ -92,12 +94,14 @@ def _compare(copy: nn.Module) -> Plan:
     names = {layer: _shown(name, layer) for name, layer in copy.named_modules()}
     lengths = _chunk_lengths(copy)
     x, expected = _first_call(copy, sum(lengths))
+    if not isinstance(expected, Tensor) or expected.dim() != 3:
+        raise NotStreamable(names[copy], _WRONG_FORM)
     survey = _Survey(names, sum(lengths))
     lead_in = survey.lead_in_of(survey.noted(survey.run(copy, x.clone())))
     needs_position = survey.replicates or lead_in > 0
     plan = Plan(x.shape[1], survey.hop, survey.used, lead_in, needs_position)
 
-    whole = next(_steps(copy, plan, names, [x]))
+    (whole,) = _steps(copy, plan, names, [x])
     # A second sequence shows whether the rows of a batch are kept apart.
     pair = torch.cat([x, torch.randn_like(x)])
     chunks = list(_steps(copy, plan, names, pair.split(lengths, 2)))
@@ -105,7 +109,10 @@ def _compare(copy: nn.Module) -> Plan:
         if _differs_in_chunks(result, [part for _, part in parts]):
             mode = ". It is in training mode" if copy.training else ""
             raise NotStreamable(name, f"gives other values in chunks than in one call{mode}")
-    if not is_close(whole[-1][1][:, :, lead_in:], expected):
+    outputs, joined = [results[-1][1] for results in chunks], whole[-1][1]
+    if sum(y.shape[2] for y in outputs) != joined.shape[2]:
+        raise NotStreamable(names[copy], _WRONG_FORM)
+    if not is_close(joined[:, :, lead_in:], expected):
         raise NotStreamable(names[copy], "does not compute what we take its layers to")
     return plan
 

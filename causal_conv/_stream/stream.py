@@ -112,7 +112,11 @@ class Stream(nn.Module):
         if isinstance(slots, Tensor) and not slots.is_cpu:
             indices = slots
         else:
-            indices = torch.as_tensor(slots, device="cpu")
+            try:
+                indices = torch.as_tensor(slots, device="cpu")
+            except (RuntimeError, TypeError, ValueError):
+                expected = "a list of integers or a tensor"
+                raise TypeError(f"causal_conv: slots must be {expected}, got {slots!r}") from None
             indices = indices if indices.numel() else indices.long()
         if indices.dtype not in INTEGERS:
             raise refuse("slots", "be int32 or int64", indices.dtype)

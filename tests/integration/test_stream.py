@@ -49,6 +49,14 @@ def own_stack():
     )
 
 
+def unpadded_stack():
+    return nn.Sequential(
+        nn.Conv1d(2, 4, 2, 2, padding="valid"),
+        DenseConv1d(4, 4, 3),
+        nn.Conv1d(4, 4, 2, 2, padding_mode="reflect"),
+    )
+
+
 def whole_vocoder():
     vocoder = codecs.vocoder()
     return nn.Sequential(*vocoder.upsample[0], *vocoder.decoder)
@@ -83,6 +91,7 @@ STACKS = {
     "qwen-upsampling": (lambda: patched(whole_vocoder()), 1, 8),
     "own": (own_stack, 4, 0),
     "own-code": (Gated, 1, 0),
+    "unpadded": (unpadded_stack, 4, 0),
 }
 NAMES = [pytest.param(n, marks=needs_pocket_tts if n == "pocket" else ()) for n in STACKS]
 
@@ -205,6 +214,13 @@ def test_a_bad_call_leaves_the_states_alone(shape, slots, message, device):
     torch.testing.assert_close(states_of(stream), before, rtol=0, atol=0)
 
 
+@not_emulated
+@pytest.mark.parametrize("slots", [{0, 1}, "0", [[0], 1]], ids=str)
+def test_slots_of_another_type_are_named(slots):
+    with pytest.raises(TypeError, match="slots must be a list of integers or a tensor"):
+        Stream(DenseConv1d(4, 4, 3), slots=2).reset(slots)
+
+
 class Own(nn.Module):
     """Its branch starts out as zero, so the real weights would not show what that does."""
 
@@ -218,6 +234,15 @@ class Own(nn.Module):
 
 def around(layer):
     return nn.Sequential(DenseConv1d(4, 4, 3), layer, DenseConv1d(4, 4, 3))
+
+
+class Returning(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.conv, self.function = DenseConv1d(4, 4, 3), function
+
+    def forward(self, x):
+        return self.function(self.conv(x))
 
 
 def hooked():
@@ -243,6 +268,9 @@ def hooked():
         (partial(around, Own(lambda x: x.cumsum(2))), r"'1' \(Own\) gives other"),
         (partial(around, Own(lambda x: x.mean(0))), r"'1' \(Own\) gives other"),
         (hooked, r"'1' \(ELU\) has a hook"),
+        (partial(Returning, lambda y: y.mT), r"must return .* \(batch, channels, time\)"),
+        (partial(Returning, lambda y: y[:, 0]), "must return one tensor"),
+        (partial(Returning, lambda y: (y, y)), "must return one tensor"),
         (nn.ELU, "no convolution"),
     ],
 )

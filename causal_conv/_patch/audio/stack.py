@@ -166,9 +166,12 @@ def walk_children(module: Any, stack: Stack) -> None:
 
 
 def _walk_conv(conv: Any, stack: Stack) -> None:
-    if conv.padding_mode != "zeros" or isinstance(conv.padding, str):
+    if conv.padding_mode == "zeros" and not isinstance(conv.padding, str):
+        padding = conv.padding[0]
+    elif conv.padding in ("valid", (0,)):
+        padding = 0
+    else:
         return stack.call(conv)
-    padding = conv.padding[0]
     return stack.convolve(conv, geometry(conv, padding, padding - conv.output_padding[0]))
 
 
