@@ -30,7 +30,7 @@ class _PatchedSubclass(ShownAsOurs):
 
 def is_on_torch(module: Any) -> bool:
     """Whether `module` is a convolution, and not yet ours."""
-    return isinstance(module, CONVS) and not isinstance(module, tuple(_OURS.values()))
+    return isinstance(module, CONVS) and not isinstance(module, ShownAsOurs)
 
 
 def obstacle(module: Any, dense: bool, pointwise: bool) -> str | None:

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from causal_conv import patch, unpatch
+from causal_conv.nn import DenseConv1d, TransposedConv1d
 
 pytestmark = [
     pytest.mark.usefixtures("without_tf32"),
@@ -230,6 +231,13 @@ def test_wav2vec2s_positional_convolution_is_taken(device):
     )
     plain, patched = twins(modeling.Wav2Vec2PositionalConvEmbedding(config), device)
     assert_same_on_our_kernels(plain, patched, randn(2, 7, 8, device=device))
+
+
+def test_our_own_modules_are_not_said_to_be_left_to_torch(caplog):
+    caplog.set_level(logging.INFO, "causal_conv")
+    model = nn.Sequential(DenseConv1d(4, 4, 3), TransposedConv1d(4, 4, 4, 2))
+    assert patch(model, dense=True) == []
+    assert not caplog.messages
 
 
 def test_each_convolution_that_is_left_is_logged_with_its_reason(caplog):
