@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 
 from .._general.arguments import Sizes, check_conv, per_axis
-from .._runtime.checks import FLOATS, INTEGERS, expect, refuse
+from .._runtime.checks import FLOATS, INTEGERS, expect, expect_numbers, refuse
 from .._runtime.extension import not_a_tensor
+from .._runtime.torch_private import is_jit_tracing
 
 # Each name's place is its code in csrc/core/prologue_params.h.
 NORMS = (None, "rms", "l2")
 ACTIVATIONS = (None, "silu", "elu", "snake")
 BORDERS = ("zeros", "replicate", "reflect")
+
+STARTS = BORDERS[:2]  # a reflection would look ahead
+_NUMBERS = (float, int)
 
 
 class Prologue(NamedTuple):
@@ -130,16 +134,27 @@ def output_shape(a: DenseArguments) -> tuple[int, ...]:
     return a.x.shape[0], filters, *sizes
 
 
-def _expect_one_of(name: str, value: object, choices: Sequence[str | None]) -> None:
-    if value not in choices:
-        raise refuse(name, "be " + " or ".join(map(repr, choices)), repr(value))
+def _not_one_of(name: str, value: object, choices: Sequence[str | None]) -> RuntimeError:
+    return refuse(name, "be " + " or ".join(map(repr, choices)), repr(value))
+
+
+def _check_numbers(p: Prologue) -> None:
+    """The op takes plain numbers, so a tensor would lose its gradient, and wait for the GPU."""
+    for name, value in (("eps", p.eps), ("gain", p.gain)):
+        # A tracer makes a symbol or a tensor of a number that was computed from a size.
+        if not (isinstance(value, (torch.SymFloat, torch.SymInt)) or is_jit_tracing()):
+            expect_numbers(**{f"the prologue's {name}": value})
 
 
 def _check_prologue(p: Prologue, x: Tensor) -> None:
     if not isinstance(p, Prologue):
         raise TypeError(f"causal_conv: prologue must be a Prologue, got {type(p).__name__}")
-    _expect_one_of("the prologue's norm", p.norm, NORMS)
-    _expect_one_of("the prologue's activation", p.activation, ACTIVATIONS)
+    if p.norm not in NORMS:
+        raise _not_one_of("the prologue's norm", p.norm, NORMS)
+    if p.activation not in ACTIVATIONS:
+        raise _not_one_of("the prologue's activation", p.activation, ACTIVATIONS)
+    if type(p.eps) not in _NUMBERS or type(p.gain) not in _NUMBERS:
+        _check_numbers(p)
     if not p.eps >= 0:
         raise refuse("the prologue's eps", "not be negative", p.eps)
     if (p.activation == "snake") != (p.alpha is not None):
@@ -156,9 +171,12 @@ def _check_prologue(p: Prologue, x: Tensor) -> None:
 
 def _check_operands(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     axes = "time" if rank == 1 else "time, height, width"
-    for name, tensor in (("x", x), ("weight", weight), ("bias", x if bias is None else bias)):
-        if not isinstance(tensor, Tensor):
-            raise not_a_tensor(name, tensor)
+    if not isinstance(x, Tensor):
+        raise not_a_tensor("x", x)
+    if not isinstance(weight, Tensor):
+        raise not_a_tensor("weight", weight)
+    if bias is not None and not isinstance(bias, Tensor):
+        raise not_a_tensor("bias", bias)
     if x.dim() != rank + 2:
         raise refuse("x", f"have shape (batch, channels, {axes})", tuple(x.shape))
     if weight.dim() != rank + 2 or weight.numel() == 0:
@@ -182,8 +200,10 @@ def causal_geometry(
 ) -> Geometry:
     """Checks a plain causal call. Where the stride outruns the filter, its history is negative."""
     _check_operands(rank, x, weight, bias)
-    _expect_one_of("start", start, BORDERS[:2])
-    _expect_one_of("padding_mode", padding_mode, BORDERS)
+    if start not in STARTS:
+        raise _not_one_of("start", start, STARTS)
+    if padding_mode not in BORDERS:
+        raise _not_one_of("padding_mode", padding_mode, BORDERS)
     space = per_axis("padding", padding, rank - 1, 0)
     steps, gaps = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
     span = (weight.shape[2] - 1) * gaps[0] + 1

@@ -1,8 +1,10 @@
 """Dense causal convolution: the layers of video VAEs and audio codecs, with their states."""
 
 from torch import Tensor
+from torch.fx.node import has_side_effect
 
 from .._general.arguments import Sizes
+from .._runtime.tools import is_symbolic, record_call
 from ..reference._dense import Result, result_of
 from . import routes
 from .arguments import (
@@ -49,6 +51,8 @@ def dense_conv1d_fn(
         initial_states: (batch, channels, history): the last inputs after the prologue, newest last.
         return_final_states: return `(y, final_states)`. The stride must then divide the tokens.
     """
+    if is_symbolic(x, weight):
+        return record_call(dense_conv1d_fn, **locals())  # type: ignore[no-any-return]
     x, weight, bias = routes.under_autocast(x, weight, bias)
     g = causal_geometry(1, x, weight, bias, stride, dilation, groups, start)
     a = DenseArguments(x, weight, bias, g, prologue, residual, initial_states)
@@ -81,6 +85,8 @@ def causal_conv3d_fn(
         padding_mode: "zeros", "replicate" or "reflect".
         initial_states: (batch, channels, history, height, width).
     """
+    if is_symbolic(x, weight):
+        return record_call(causal_conv3d_fn, **locals())  # type: ignore[no-any-return]
     x, weight, bias = routes.under_autocast(x, weight, bias)
     g = causal_geometry(3, x, weight, bias, stride, dilation, groups, start, padding, padding_mode)
     a = DenseArguments(x, weight, bias, g, prologue, residual, initial_states)
@@ -105,12 +111,15 @@ def transposed_conv1d_fn(
     Args:
         weight: (channels, out_channels / groups, taps), as in torch.
     """
+    if is_symbolic(x, weight):
+        return record_call(transposed_conv1d_fn, **locals())  # type: ignore[no-any-return]
     x, weight, bias = routes.under_autocast(x, weight, bias)
     g = transposed_geometry(x, weight, bias, stride, groups)
     a = DenseArguments(x, weight, bias, g, prologue, None, initial_states)
     return _call(a, return_final_states)
 
 
+@has_side_effect
 def dense_conv1d_update(
     x: Tensor,
     conv_state: Tensor,
@@ -136,6 +145,8 @@ def dense_conv1d_update(
             is padding, whose output is 0. One beyond the pool gives NaN, or on the CPU an error.
         has_initial_state: (batch,): where it is false, the row starts afresh.
     """
+    if is_symbolic(x, weight):
+        return record_call(dense_conv1d_update, **locals())  # type: ignore[no-any-return]
     x, weight, bias = routes.under_autocast(x, weight, bias)
     g = causal_geometry(1, x, weight, bias, stride, dilation, groups, start)
     pool = Pool(conv_state, conv_state_indices, has_initial_state)
@@ -143,6 +154,7 @@ def dense_conv1d_update(
     return routes.advance(check_call(a, True, pool), pool)
 
 
+@has_side_effect
 def transposed_conv1d_update(
     x: Tensor,
     conv_state: Tensor,
@@ -156,9 +168,10 @@ def transposed_conv1d_update(
     prologue: Prologue | None = None,
 ) -> Tensor:
     """`transposed_conv1d_fn` on a pool, with the slots of `dense_conv1d_update`."""
+    if is_symbolic(x, weight):
+        return record_call(transposed_conv1d_update, **locals())  # type: ignore[no-any-return]
     x, weight, bias = routes.under_autocast(x, weight, bias)
     g = transposed_geometry(x, weight, bias, stride, groups)
     pool = Pool(conv_state, conv_state_indices, has_initial_state)
-    return routes.advance(
-        check_call(DenseArguments(x, weight, bias, g, prologue), True, pool), pool
-    )
+    a = DenseArguments(x, weight, bias, g, prologue)
+    return routes.advance(check_call(a, True, pool), pool)

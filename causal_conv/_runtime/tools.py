@@ -78,9 +78,9 @@ def is_symbolic(x: Any, weight: Any) -> bool:
     return isinstance(x, Proxy) or isinstance(weight, Proxy)
 
 
-def record_call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Makes `function(*arguments)` one node of the fx graph, as torch's own functions are."""
+def record_call(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Makes this call of `function` one node of the fx graph, as torch's own functions are."""
     leaves: list[Any] = []
-    torch.fx.node.map_aggregate(arguments, leaves.append)
+    torch.fx.node.map_aggregate((arguments, keywords), leaves.append)
     tracer = next(leaf.tracer for leaf in leaves if isinstance(leaf, Proxy))
-    return tracer.create_proxy("call_function", function, arguments, {})
+    return tracer.create_proxy("call_function", function, arguments, keywords)

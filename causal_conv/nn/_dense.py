@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._dense.arguments import STARTS
 from .._dense.functions import dense_conv1d_fn, transposed_conv1d_fn
 from .._runtime.checks import refuse
 from ._conv import ShownAsOurs
@@ -29,7 +30,7 @@ class DenseConv1d(ShownAsOurs, torch.nn.Conv1d):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if start not in ("zeros", "replicate"):
+        if start not in STARTS:
             raise refuse("start", "be 'zeros' or 'replicate'", repr(start))
         sizes = in_channels, out_channels, kernel_size, stride
         super().__init__(*sizes, 0, dilation, groups, bias, device=device, dtype=dtype)

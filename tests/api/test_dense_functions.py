@@ -266,6 +266,8 @@ def bad_calls(device):
         "groups must": {"groups": 0},
         "prologue must be a Prologue": {"prologue": "silu"},
         "activation must be": {"prologue": Prologue(activation="gelu")},
+        "gain must be a number": {"prologue": Prologue(gain=zeros(requires_grad=True))},
+        "eps must be a number": {"prologue": Prologue("rms", eps=None)},
         "alpha must be given": {"prologue": Prologue(activation="snake")},
         r"scale must have shape \(8,\)": {"prologue": Prologue("rms", zeros(8, 1, 1))},
         "shift must be on the device": {"prologue": Prologue(shift=zeros(8, device="meta"))},

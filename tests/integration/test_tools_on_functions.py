@@ -128,6 +128,29 @@ def test_an_fx_graph_keeps_our_kernels(device, name):
     close(got, model(x))
 
 
+def dense_layers(x, weight, bias):
+    filters, snake = weight[:, None], causal_conv.Prologue(activation="snake", alpha=bias)
+    y, state = causal_conv.dense_conv1d_fn(
+        x, filters, bias, groups=6, prologue=snake, return_final_states=True
+    )
+    # Only the state of these two is used.
+    causal_conv.dense_conv1d_update(y, state, filters, groups=6)
+    causal_conv.transposed_conv1d_update(x[..., :1], state, filters, stride=1, groups=6)
+    clip = causal_conv.causal_conv3d_fn(y[..., None, None], filters[..., None, None], groups=6)
+    return state, causal_conv.transposed_conv1d_fn(clip.flatten(2), filters, stride=2)
+
+
+@torch.no_grad()
+def test_an_fx_graph_of_dense_layers(device):
+    layers = nn.DenseConv1d(6, 6, 3), nn.TransposedConv1d(6, 6, 4, 2), Calls(dense_layers)
+    model, x = torch.nn.Sequential(*layers).to(device), randn(2, 6, 7, device=device)
+    graph = torch.fx.symbolic_trace(model)
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    assert sum("conv" in node.name for node in graph.graph.nodes) == 7
+    close(graph(x), model(x))
+
+
 def test_an_fx_graph_takes_keywords_and_is_pickled(device):
     model, x = MODELS["causal"]().to(device), randn(2, 6, 7, device=device)
     close(torch.fx.symbolic_trace(model)(x, residual=x), model(x) + x)
