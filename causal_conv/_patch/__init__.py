@@ -11,6 +11,7 @@ from torch.nn import Module
 from . import conv, fusion, stored  # noqa: F401
 from .adapter import Adapter
 from .bytecode import uncalled_children
+from .children import modules_under
 from .retype import retype
 
 # isort: off
@@ -70,7 +71,7 @@ def patch(
             elif reason and strict:
                 raise RuntimeError(f"causal_conv: patch cannot fuse {name!r} ({kind}): {reason}")
         children = fused.uncalled if fused else uncalled_children(module)
-        uncalled.update(fusion.modules_under(module, children))
+        uncalled.update(modules_under(module, children))
         if fused is None and is_included and (reason or children):
             left.setdefault(f"({kind}): {reason or _UNKNOWN}", []).append(name)
         if fused is None and conv.is_on_torch(module):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from ..nn._conv import ShownAsOurs
+from .children import convs_in
 from .copies import miniature
-from .proof import CONVS
 
 ADAPTERS: list[type["Adapter"]] = []
 
@@ -95,8 +95,8 @@ class Adapter(ShownAsOurs):
         The greatest common divisor of its convolutions' channels, of those from 32 up, becomes 8,
         and each size that it divides shrinks with it. `copies.miniature` takes any other rule.
         """
-        convs = [module for module in layer.modules() if isinstance(module, CONVS)]
-        unit = math.gcd(*(n for c in convs for n in (c.in_channels, c.out_channels) if n >= 32))
+        channels = [n for conv in convs_in(layer) for n in (conv.in_channels, conv.out_channels)]
+        unit = math.gcd(*(n for n in channels if n >= 32))
         return miniature(layer, lambda n: n // unit * 8 if unit >= 32 and n % unit == 0 else n)
 
     @classmethod

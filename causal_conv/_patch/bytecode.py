@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from .retype import unwrapped
+from .children import is_filter
 
 
 def is_from(function: Any, library: str) -> bool:
@@ -57,10 +57,6 @@ def enclosed(function: Any) -> dict[str, Any]:
     if not (inspect.isfunction(function) and function.__closure__):
         return {}
     return dict(inspect.getclosurevars(function).nonlocals)
-
-
-def is_filter(module: Any) -> bool:
-    return hasattr(unwrapped(module), "kernel_size")
 
 
 def uncalled_children(module: Any) -> list[str]:

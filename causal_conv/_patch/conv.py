@@ -12,7 +12,7 @@ from .._general.modules import is_replaced_in_torch
 from ..nn import _conv
 from ..nn._conv import ShownAsOurs
 from .bytecode import ends_in
-from .proof import CONVS
+from .children import CONVS
 from .retype import own_class, plain_class, retype, runs_own_methods
 
 _OURS = {theirs: getattr(_conv, theirs.__name__) for theirs in CONVS}

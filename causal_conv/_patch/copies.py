@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .proof import CONVS
-from .retype import plain_class, unwrapped
+from .children import CONVS, unwrapped
+from .retype import plain_class
 
 _RANK = 16
 _TORCHS_OWN = set(vars(nn.Module()))

@@ -3,11 +3,9 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Iterable
 from types import FunctionType, MethodType
 from typing import Any
 
-from torch.nn import Module
 from torch.nn.utils.weight_norm import WeightNorm
 
 from . import proof
@@ -42,12 +40,6 @@ def restore(layer: Any) -> bool:
         return False
     retype(layer, layer.unfused, next(k for k in type(layer).__mro__ if "unfused" in vars(k)))
     return True
-
-
-def modules_under(layer: Module, paths: Iterable[str]) -> list[Module]:
-    starts = tuple(f"{path}." for path in paths)
-    modules = layer.named_modules() if starts else ()
-    return [module for name, module in modules if f"{name}.".startswith(starts)]
 
 
 def _obstacle(adapter: Any, layer: Any) -> str | None:

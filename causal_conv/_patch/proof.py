@@ -12,14 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-CONVS = (
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-)
 _TOLERANCE = 2e-4  # as a share of a tensor's largest element
 _ONE_AT_A_TIME = threading.Lock()  # a proof borrows the random state
 

@@ -25,14 +25,6 @@ def plain_class(module: Any) -> Any:
     return kind.__bases__[1] if is_ours else kind
 
 
-def unwrapped(module: Any) -> Any:
-    """The module itself, where PEFT has put a wrapper in its place."""
-    for name in ("base_layer", "original_module"):
-        if name in getattr(module, "_modules", ()):
-            return unwrapped(module._modules[name])
-    return module
-
-
 def _is_derived_by_torch(kind: type) -> bool:
     is_sharded = any(base.__name__ == "FSDPModule" for base in kind.__bases__[:-1])
     return is_sharded or kind.__module__ == "torch.nn.utils.parametrize"

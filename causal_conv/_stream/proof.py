@@ -11,8 +11,9 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from .._dense.arguments import DenseArguments, Geometry
 from .._patch.audio.stack import span_of, walk_of
+from .._patch.children import CONVS, convs_in
 from .._patch.copies import shallow_copy
-from .._patch.proof import CONVS, exact_and_seeded, in_isolation, is_close
+from .._patch.proof import exact_and_seeded, in_isolation, is_close
 from .._patch.retype import runs_own_methods
 from .step import Step
 
@@ -119,9 +120,9 @@ def _compare(copy: nn.Module) -> Plan:
 
 def _chunk_lengths(copy: nn.Module) -> list[int]:
     """Code that we cannot read may reach far, so it gets as long a chunk as is cheap."""
-    layers, weights = list(copy.modules()), sum(weight.numel() for weight in copy.parameters())
-    strides = math.prod(c.stride[0] for c in layers if isinstance(c, CONVS) and not c.transposed)
-    extra = 0 if all(map(walk_of, layers)) else min(128, 2**26 // max(weights, 1))
+    weights = sum(weight.numel() for weight in copy.parameters())
+    strides = math.prod(conv.stride[0] for conv in convs_in(copy) if not conv.transposed)
+    extra = 0 if all(map(walk_of, copy.modules())) else min(128, 2**26 // max(weights, 1))
     return [n * strides for n in (1, 2, 1, 2 + extra)]
 
 

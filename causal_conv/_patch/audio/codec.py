@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._dense import routes
 from ..adapter import Adapter
-from ..proof import CONVS
+from ..children import convs_in
 from . import padding_cache as caches
 from .stack import KINDS, Stack, span_of, walk_children
 
@@ -65,7 +65,7 @@ class CodecPart(Adapter):
     @classmethod
     def trial(cls, layer: Any) -> Iterator[Any]:
         layer.double()  # thirty random Snakes in a row amplify fp32's rounding past any tolerance
-        convs = [module for module in layer.modules() if isinstance(module, CONVS)]
+        convs = convs_in(layer)
         channels = convs[0].in_channels if convs else layer.alpha.numel()
         hop = math.prod(conv.stride[0] for conv in convs if not conv.transposed)
         yield layer(torch.randn(2, channels, 2 * hop + 3).double())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..adapter import Adapter
-from ..bytecode import is_filter
+from ..children import is_filter
 from ..copies import miniature
 from ..retype import runs_own_methods
 from .call import CACHE_NAMES, Call, first_given, masked

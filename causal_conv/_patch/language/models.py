@@ -6,7 +6,8 @@ import torch
 from torch.nn import Conv1d, Module
 
 from ..bytecode import is_from
-from ..retype import plain_class, runs_own_methods, unwrapped
+from ..children import unwrapped
+from ..retype import plain_class, runs_own_methods
 from .mixer import Mixer
 from .packages import Function
 

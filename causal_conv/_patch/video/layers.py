@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..._dense import routes
 from ..._dense.arguments import DenseArguments, Geometry, Prologue
 from ..adapter import Adapter
+from ..children import convs_in
 from ..copies import miniature, shallow_copy
-from ..proof import CONVS
 
 ONES, NO_PADDING = (1, 1, 1), (0,) * 6
 _FEW_CHANNELS = 8
@@ -52,8 +52,7 @@ class VaeLayer(Adapter):
     @classmethod
     def miniature(cls, layer: Any) -> nn.Module:
         """Shuffles and shortcuts depend on the ratios of channels, so all shrink alike."""
-        convs = [module for module in layer.modules() if isinstance(module, CONVS)]
-        unit = math.gcd(*(n for conv in convs for n in (conv.in_channels, conv.out_channels)))
+        unit = math.gcd(*(n for c in convs_in(layer) for n in (c.in_channels, c.out_channels)))
         few = min(unit, _FEW_CHANNELS)
         return miniature(layer, lambda n: n if n % unit else n // unit * few)  # type: ignore[no-any-return]
 
@@ -86,7 +85,7 @@ class Coder(VaeLayer):
     @classmethod
     def miniature(cls, layer: Any) -> nn.Module:
         trunk = cls.trunk(layer)
-        channels = next(m for m in layer.conv_out.modules() if isinstance(m, CONVS)).in_channels
+        channels = input_channels(layer.conv_out)
 
         def hollow(module: Any) -> Any:
             if module is None or module in trunk:
@@ -133,4 +132,4 @@ def whole_clips(layer: Any, frames: Sequence[int] = (3, 1), **keywords: Any) -> 
 
 
 def input_channels(layer: Any) -> int:
-    return next(module for module in layer.modules() if isinstance(module, CONVS)).in_channels
+    return int(convs_in(layer)[0].in_channels)
