@@ -3,18 +3,16 @@
 import functools
 import inspect
 import warnings
-from types import FunctionType, MethodType
 from typing import Any
-
-from torch.nn.utils.weight_norm import WeightNorm
 
 from . import proof
 from .adapter import ADAPTERS, Adapter
-from .bytecode import is_from, methods_used, names_used
 from .copies import description
 from .retype import plain_class, retype, runs_own_methods
+from .watch import own_code, watch
 
-# The fused class, or why there is none. A helper may change at any time, so `patch` empties it.
+# For each kind of miniature, the fused class or why there is none. Each call of `patch` empties it,
+# since someone may have replaced the library's code after the last.
 _PROOFS: dict[tuple[Any, ...], Any] = {}
 forget_proofs = _PROOFS.clear
 
@@ -45,46 +43,35 @@ def restore(layer: Any) -> bool:
 def _obstacle(adapter: Any, layer: Any) -> str | None:
     kind = plain_class(layer)
     is_own = kind.__module__.startswith(f"{adapter.library}.") and hasattr(kind, adapter.replaces)
-    code = _own_code(kind, adapter.replaces, adapter.library) if is_own else None
-    if code is None or not runs_own_methods(layer, code[0]):
+    code = own_code(kind, adapter.replaces, adapter.library) if is_own else None
+    if code is None or not runs_own_methods(layer, code.methods):
         return f"its class or one of its methods or helpers is not {adapter.library}' own"
     return adapter.obstacle(layer)  # type: ignore[no-any-return]
 
 
-def _own_code(kind: type, entry: str, library: str) -> Any:
-    """The methods and the variables that `entry` uses, or None if any is someone else's code.
-
-    A tiny layer cannot show all that such code does, such as talk to other ranks.
-    """
-    methods = methods_used(kind, entry)
-    if not all(is_from(method, library) for method in methods.values()):
-        return None
-    variables = [(file, name, file[name]) for file, name in names_used(methods.values(), library)]
-    helpers = [
-        v for *_, v in variables if isinstance(v, (FunctionType, MethodType, functools.partial))
-    ]
-    return (methods, variables) if all(is_from(helper, library) for helper in helpers) else None
-
-
 def _proved(adapter: Any, layer: Any, dense: bool) -> Any:
+    """The fused class, or why there is none."""
     key: Any = None
     try:
         small = adapter.miniature(layer)
         key = (adapter, dense, description(small))
-        if key not in _PROOFS:
-            _PROOFS[key] = _prove(adapter, small, adapter.miniature(layer), dense)
+        result = _PROOFS.get(key) or _prove(adapter, small, adapter.miniature(layer), dense)
     except Exception as error:  # the library's code may raise anything
-        _PROOFS[key] = f"a tiny copy does not compute what ours does ({error!r})"
-    return _PROOFS[key]
+        result = f"a tiny copy does not compute what ours does ({error!r})"
+    if key is not None:
+        _PROOFS[key] = result
+    return result
 
 
 def _prove(adapter: Any, theirs: Any, ours: Any, dense: bool) -> Any:
     layer = type(theirs)
+    entry = _entry(adapter, layer)
     members = {
-        **dict.fromkeys((adapter.replaces, "_entry"), _entry(adapter, layer)),
+        adapter.replaces: entry,
+        "_entry": entry,  # shows whether someone has since replaced the method in this class
         "unfused": layer,
         "patched_dense": dense,
-        "is_intact": lambda _: True,
+        "is_intact": lambda _: True,  # until the proof has shown what to watch
         "__reduce_ex__": lambda self, _: (new_fused, (layer, dense), self.__getstate__()),
         "__module__": __name__,
     }
@@ -98,12 +85,12 @@ def _prove(adapter: Any, theirs: Any, ours: Any, dense: bool) -> Any:
         for name in kinds
         if not any(f"{called}.".startswith(f"{name}.") for called in our_calls)
     )
-    fused.is_intact = _watch(adapter, layer, absorbed)
+    fused.is_intact = watch(adapter, layer, absorbed)
     return fused
 
 
 def _entry(adapter: Any, layer: Any) -> Any:
-    """The method that runs `fused` where it may, and otherwise whatever the class has by then."""
+    """The new method. It runs `fused`, or else the method that the layer's class has by then."""
     name, fused = adapter.replaces, adapter.decorate(adapter.fused)
     _, *parameters = inspect.signature(getattr(layer, name)).parameters.values()
     parameters = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -125,56 +112,6 @@ def _entry(adapter: Any, layer: Any) -> Any:
     return entry
 
 
-def _watch(adapter: Any, layer: Any, absorbed: dict[str, Any]) -> Any:
-    """A method that says whether all the code that `fused` stands for is still what was proved."""
-    methods, variables, modules = dict[Any, Any](), dict[Any, Any](), []
-    for path, kind in {"": layer, **absorbed}.items():
-        code = _own_code(kind, "forward" if path else adapter.replaces, adapter.library)
-        if code is None:
-            raise TypeError(f"the code of {path!r} is not {adapter.library}' own")
-        methods |= {(kind, name): (kind, name, method) for name, method in code[0].items()}
-        variables |= {(id(file), name): (file, name, value) for file, name, value in code[1]}
-        # A replacement of the layer's own entry is called in any case, and may call ours.
-        names = tuple(name for name in code[0] if path or name != adapter.replaces)
-        modules.append((tuple(path.split(".")) if path else (), kind, names))
-    attributes, helpers = tuple(methods.values()), tuple(variables.values())
-    applied = (WeightNorm,) if adapter.applies_weight_norm else ()
-
-    def is_intact(self: Any) -> bool:
-        for kind, name, method in attributes:
-            if getattr(kind, name) is not method:
-                return False
-        for namespace, name, value in helpers:
-            if namespace[name] is not value:
-                return False
-        for path, kind, names in modules:
-            module = self
-            for step in path:
-                module = None if module is None else module._modules.get(step)
-            if path and not _is_bare(module, kind, applied):
-                return False
-            for name in names:
-                if name in module.__dict__ and not runs_own_methods(module, (name,)):
-                    return False
-        return True
-
-    return is_intact
-
-
-def _is_bare(child: Any, kind: type, applied: tuple[type, ...]) -> bool:
-    """The adapter runs a hook itself if its type is one of `applied`."""
-    return (type(child) is kind or plain_class(child) is kind) and not (
-        (
-            (hooks := child._forward_pre_hooks)
-            and any(type(h) not in applied for h in hooks.values())
-        )
-        or child._forward_hooks
-        or child._backward_pre_hooks
-        or child._backward_hooks
-        or "_hf_hook" in child.__dict__
-    )
-
-
 def new_fused(layer: Any, dense: bool = False) -> Any:
     """An empty layer for pickle to fill, which cannot find a class made at run time by its name.
 
@@ -190,7 +127,7 @@ def new_fused(layer: Any, dense: bool = False) -> Any:
         elif why:
             warnings.warn(f"causal_conv: a {layer.__name__} loads unpatched: {why}", stacklevel=2)
 
-    # Commit 2fbeafc gave these names to `forward`, and accelerate's hooks stored it by its name.
+    # accelerate's hooks pickle `forward` by its name, which was one of these in earlier releases.
     forward = property(lambda self: layer.forward.__get__(self))
     members = {"__setstate__": fill, "_forward_5_17": forward, "_forward_5_27": forward}
     return object.__new__(type(layer.__name__, (layer,), members))
