@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from .._runtime.checks import refuse
+from ..reference._borders import pad_axis
 from .cpu import has_onednn, may_be_misread, may_stride_on_onednn
 from .functions import (
     EMULATED,
@@ -144,26 +145,10 @@ def _check_padding(rank: int, module: TorchConv, x: Tensor, amounts: Sequence[in
 
 
 def _pad(rank: int, mode: str, x: Tensor, amounts: Sequence[int]) -> Tensor:
-    """Pads by slices, whose gradients add up in a fixed order. Those of F.pad use atomics."""
+    """`amounts` are in `F.pad`'s order. A channels-last input stays channels-last."""
     channels_last = x.stride(-rank - 1) == 1
     x = x.movedim(-rank - 1, -1) if channels_last else x
+    last = x.dim() - 1 - channels_last
     for i in reversed(range(rank)):
-        axis, before, after = -1 - i - channels_last, amounts[2 * i], amounts[2 * i + 1]
-        size = x.shape[axis]
-        if before == after == 0:
-            continue
-        if mode == "reflect":
-            head = x.narrow(axis, 1, before).flip(axis)
-            tail = x.narrow(axis, size - 1 - after, after).flip(axis)
-        elif mode == "circular":
-            head, tail = x.narrow(axis, size - before, before), x.narrow(axis, 0, after)
-        else:
-            head, tail = _repeat(x, axis, 0, before), _repeat(x, axis, size - 1, after)
-        x = torch.cat([head, x, tail], axis)
+        x = pad_axis(x, last - i, amounts[2 * i], amounts[2 * i + 1], mode)
     return x.movedim(-1, -rank - 1) if channels_last else x
-
-
-def _repeat(x: Tensor, axis: int, index: int, count: int) -> Tensor:
-    shape = list(x.shape)
-    shape[axis] = count
-    return x.narrow(axis, index, 1).expand(shape)

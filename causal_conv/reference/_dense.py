@@ -25,6 +25,7 @@ from .._dense.arguments import (
 from .._dense.plan import plan
 from .._general.arguments import Sizes
 from .._runtime.history import for_reading, overwrite, saved_as_it_is
+from ._borders import pad_axis
 from ._slots import find_states
 
 Pass = Callable[[PassArguments], Tensor]
@@ -61,22 +62,6 @@ def _apply_prologue(a: PassArguments) -> Tensor:
     return u.to(a.x.dtype)
 
 
-def _with_borders(u: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
-    """Pads by slices, whose gradients add up in a fixed order. Those of F.pad use atomics."""
-    size = u.shape[axis]
-    if before == after == 0:
-        return u
-    if mode == "zeros" or size == 0:
-        return F.pad(u, [0, 0] * (u.dim() - 1 - axis) + [before, after])
-    if mode == "reflect":
-        head = u.narrow(axis, 1, before).flip(axis)
-        tail = u.narrow(axis, size - 1 - after, after).flip(axis)
-    else:
-        head = u.narrow(axis, 0, 1).expand(*u.shape[:axis], before, *u.shape[axis + 1 :])
-        tail = u.narrow(axis, size - 1, 1).expand(*u.shape[:axis], after, *u.shape[axis + 1 :])
-    return torch.cat([head, u, tail], axis)
-
-
 def run_pass(a: PassArguments) -> Tensor:
     u, rank, borders = _apply_prologue(a), a.x.dim() - 2, list(a.borders)
     if a.initial_states is not None:
@@ -84,7 +69,7 @@ def run_pass(a: PassArguments) -> Tensor:
         borders[0] -= a.initial_states.shape[2]
     for i in range(rank):
         mode = BORDERS[a.space_border if i else a.time_border]
-        u = _with_borders(u, 2 + i, borders[i], borders[rank + i], mode)
+        u = pad_axis(u, 2 + i, borders[i], borders[rank + i], mode)
     return u
 
 
@@ -124,7 +109,7 @@ def compose(
 
     both_sides = [max(min(padding[i], padding[rank + i]), 0) for i in range(rank)]
     if shape[2] <= 0:  # torch has no convolution without an output
-        u = _with_borders(u, 2, 0, weight.shape[2] * g.dilation[0], "zeros")
+        u = pad_axis(u, 2, 0, weight.shape[2] * g.dilation[0], "zeros")
     y = product(u, weight, a.bias, g, both_sides)
     for i in range(rank):
         if y.shape[2 + i] != shape[2 + i]:
