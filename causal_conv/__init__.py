@@ -1,8 +1,6 @@
 """Causal convolutions for PyTorch, at the memory's limit."""
 
-import sys
-
-from . import _causal, _flops, _general, _light, engines, reference
+from . import _flops, _stored, engines, reference  # noqa: F401
 from . import distributed as distributed
 from . import nn as nn
 from ._causal.functions import (
@@ -29,19 +27,12 @@ from ._general.functions import (
     conv_transpose3d,
 )
 from ._general.modules import pinned_conv
-from ._light import stored as _stored_light_ops  # noqa: F401
 from ._light.functions import dynamicconv1d, lightconv1d
 from ._patch import patch, unpatch
 from ._split.functions import split_conv1d_fn, split_conv1d_update
 from ._stream import Stream
 from ._tree.functions import tree_conv1d
 from .reference._causal import causal_conv1d_ref, causal_conv1d_update_ref
-
-# A pickled model names a function by the module that held it then, so the former paths still work.
-sys.modules[f"{__name__}._conv"] = _general.functions
-vars(_general.functions)["pinned_conv"] = pinned_conv
-for _family in (_causal, _light):
-    vars(_family)["__getattr__"] = _family.functions.__getattribute__
 
 _flops.register_formulas()
 

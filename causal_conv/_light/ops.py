@@ -65,10 +65,10 @@ backward = register("heads_backward", HeadArguments, fake=_fake_backward)
 def convolve(
     kind: str, a: HeadArguments, wants_states: bool = False, final_states_out: Tensor | None = None
 ) -> Any:
-    """`kind` is "light" or "dynamic"."""
+    """`kind` is "light" or "dynamic". It overrules `a.dynamic`, which old fx graphs lack."""
     if is_symbolic(a.x, a.weight):
         return record_call(convolve, kind, a, wants_states, final_states_out)
-    if a.dynamic is not (kind == "dynamic"):  # Pickled fx graphs name the kind alone.
+    if a.dynamic is not (kind == "dynamic"):
         a = a._replace(dynamic=kind == "dynamic")
     if needs_reference(a.x, a.weight, a.bias):
         return reference.convolve(a, wants_states, final_states_out)

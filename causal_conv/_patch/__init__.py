@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from torch.nn import Module
 
-from . import conv, fusion, stored  # noqa: F401
+from . import conv, fusion
 from .adapter import Adapter
 from .bytecode import uncalled_children
 from .children import modules_under

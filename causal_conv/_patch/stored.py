@@ -12,12 +12,13 @@ _new_fused = new_fused
 
 
 def _add_documents(model: Any, positional: Any, keywords: Any, *, names: Any, **_: Any) -> Any:
-    """A hook that such a model has until it is patched again."""
+    """The hook by which those models keep documents apart, until they are patched again."""
     arguments, finish = keep_apart(model, named_arguments(names, positional, keywords))
     if finish is not None:
         raise RuntimeError("causal_conv: call patch(model) again, to keep these documents apart")
     return None if arguments is None else ((), arguments)
 
 
+# Each of the former modules now leads here.
 for _former in ("inkling", "lfm2", "mixer", "packing"):
     sys.modules[f"{__package__}.{_former}"] = sys.modules[__name__]

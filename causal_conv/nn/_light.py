@@ -261,7 +261,10 @@ class DynamicConv(_HeadConv):
 
 
 def _without_padding(weight: Tensor, padding_l: int, past: int = 0) -> Tensor:
-    """`weight`, (T, B, H, K), with -inf for the taps that fall on padding."""
+    """`weight`, (T, B, H, K), with -inf for the taps that fall on padding.
+
+    Only the pickled fx graphs of earlier releases pass `past`, the count of earlier tokens.
+    """
     if isinstance(weight, Proxy):
         return record_call(_without_padding, weight, padding_l, past)
     tokens, width = weight.shape[0], weight.shape[3]
