@@ -122,6 +122,6 @@ class Call:
             )
 
     def _count_tokens(self, unseen: int) -> None:
-        # Releases before 5.25 keep no count.
+        """Adds the tokens that `update_conv_state` did not see. Before 5.25 there is no count."""
         if self.state_index == 0 and hasattr(self.slot, "cumulative_length_linear"):
             self.slot.cumulative_length_linear.add_(unseen)

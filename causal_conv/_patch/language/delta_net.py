@@ -39,7 +39,7 @@ class DeltaNet(TokenMixer):
         return (self.num_k_heads, self.head_k_dim), (self.num_v_heads, self.head_v_dim)
 
     def log_decay(self: Any, a: Tensor) -> Tensor:
-        # It is flattened since AOTAutograd mistakes the strides of softplus's transposed gradient.
+        # AOTAutograd gets the strides of softplus's gradient wrong, unless the tensor is flat.
         rate = F.softplus((a.float() + self.dt_bias).flatten()).view(a.shape)
         decay: Tensor = rate * -self.A_log.float().exp()
         return decay

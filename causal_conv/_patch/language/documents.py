@@ -23,7 +23,7 @@ class Documents:
         self._cu_seqlens = cu_seqlens
 
     def expect_unpacked(self, reason: str) -> None:
-        """Asserts on the device, so that the host need not wait. CUDA takes 254 characters."""
+        """Asserts on the device, so the host need not wait. CUDA takes 254 characters of text."""
         if not torch.jit.is_tracing():  # type: ignore[attr-defined]
             torch._assert_async(~self.starts.any(), PACKED + reason)
 
@@ -50,7 +50,7 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 def starting_at(starts: Tensor, real: Tensor | None) -> Documents:
-    """`real` is false at padding, which starts no document, and parts none from the row's edge."""
+    """`real` is false at padding. Neither that nor a row's first real token is a boundary."""
     if real is not None:
         starts = starts & real & (real.cumsum(1) > 1)
     return Documents(starts.cumsum(1, dtype=torch.int32))
@@ -90,7 +90,10 @@ def _check_boundaries(cu_seqlens: Tensor, tokens: int) -> None:
 
 
 def restarts(positions: Tensor, real: Tensor | None, is_tree: bool) -> Tensor:
-    """Where positions go back to the row's lowest, or at all unless they may be a tree's."""
+    """Where positions return to the row's lowest, or go back at all.
+
+    Only the first counts if `is_tree`, since positions go back within a tree of drafts too.
+    """
     goes_back, counted = F.pad(positions[:, 1:] < positions[:, :-1], (1, 0)), positions
     if real is not None:  # the positions of padding mean nothing
         goes_back = goes_back & F.pad(real[:, :-1], (1, 0))
@@ -104,9 +107,10 @@ def visible(mask: Tensor) -> Tensor:
 
 
 def read_square_mask(mask: Tensor, batch: int, seqlen: int) -> tuple[Tensor, Tensor]:
-    """The tokens that see none before them, and the real tokens, by a 4-D mask of attention."""
+    """Which tokens start a document, and which are real, by a 4-D mask of attention."""
     sees = visible(mask[:, 0, :, :seqlen].expand(batch, seqlen, seqlen))
-    # Padding is seen by no token but those which transformers lets see all, as they would see none.
+    # No token sees padding. But transformers lets a token see everything if it would otherwise see
+    # nothing, so those do not count. The last token may rightly see everything.
     sees_all = F.pad(sees.all(2)[:, :-1], (0, 1))
     real = (sees & ~sees_all[:, :, None]).any(1)
     return ~sees.tril(-1).any(2), real

@@ -11,11 +11,12 @@ from ..retype import plain_class, runs_own_methods
 from .mixer import Mixer
 from .packages import Function
 
-# The models, by `model_type`, that hand their keywords to all layers that mix tokens, and part
-# attention where `position_ids` restart. Granite does the latter only under flash attention.
+# The models, by `model_type`, that hand their keywords to all layers that mix tokens, and separate
+# attention where `position_ids` restart.
 FUSED = {"lfm2", "lfm2_moe", "lfm3", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
 FUSED |= {"olmo_hybrid", "kimi_linear", "bailing_hybrid", "inkling_text", "lara_mini"}
 _CONVOLVING = ("conv", "linear_attention")  # among `layer_types`
+# These do so too, though Granite separates only flash attention. Their mixers are not fused.
 MAMBA2 = {"mamba2", "bamba", "falcon_h1", "nemotron_h", "granitemoehybrid"}
 _MAMBA2_FUNCTIONS = ("causal_conv1d_fn", "mamba2_chunk_scan", "mamba2_split_conv1d_scan_combined")
 
@@ -35,7 +36,7 @@ def mixers_of(module: Module) -> list[Any]:
 
 
 def is_all_fused(model: Any) -> bool:
-    """For one of `FUSED`."""
+    """Whether each convolution of a model in `FUSED` will be told the boundaries."""
     if not _hands_keywords_on(model):
         return False
     layers = zip(model.layers, model.config.layer_types, strict=False)

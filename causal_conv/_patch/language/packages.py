@@ -22,8 +22,8 @@ _IN_PYTORCH: set[int] = set()  # threads
 def in_pytorch() -> Iterator[None]:
     """Keeps this thread from packages such as fla, which take no tensors on the CPU.
 
-    transformers' wrappers do so, without a warning, if they think that they are being exported.
-    Other threads may be running models, so the model's file must stay as it is.
+    transformers' wrappers leave the packages out when they are being exported, so this thread is
+    told that it is. Other threads may be running models, and get the true answer.
     """
     from transformers.integrations import hub_kernels
 
@@ -72,7 +72,8 @@ class Function:
         return _PACKAGES[self.package](*arguments, **keywords)
 
 
-_PACKAGES: list[Any] = []  # a traced function can be handed an index, but no function
+# Dynamo takes an index as a constant result, but not a function.
+_PACKAGES: list[Any] = []
 
 
 @constant_when_compiled
@@ -84,7 +85,7 @@ def _look_up(file: str, name: str, from_hub: Any, device_type: str) -> Any:
 
 @functools.cache
 def _inspect(function: Any, device_type: str | None) -> tuple[tuple[str, ...], bool, int | None]:
-    """Its parameters, whether it is an fla that takes fewer key heads, and its index if any."""
+    """Its parameters, whether it is fla 0.6.2 or later, and its index in `_PACKAGES`, if any."""
     package = None
     if choice := _choices(function):
         function, devices = choice["torch_function"], choice.get("supported_devices")

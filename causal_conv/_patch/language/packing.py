@@ -26,7 +26,8 @@ from .documents import (
     visible,
 )
 
-MARKS = (*BOUNDARIES, "cu_seq_lens_k", "max_length_q", "max_length_k")
+_MAX_LENGTHS = ("max_length_q", "max_length_k")
+MARKS = (*BOUNDARIES, "cu_seq_lens_k", *_MAX_LENGTHS)  # the keywords that describe documents
 _HAS_CACHE = "a cache has one state a row. Pass no cache, or give each document a row"
 _IS_TRACED = (
     "a compiled or captured model cannot change its course by position_ids. Pass use_cache=False "
@@ -35,22 +36,25 @@ _IS_TRACED = (
 
 
 def keep_apart(model: Any, given: dict[str, Any]) -> tuple[Any, Callable[[Any], Any] | None]:
-    """Other arguments to call `model` with, and what its output must go through, if either."""
+    """New arguments for `model`, and a function to apply to its output. Either may be None.
+
+    A batch *stays in place* if the layers are told its boundaries, and it is not cut into rows.
+    """
     tokens = first_given(given.get("input_ids"), given.get("inputs_embeds"))
     if tokens is None or tokens.ndim < 2 or tokens.shape[1] <= 1 or KEYWORD in given:
         return None, None
     batch = _Batch(model, given, tokens)
     if (documents := batch.documents) is None:
         return None, None
-    # In these calls nothing else depends on whether there are several documents.
+    # These calls go the same way with one document as with several, so the host need not look.
     keeps_mask = batch.has_own_mask and (batch.cache is not None or not is_readable(tokens))
     if (keeps_mask or batch.is_plain()) and batch.can_stay_in_place():
         return batch.with_boundaries(documents), None
 
     arguments = {name: value for name, value in given.items() if name not in MARKS}
-    # Dynamo can leave its graph to look, but must not for a call that is most likely not packed.
-    may_leave = torch.compiler.is_dynamo_compiling() and (batch.is_stated or batch.is_flash)
-    if batch.is_warm or not (is_readable(tokens) or may_leave):
+    # Looking at the documents breaks Dynamo's graph. That is worth it only if packing is likely.
+    may_break = torch.compiler.is_dynamo_compiling() and (batch.is_stated or batch.is_flash)
+    if batch.is_warm or not (is_readable(tokens) or may_break):
         documents.expect_unpacked(_IS_TRACED if batch.cache is None else _HAS_CACHE)
         return arguments, None
     if not documents.starts.any():
@@ -70,7 +74,15 @@ def keep_apart(model: Any, given: dict[str, Any]) -> tuple[Any, Callable[[Any], 
 
 
 class _Batch:
-    """What the arguments of one call say about its documents."""
+    """What the arguments of one call say about its documents.
+
+    Attributes:
+        is_warm: the cache holds earlier tokens.
+        has_own_mask: the caller has made a 4-D mask, which transformers hands on as it is.
+        square: that mask, if it is a tensor over this call's tokens alone.
+        real: (batch, seqlen), false at padding.
+        is_stated: the documents come from keywords such as `seq_idx`, and are not inferred.
+    """
 
     def __init__(self, model: Any, given: dict[str, Any], tokens: Tensor) -> None:
         self.model, self.given, self.tokens = model, given, tokens
@@ -78,44 +90,50 @@ class _Batch:
         self.cache = first_given(*[given.get(name) for name in CACHE_NAMES])
         slots = [s for s in getattr(self.cache, "layers", ()) if hasattr(s, "conv_states")]
         self.is_warm = any(any(slot.has_previous_state.values()) for slot in slots)
+        batch, seqlen = tokens.shape[:2]
 
         # A model also takes a dict of masks, by the type of layer.
-        self.mask, (rows, seqlen) = given.get("attention_mask"), tokens.shape[:2]
+        self.mask = given.get("attention_mask")
         masks = self.mask.values() if isinstance(self.mask, dict) else [self.mask]
         self.masks = [mask for mask in masks if mask is not None]
         self.has_own_mask = any(len(mask.shape) == 4 for mask in self.masks)
         by_rank = {mask.ndim: mask for mask in self.masks if isinstance(mask, Tensor)}
-        self.square, self.real, starts = None if self.is_warm else by_rank.get(4), None, None
+        self.square = None if self.is_warm else by_rank.get(4)
+        self.real = starts = None
         if self.square is not None:
-            starts, self.real = read_square_mask(self.square.to(tokens.device), rows, seqlen)
+            starts, self.real = read_square_mask(self.square.to(tokens.device), batch, seqlen)
         elif 2 in by_rank:
             self.real = by_rank[2][:, -seqlen:].to(tokens.device, torch.bool)
 
         positions = given.get("position_ids")
         if positions is not None and positions.ndim == 3:  # text first, then an image's three axes
             positions = positions[0] if len(positions) == 4 else None
-        self.positions = None if positions is None else positions.to(tokens.device).expand(rows, -1)
+        if positions is not None:
+            positions = positions.to(tokens.device).expand(batch, -1)
+        self.positions = positions
+
         self.documents = given_documents(given, tokens, self.real)
         self.is_stated = self.documents is not None
-        if self.is_stated or (self.has_own_mask and self.square is None and self.cache is not None):
+        # Under such a mask the positions may be those of a tree of drafts, which is one document.
+        is_unknown = self.has_own_mask and self.square is None and self.cache is not None
+        if self.is_stated or is_unknown:
             return
-        kind = model.config.model_type
-        if self.positions is not None and self.is_plain() and kind in models.FUSED:
-            starts = _jumps(self.positions)  # transformers parts attention at each of these
-        elif self.positions is not None:
-            back = restarts(self.positions, self.real, is_tree=self.has_own_mask)
+        if positions is not None and self.is_plain() and model.config.model_type in models.FUSED:
+            starts = _jumps(positions)  # transformers separates attention at each of these
+        elif positions is not None:
+            back = restarts(positions, self.real, is_tree=self.has_own_mask)
             starts = back if starts is None else starts | back
         self.documents = None if starts is None else starting_at(starts, self.real)
 
     def is_plain(self) -> bool:
         """Whether there is no mask, no cache and no flash attention."""
         model, use_cache = self.model, self.given.get("use_cache")
-        caches = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
+        if use_cache is None:
+            use_cache = getattr(model.config, "use_cache", False)
+        # transformers makes no cache under activation checkpointing.
         recomputes = model.training and getattr(model, "gradient_checkpointing", False)
-        has_cache = self.cache is not None or (
-            caches and not (recomputes and torch.is_grad_enabled())
-        )
-        return self.mask is None and not has_cache and not self.is_flash
+        makes_cache = use_cache and not (recomputes and torch.is_grad_enabled())
+        return self.mask is None and self.cache is None and not makes_cache and not self.is_flash
 
     def can_stay_in_place(self) -> bool:
         kind = self.model.config.model_type
@@ -136,8 +154,8 @@ class _Batch:
         ids, seqlen = documents.ids, documents.ids.shape[1]
         square = self.square[..., :seqlen].to(ids.device)
         pairs = (ids[:, :, None] == ids[:, None]) & self.real[:, :, None] & self.real[:, None]
-        is_plain = square == 0 if square.is_floating_point() else square != 0  # with no bias
-        is_right = torch.where(pairs.tril()[:, None], is_plain, ~visible(square))
+        is_unbiased = square == 0 if square.is_floating_point() else square != 0
+        is_right = torch.where(pairs.tril()[:, None], is_unbiased, ~visible(square))
         return bool((is_right | ~pairs[:, None]).all())
 
     def obstacle_to_rows(self) -> str | None:
@@ -166,7 +184,7 @@ class _Batch:
         if self.has_own_mask:
             return arguments
         arguments["attention_mask"] = None
-        if self.is_stated:  # attention reads only positions
+        if self.is_stated:  # Attention finds the documents by their positions alone.
             places = torch.arange(ids.shape[1], device=ids.device)
             within = places - (places * starts).cummax(1).values
             if self.positions is not None:
@@ -175,7 +193,7 @@ class _Batch:
             axes: Any = self.given.get("position_ids")
             has_axes = axes is not None and axes.ndim == 3
             arguments["position_ids"] = torch.cat([within[None], axes[-3:]]) if has_axes else within
-        if self.is_flash and any(self.given.get(name) is None for name in MARKS[-2:]):
+        if self.is_flash and any(self.given.get(name) is None for name in _MAX_LENGTHS):
             bounds: Any = documents.cu_seqlens()
             longest = int(bounds.diff().max())
             arguments.update(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)
@@ -183,8 +201,10 @@ class _Batch:
         return arguments
 
     def keeps_cache(self) -> bool:
+        """Whether the caller has asked for a cache, or a graph may have been built with one."""
         return bool(self.given.get("use_cache")) or not is_readable(self.tokens)
 
 
 def _jumps(positions: Tensor) -> Tensor:
+    """Where a position is not the one before it plus 1."""
     return positions.diff(prepend=positions[:, :1] - 1) != 1

@@ -60,7 +60,7 @@ def _run(
     name = layer.stepped_recurrence if is_step else layer.chunked_recurrence
     recurrence = Function(layer, name, q.device)
     group = int(v.shape[2] // k.shape[2])  # under `jit.trace` a size is a tensor on the CPU
-    if group > 1 and not recurrence.is_recent_fla:
+    if group > 1 and not recurrence.is_recent_fla:  # that alone takes fewer key heads
         q, k = q.repeat_interleave(group, dim=2), k.repeat_interleave(group, dim=2)
     output, state = recurrence(
         q,

@@ -1,4 +1,4 @@
-"""Reports a layer of transformers that convolves as the ones that we fuse do, with other parts."""
+"""Makes `patch` report a layer of transformers that has a short convolution, but no adapter."""
 
 from typing import Any
 
@@ -12,7 +12,8 @@ class Unknown(Adapter):
 
     @classmethod
     def matches(cls, layer: Any) -> bool:
-        if not super().matches(layer) or hasattr(layer, "D"):  # Mamba's are for the stand-in
+        # Mamba's mixers, which have a `D`, get our kernels from the drop-in package.
+        if not super().matches(layer) or hasattr(layer, "D"):
             return False
         others = (a for a in ADAPTERS if a is not cls and a.library == cls.library)
         return bool(uncalled_children(layer)) and not any(a.matches(layer) for a in others)
