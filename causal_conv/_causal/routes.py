@@ -1,4 +1,4 @@
-"""What the causal and the split functions share, where autograd follows a prefill."""
+"""Keeps a prefill's inputs intact for backward, where its final states are written in place."""
 
 from torch import Tensor
 

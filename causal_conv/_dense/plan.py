@@ -24,7 +24,7 @@ def plan(a: DenseArguments, *, symmetric: bool) -> Plan:
         return Plan([0, 0], list(g.padding), weight)  # a codec's short call is bound by the host
     tokens = a.x.shape[2]
     columns = 0 if a.initial_states is None else a.initial_states.shape[2]
-    # With dynamic shapes `max` would nest from layer to layer, until compiling never ended.
+    # This avoids `max`, whose symbolic form would nest from layer to layer and stall the compiler.
     front = a.kept - tokens if a.kept - tokens > columns else columns
     borders, padding = [0] * (2 * rank), list(g.padding)
     if g.transposed:

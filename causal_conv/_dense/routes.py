@@ -40,6 +40,7 @@ _TRANSPOSED_CONVS = (general.conv_transpose1d, general.conv_transpose2d, general
 _NO_BORDERS = Geometry((), (), ())
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)
 _IS_HOPPER: dict[int, bool] = {}
+_ANY_DENSE_WEIGHT = torch.empty(2, 2, 1, dtype=torch.float32, device="meta")
 
 
 @constant_when_compiled
@@ -52,10 +53,7 @@ def _has_hopper_kernels(device: int) -> bool:
 
 @constant_when_compiled
 def _rounds_to_tf32() -> bool:
-    return allows_tf32(_DENSE_WEIGHT)
-
-
-_DENSE_WEIGHT = torch.empty(2, 2, 1, dtype=torch.float32, device="meta")
+    return allows_tf32(_ANY_DENSE_WEIGHT)
 
 
 def has_fast_product(x: Tensor) -> bool:
@@ -87,7 +85,7 @@ def activate(x: Tensor, prologue: Prologue) -> Tensor:
 def _torch_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, g: Geometry, padding: Sequence[int]
 ) -> Tensor:
-    if x.is_cpu and not EMULATED:  # There ours is torch's too, but clear of its faults.
+    if x.is_cpu and not EMULATED:  # Ours is torch's there too, and avoids the faults in cpu.py.
         return _our_product(x, weight, bias, g, padding)
     if not x.is_cuda:
         return reference.torch_product(x, weight, bias, g, padding)
@@ -136,7 +134,7 @@ def _fuses(a: DenseArguments, tensors: Sequence[Tensor | None]) -> bool:
         and (g.transposed or x.shape[2] >= g.stride[0])
         and (a.residual is None or a.residual.dtype is x.dtype)
         and _PLAIN_TYPES.issuperset(map(type, tensors))
-        # A checkpoint must take the same route again, and backward runs without a default device.
+        # A default device must not change the route, since a checkpoint is recomputed without it.
         and not (has_torch_function((x,)) and needs_torch_function(x))
         and not may_have_dispatch_mode()
         and not (is_jit_tracing() or is_transformed())

@@ -105,7 +105,7 @@ def _named_modules(model: Module) -> list[tuple[str, Module]]:
 
 
 def _names_of(changed: set[Module], modules: list[tuple[str, Module]]) -> list[str]:
-    """Omits the spare that PEFT keeps of a module, which runs only while PEFT is switched off."""
+    """PEFT's `original_module` is not listed, since it runs only while PEFT is switched off."""
     return [
         name for name, m in modules if m in changed and "original_module" not in name.split(".")
     ]

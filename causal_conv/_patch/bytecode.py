@@ -1,4 +1,4 @@
-"""Whose code a method is, and which names it uses. A frozen program shows both, with no source."""
+"""Whose code a method is, and which names it uses. This reads bytecode, so it needs no source."""
 
 import dis
 import functools
@@ -15,7 +15,7 @@ from .children import is_filter
 
 
 def is_from(function: Any, library: str) -> bool:
-    """Whether `function` and all that it wraps are the code of `library` or of what it rests on."""
+    """Whether `function` and all that it wraps come from `library`, torch, `kernels` or Python."""
     package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
     is_own = package in (library, "torch", "kernels") or package in sys.stdlib_module_names
     wrapped = getattr(function, "__wrapped__", None)
@@ -54,6 +54,7 @@ def names_used(methods: Iterable[Any], library: str) -> Iterator[tuple[dict[str,
 
 
 def enclosed(function: Any) -> dict[str, Any]:
+    """The variables of a closure."""
     if not (inspect.isfunction(function) and function.__closure__):
         return {}
     return dict(inspect.getclosurevars(function).nonlocals)
@@ -67,6 +68,7 @@ def uncalled_children(module: Any) -> list[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _only_read(kind: type) -> set[str]:
+    """The names that a class with a convolution function uses only as in `self.name.weight`."""
     classes = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]
     members = [inspect.unwrap(m) for base in classes for m in vars(base).values() if callable(m)]
     codes = [code for member in members for code in _codes(member)]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .children import CONVS, unwrapped
 from .retype import plain_class
 
-_RANK = 16
+_RANK = 16  # of a `_Projection`
 _TORCHS_OWN = set(vars(nn.Module()))
 _DATA = (int, float, str, tuple, list, type(None))
 
@@ -34,6 +34,7 @@ class _Projection(nn.Module):
 
 
 def _room(*shape: int) -> nn.Parameter:
+    """A parameter without values. The proof puts random ones in its place."""
     return nn.Parameter(torch.empty(shape, device="meta"))
 
 

@@ -10,7 +10,7 @@ _BOUND_METHODS = {"forward": "forward", "_old_forward": "forward", "_conv_forwar
 
 
 def own_class(module: Any) -> Any:
-    """The class of `module` before `fully_shard` or a parametrisation derived one from it."""
+    """The class of `module`, under any that `fully_shard` or a parametrisation derived from it."""
     kind = type(module)
     while _is_derived_by_torch(kind):
         kind = kind.__bases__[-1]
@@ -18,7 +18,7 @@ def own_class(module: Any) -> Any:
 
 
 def plain_class(module: Any) -> Any:
-    """The class of `module` before we or torch derived one from it."""
+    """Like `own_class`, but also under the class that `patch` derived."""
     kind = own_class(module)
     # Someone may have given the module another class since. That one is not ours to change.
     is_ours = kind.__bases__[0].__module__.startswith("causal_conv.") and len(kind.__bases__) > 1
@@ -57,7 +57,7 @@ def _with_base(kind: Any, old: type, new: type) -> Any:
     if not issubclass(kind, old):
         return kind
     bases = tuple(_with_base(base, old, new) for base in kind.__bases__)
-    # The second change undoes the first, unless a parametrisation has come or gone since.
+    # `unpatch` gets back the very class that `patch` found, unless a parametrisation has changed.
     former = vars(kind).get("_made_from")
     if former and former.__bases__ == bases and _properties(former) == _properties(kind):
         return former

@@ -99,7 +99,10 @@ def for_reading(buffer: Tensor) -> Tensor:
 
 
 def saved_as_it_is(copy: Tensor) -> Tensor:
-    """For a copy of what is then overwritten, which Inductor would make again in backward."""
+    """Makes Inductor save this copy for backward.
+
+    It would otherwise copy again there, from a buffer that has been overwritten by then.
+    """
     is_at_risk = torch.is_grad_enabled() and is_traced(copy) and not is_transformed()
     return _opaque_copy(copy) if is_at_risk and not needs_torch_ops(copy) else copy
 

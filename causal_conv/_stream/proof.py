@@ -119,7 +119,7 @@ def _compare(copy: nn.Module) -> Plan:
 
 
 def _chunk_lengths(copy: nn.Module) -> list[int]:
-    """Code that we cannot read may reach far, so it gets as long a chunk as is cheap."""
+    """Unknown code may look far back, so then the last chunk is as long as we can afford."""
     weights = sum(weight.numel() for weight in copy.parameters())
     strides = math.prod(conv.stride[0] for conv in convs_in(copy) if not conv.transposed)
     extra = 0 if all(map(walk_of, copy.modules())) else min(128, 2**26 // max(weights, 1))

@@ -79,7 +79,7 @@ class Step(Stack):
         return tokens * x.shape[2] // length
 
     def silenced(self, x: Tensor) -> Tensor:
-        """Zeroes the lead-in, in place: no other reader has a use for it."""
+        """Zeroes the lead-in. That can be done in place, since every later layer wants zeros."""
         if self.lead_in[0] and self.position is not None:
             key = lead_in, rate = self.lead_in_of(x), x.shape[2] // self.hops
             if key not in self.masks:
@@ -89,7 +89,7 @@ class Step(Stack):
         return x
 
     def _shadow(self, module: Any) -> Any:
-        """A stand-in for a module of someone else's, whose convolutions come back to this step."""
+        """A copy of a module that we cannot walk, whose convolutions call back into this step."""
         walk = None if isinstance(module, nn.ModuleList) else walk_of(module)
         is_known = walk is not None and (module._modules or hasattr(module, "weight"))
         if not (is_known or module._modules):

@@ -16,8 +16,8 @@ from .._runtime.history import for_reading, saved_as_it_is
 from .._runtime.tools import record_call
 from ._incremental import Incremental, IncrementalState, count_tokens, holds_exactly, is_writable
 
-# Channels of ones, which tell a buffer's inputs from its padding. A count on the host would stand
-# still in a CUDA graph. One would do, but eight keep the rows aligned.
+# With `renorm_padding` a buffer has extra channels: 1 for an input, and 0 for padding. A count on
+# the host would not advance in a CUDA graph. One channel would do, but eight keep the rows aligned.
 _MARKS = 8
 
 

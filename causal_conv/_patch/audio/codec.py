@@ -50,7 +50,7 @@ class CodecPart(Adapter):
 
     @classmethod
     def miniature(cls, layer: Any) -> Any:
-        """SEANet's sizes are tensors, which have no values in a model on the meta device."""
+        """SEANet keeps its sizes in tensors. On the meta device they must be computed anew."""
         small = super().miniature(layer)
         for padder in (module for module in small.modules() if hasattr(module, "padding_total")):
             span, stride = span_of(padder.conv), padder.conv.stride[0]

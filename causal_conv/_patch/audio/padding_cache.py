@@ -15,7 +15,7 @@ _STARTS = {"constant": "zeros", "replicate": "replicate"}
 
 
 class CachedStack(Stack):
-    """Reads and writes the cache's list. Its `update` has sizes in tensors, and would wait."""
+    """Reads and writes the cache's list itself, since the cache's `update` waits for the GPU."""
 
     has_states = True
 

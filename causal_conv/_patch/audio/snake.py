@@ -10,7 +10,7 @@ from .stack import Stack, geometry, span_of, tensor_of, walk_of
 
 
 class VocoderPart(CodecPart):
-    """Around torch's product, Qwen3-Omni's fused vocoder took ten times as long as its own code."""
+    """Where torch would make the product, Qwen3-Omni's own code is ten times as fast as ours."""
 
     needs_our_product = True
 

@@ -34,12 +34,13 @@ class Stack:
 
     def __init__(self, dense: bool) -> None:
         self.dense = dense
-        # What is still to be applied to `x`, in this order.
         self.x: Tensor
+        # The next three are still to be applied to `x`, in this order. `waiting` is a convolution,
+        # with its geometry, its prologue and its padder.
         self.waiting: tuple[Any, Geometry, Prologue | None, Any] | None = None
         self.residual: Tensor | None = None
         self.activation: Prologue | None = None
-        self.unactivated: Tensor | None = None  # what a layer that forks made of `x` first
+        self.unactivated: Tensor | None = None  # after `fork`: the result before its activation
 
     def run(self, module: nn.Module, x: Tensor) -> Tensor:
         """The result of `module`. A walk may call this straight after `result`, for a branch."""
@@ -144,7 +145,8 @@ def geometry(conv: Any, before: int, after: int, border: str = "zeros") -> Geome
 def _fill_last_window(a: DenseArguments) -> DenseArguments:
     x, g = a.x, a.geometry
     (before, after), tokens = g.padding, x.shape[2]
-    # The most that any length needs. No window meets the rest, so one compiled graph serves all.
+    # This much padding is enough for any length, so one compiled graph serves all. What a length
+    # does not need is too little to make another output.
     most = after + g.stride[0] - 1
     can_reflect = g.time_border == "reflect" and tokens > max(before, most)
     if can_reflect or g.time_border in ("zeros", "replicate"):

@@ -69,7 +69,7 @@ class VaeLayer(Adapter):
 
 
 class Coder(VaeLayer):
-    """An encoder or a decoder. Its proof runs on probes, since its blocks have proofs too."""
+    """An encoder or a decoder. Its blocks have proofs of their own, so here each is a `_Probe`."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
         # Callers `view` the result. The blocks are channels-last even where `fused` may not run.

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._dense.gradient import is_ordinary
 from ..._runtime.torch_private import is_jit_tracing
 
-_WORD = torch.complex128
+_WORD = torch.complex128  # the widest dtype, used here only to move 16 bytes at a time
 
 
 def to_pixels(x: Tensor) -> Tensor:

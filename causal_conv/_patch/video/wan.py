@@ -151,7 +151,10 @@ class Resample(_Wan):
         return from_pixels(shuffles.merge(shuffles.spread(pairs, (2, 1, 1), phases_first=True)))
 
     def _up_in_space(self: Any, x: Tensor) -> Any:
-        """Doubled pixels meet neighbouring taps, so the sums of those do 4/9 of the work."""
+        """Doubling pixels and a 3x3 filter, as one transposed convolution with 4/9 of the work.
+
+        Neighbouring taps meet the same pixel, so they are summed first.
+        """
         conv = self.resample[1]
         # Pooling adds in fp32, and rounds once.
         sums = F.avg_pool2d(conv.weight.flip(2, 3), 2, stride=1, padding=1, divisor_override=1)
@@ -236,7 +239,7 @@ class EncoderOrDecoder(_Wan, Coder):
 
     @classmethod
     def trunk(cls, layer: Any) -> Sequence[nn.Module]:
-        """A call holds on to its input, so the decoder goes past blocks that are mere lists."""
+        """The decoder calls the members of a block that merely lists them, to free its input."""
         if not hasattr(layer, "up_blocks"):
             return super().trunk(layer)
         trunk = [layer.mid_block]
