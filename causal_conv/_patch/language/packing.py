@@ -114,7 +114,7 @@ class _Batch:
 
         self.documents = given_documents(given, tokens, self.real)
         self.is_stated = self.documents is not None
-        # Under such a mask the positions may be those of a tree of drafts, which is one document.
+        # With a cache, a 4-D mask that we cannot read may be a tree's, whose positions go back.
         is_unknown = self.has_own_mask and self.square is None and self.cache is not None
         if self.is_stated or is_unknown:
             return
