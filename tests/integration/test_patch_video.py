@@ -241,6 +241,20 @@ def test_autocast(device, name):
         assert_close(round_trip(patched, x), round_trip(vae, x), share=0.2)
 
 
+@torch.no_grad()
+def test_a_seed_gives_the_same_noise_under_autocast(device):
+    """The block's input is in fp32, and its convolutions' results are not."""
+    blocks = [vae.decoder.mid_block.resnets[0] for vae in pair("ltx-0.9.5", device)]
+    channels = len(blocks[0].per_channel_scale2)
+    x, temb = torch.randn(1, channels, 2, 6, 6), torch.randn(1, 4 * channels, 1, 1, 1)
+    results = []
+    for block in blocks:
+        generator = torch.Generator(device).manual_seed(1)
+        with torch.autocast(device, torch.bfloat16):
+            results.append(block(x.to(device), temb.to(device), generator))
+    torch.testing.assert_close(*results, rtol=0, atol=0.1)
+
+
 @pytest.mark.parametrize("kind", ["Wan", "QwenImage", "HunyuanVideo15", "LTXVideo"])
 def test_the_released_sizes_are_fused_whole(kind):
     with torch.device("meta"):

@@ -21,10 +21,12 @@ def _rms_norm(norm: Any, shift: Tensor | None = None, scale: Tensor | None = Non
     return Prologue("rms", None if scale is None else 1 + scale, shift, norm.eps, activation="silu")
 
 
-def _with_noise(x: Tensor, scale: Tensor | None, generator: torch.Generator | None) -> Tensor:
+def _with_noise(
+    x: Tensor, scale: Tensor | None, generator: torch.Generator | None, dtype: torch.dtype
+) -> Tensor:
     if scale is None:
         return x
-    noise = torch.randn(x.shape[3:], generator=generator, device=x.device, dtype=x.dtype)
+    noise = torch.randn(x.shape[3:], generator=generator, device=x.device, dtype=dtype)
     return x + from_pixels(noise[None, None, :, :, None] * scale.flatten())
 
 
@@ -83,12 +85,15 @@ class ResnetBlock(_Ltx):
             return NotImplemented
         affine = () if table is None else (temb.reshape(-1, *table.shape) + table).unbind(1)
         h = self._causal(self.conv1, x, causal, _rms_norm(self.norm1, *affine[:2]))
-        h = _with_noise(h, self.per_channel_scale1, generator)
+        dtype = (
+            h.dtype
+        )  # A seed's noise depends on it, and under autocast the residual has another.
+        h = _with_noise(h, self.per_channel_scale1, generator, dtype)
         if self.conv_shortcut is not None:
             conv = getattr(self.conv_shortcut, "conv", self.conv_shortcut)
             x = self._pointwise(conv, from_pixels(self.norm3(to_pixels(x))))
         h = self._causal(self.conv2, h, causal, _rms_norm(self.norm2, *affine[2:]), x)
-        return _with_noise(h, self.per_channel_scale2, generator)
+        return _with_noise(h, self.per_channel_scale2, generator, dtype)
 
     @classmethod
     def trial(cls, layer: Any, **keywords: Any) -> Iterator[Any]:
