@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 from torch.nn import Module
 
-from . import conv, fusion, stored  # noqa: F401
+from . import conv, fusion
 from .adapter import Adapter
 from .bytecode import uncalled_children
+from .children import modules_under
 from .retype import retype
 
 # isort: off
@@ -70,7 +71,7 @@ def patch(
             elif reason and strict:
                 raise RuntimeError(f"causal_conv: patch cannot fuse {name!r} ({kind}): {reason}")
         children = fused.uncalled if fused else uncalled_children(module)
-        uncalled.update(fusion.modules_under(module, children))
+        uncalled.update(modules_under(module, children))
         if fused is None and is_included and (reason or children):
             left.setdefault(f"({kind}): {reason or _UNKNOWN}", []).append(name)
         if fused is None and conv.is_on_torch(module):
@@ -104,7 +105,7 @@ def _named_modules(model: Module) -> list[tuple[str, Module]]:
 
 
 def _names_of(changed: set[Module], modules: list[tuple[str, Module]]) -> list[str]:
-    """Omits the spare that PEFT keeps of a module, which runs only while PEFT is switched off."""
+    """PEFT's `original_module` is not listed, since it runs only while PEFT is switched off."""
     return [
         name for name, m in modules if m in changed and "original_module" not in name.split(".")
     ]

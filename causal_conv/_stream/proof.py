@@ -11,10 +11,13 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from .._dense.arguments import DenseArguments, Geometry
 from .._patch.audio.stack import span_of, walk_of
+from .._patch.children import CONVS, convs_in
 from .._patch.copies import shallow_copy
-from .._patch.proof import CONVS, exact_and_seeded, in_isolation, is_close
+from .._patch.proof import exact_and_seeded, in_isolation, is_close
 from .._patch.retype import runs_own_methods
 from .step import Step
+
+_WRONG_FORM = "must return one tensor of shape (batch, channels, time)"
 
 
 class Plan(NamedTuple):
@@ -92,12 +95,14 @@ def _compare(copy: nn.Module) -> Plan:
     names = {layer: _shown(name, layer) for name, layer in copy.named_modules()}
     lengths = _chunk_lengths(copy)
     x, expected = _first_call(copy, sum(lengths))
+    if not isinstance(expected, Tensor) or expected.dim() != 3:
+        raise NotStreamable(names[copy], _WRONG_FORM)
     survey = _Survey(names, sum(lengths))
     lead_in = survey.lead_in_of(survey.noted(survey.run(copy, x.clone())))
     needs_position = survey.replicates or lead_in > 0
     plan = Plan(x.shape[1], survey.hop, survey.used, lead_in, needs_position)
 
-    whole = next(_steps(copy, plan, names, [x]))
+    (whole,) = _steps(copy, plan, names, [x])
     # A second sequence shows whether the rows of a batch are kept apart.
     pair = torch.cat([x, torch.randn_like(x)])
     chunks = list(_steps(copy, plan, names, pair.split(lengths, 2)))
@@ -105,16 +110,19 @@ def _compare(copy: nn.Module) -> Plan:
         if _differs_in_chunks(result, [part for _, part in parts]):
             mode = ". It is in training mode" if copy.training else ""
             raise NotStreamable(name, f"gives other values in chunks than in one call{mode}")
-    if not is_close(whole[-1][1][:, :, lead_in:], expected):
+    outputs, joined = [results[-1][1] for results in chunks], whole[-1][1]
+    if sum(y.shape[2] for y in outputs) != joined.shape[2]:
+        raise NotStreamable(names[copy], _WRONG_FORM)
+    if not is_close(joined[:, :, lead_in:], expected):
         raise NotStreamable(names[copy], "does not compute what we take its layers to")
     return plan
 
 
 def _chunk_lengths(copy: nn.Module) -> list[int]:
-    """Code that we cannot read may reach far, so it gets as long a chunk as is cheap."""
-    layers, weights = list(copy.modules()), sum(weight.numel() for weight in copy.parameters())
-    strides = math.prod(c.stride[0] for c in layers if isinstance(c, CONVS) and not c.transposed)
-    extra = 0 if all(map(walk_of, layers)) else min(128, 2**26 // max(weights, 1))
+    """Unknown code may look far back, so then the last chunk is as long as we can afford."""
+    weights = sum(weight.numel() for weight in copy.parameters())
+    strides = math.prod(conv.stride[0] for conv in convs_in(copy) if not conv.transposed)
+    extra = 0 if all(map(walk_of, copy.modules())) else min(128, 2**26 // max(weights, 1))
     return [n * strides for n in (1, 2, 1, 2 + extra)]
 
 
