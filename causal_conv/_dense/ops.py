@@ -1,9 +1,11 @@
 """The Python half of csrc/ops/dense_ops.cpp: the pass with its gradient, and the fused layer."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .._general.ops import allows_tf32
 from .._runtime.allocation import raise_if_allocation
@@ -15,6 +17,7 @@ from .arguments import (
     ACTIVATIONS,
     NO_PROLOGUE,
     DenseArguments,
+    Geometry,
     PassArguments,
     Pool,
     output_shape,
@@ -54,9 +57,19 @@ run_pass = register(
     reference=reference.run_pass,
 )
 
-# Only eager calls come to this op, out of autograd's sight, so no graph ever holds it.
+
+def _empty_layer_result(*values: Any) -> Tensor:
+    u = empty_result(PassArguments._make(values[: len(PassArguments._fields)]))
+    weight, _, _, *options, transposed = values[len(PassArguments._fields) :][:8]
+    stride, padding, dilation, groups = options
+    g = Geometry(stride, dilation, padding, groups, transposed=transposed)
+    return _empty_channels_last(u, output_shape(DenseArguments(u, weight, None, g)))
+
+
+# No call that needs a gradient comes to this op, so no exported program holds it.
 library.impl("dense_layer", torch.library.fallthrough_kernel, "Autograd")
-_layer = without_wrapper("dense_layer")
+torch.library.register_fake("causal_conv::dense_layer", _empty_layer_result)
+_traced_layer, _layer = torch.ops.causal_conv.dense_layer.default, without_wrapper("dense_layer")
 
 
 def run_layer(a: DenseArguments, pool: Pool | None = None) -> tuple[Tensor, Tensor | None]:
@@ -68,12 +81,12 @@ def run_layer(a: DenseArguments, pool: Pool | None = None) -> tuple[Tensor, Tens
         if slots is None and states.shape[0] > x.shape[0]:
             states = states[: x.shape[0]]
         a = a._replace(initial_states=states)
-    elif a.kept:
+    elif a.kept or is_compiling():  # Inductor fails unless this op has something to write.
         states = _empty_channels_last(x, [*x.shape[:2], a.kept, *x.shape[3:]])
     borders, padding, weight = plan(a, symmetric=False)
     activated = _empty_channels_last(x, output_shape(a)) if a.forks else None
     try:
-        y = _layer(
+        y = (_traced_layer if is_compiling() else _layer)(
             *pass_arguments(x, a.initial_states, borders, g, a.prologue),
             *(weight, a.bias, a.residual, g.stride, padding, g.dilation, g.groups, g.transposed),
             allows_tf32(weight),
@@ -85,4 +98,6 @@ def run_layer(a: DenseArguments, pool: Pool | None = None) -> tuple[Tensor, Tens
         raise
     if pool is not None:
         mark_written([pool.conv_state])
-    return (y, states) if activated is None else (activated, y)
+    if activated is not None:
+        return activated, y
+    return y, states if a.kept else None

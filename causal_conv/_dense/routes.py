@@ -11,7 +11,7 @@ from .._general import functions as general
 from .._general.functions import EMULATED, autocast, runs_our_kernels
 from .._general.layout import to_channels_last
 from .._general.ops import allows_tf32
-from .._runtime.autograd import needs_reference
+from .._runtime.autograd import needs_gradient, needs_reference
 from .._runtime.extension import _C, HAS_GPU_KERNELS
 from .._runtime.tools import PLAIN_TYPES, needs_torch_function
 from .._runtime.torch_private import (
@@ -114,13 +114,38 @@ def _tensors_of(a: DenseArguments) -> tuple[Tensor | None, ...]:
 
 
 def _is_tracked(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any_requires_grad(*tensors)
+    if not torch.is_grad_enabled():
+        return False
+    return needs_gradient(*tensors) if is_compiling() else any_requires_grad(*tensors)
+
+
+@constant_when_compiled
+def _is_exporting() -> bool:
+    """Traced by torch 2.11, this function would say yes to the compiler too."""
+    return torch.compiler.is_exporting()
+
+
+def _caller_takes_the_op(x: Tensor, tensors: Sequence[Tensor | None]) -> bool:
+    if is_compiling():
+        # An exported program may be differentiated later. In fp32 a graph would hold on to the
+        # TF32 switch as it is now.
+        is_inference = not (_is_tracked(tensors) or _is_exporting() or is_transformed())
+        return is_inference and x.dtype.itemsize == 2 and not needs_torch_function(*tensors)
+    return (
+        _PLAIN_TYPES.issuperset(map(type, tensors))
+        # A default device must not change the route, since a checkpoint is recomputed without it.
+        and not (has_torch_function((x,)) and needs_torch_function(x))
+        and not may_have_dispatch_mode()
+        and not (is_jit_tracing() or is_transformed())
+    )
 
 
 def _fuses(a: DenseArguments, tensors: Sequence[Tensor | None]) -> bool:
-    """Whether this is an ordinary eager call on a GPU."""
+    """Whether the whole layer can be one op on a GPU."""
     x, g = a.x, a.geometry
-    if is_compiling() or not (x.is_cpu if EMULATED else x.is_cuda and HAS_GPU_KERNELS):
+    if not (x.is_cpu if EMULATED else x.is_cuda and HAS_GPU_KERNELS):
+        return False
+    if not _caller_takes_the_op(x, tensors):
         return False
     if g.transposed:
         taps = a.weight.shape[2:]
@@ -133,11 +158,6 @@ def _fuses(a: DenseArguments, tensors: Sequence[Tensor | None]) -> bool:
         and x.numel() > 0
         and (g.transposed or x.shape[2] >= g.stride[0])
         and (a.residual is None or a.residual.dtype is x.dtype)
-        and _PLAIN_TYPES.issuperset(map(type, tensors))
-        # A default device must not change the route, since a checkpoint is recomputed without it.
-        and not (has_torch_function((x,)) and needs_torch_function(x))
-        and not may_have_dispatch_mode()
-        and not (is_jit_tracing() or is_transformed())
     )
 
 
@@ -181,6 +201,8 @@ def advance(a: DenseArguments, pool: Pool) -> Tensor:
     if x is not a.x or weight is not a.weight or bias is not a.bias:
         a = a._replace(x=x, weight=weight, bias=bias)
     tensors = *_tensors_of(a), *pool
-    if pool.conv_state.dtype is x.dtype and _fuses(a, tensors) and not _is_tracked(tensors):
+    # The op finds a pool by its address, and a compiler may hand it a copy.
+    is_in_place = pool.conv_state.dtype is x.dtype and not is_compiling()
+    if is_in_place and _fuses(a, tensors) and not _is_tracked(tensors):
         return ops.run_layer(a, pool)[0]
     return reference.advance(a, pool, _run_pass, _our_product)
