@@ -280,7 +280,6 @@ void Tiles::backward(const DepthwiseParams& given, const DepthwiseGrads& given_g
           ? (is_along_time(p) ? &launch_backward<float, kRegisterAlongBackward, kRegisterLong>
                               : &launch_backward<float, kRegisterAcrossBackward>)
       : p.x.dtype == DType::kBFloat16 ? tensor_core_launcher<BFloat16>(p)
-      : splits_taps(p)                ? tensor_core_launcher<ScaledHalf>(p)
                                       : tensor_core_launcher<Half>(p);
   launcher(p, g, operands, context);
   copies.finish();

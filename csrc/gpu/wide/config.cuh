@@ -6,16 +6,13 @@
 
 namespace causal_conv::gpu::wide {
 
-// Stands for fp16 inputs under fp32 taps. Kernels that served fp16 taps too lost up to 9% on those.
-struct ScaledHalf;
-
 // A block with one channel reads *along time*. It is one warp, or for a long filter several, which
 // share its buffer. A block that reads across channels has enough of them to fill 32-byte sectors.
 template <class Element, int kBlockChannels, int kWarps, int kResident, bool kHasSections>
 struct BlockConfig {
+  using E = Element;  // in shared memory; results are float
   // The pieces of an fp32 tap would leave fp16's range, so their filter is scaled by a power of 2.
-  static constexpr bool kScales = std::is_same_v<Element, ScaledHalf>;
-  using E = std::conditional_t<kScales, Half, Element>;  // in shared memory; results are float
+  static constexpr bool kScales = std::is_same_v<E, Half>;
   static constexpr bool kTensorCores = sizeof(E) == 2, kAlongTime = kBlockChannels == 1;
   static constexpr bool kLong = kHasSections;
   static constexpr int kChannels = kBlockChannels, kWarpChannels = ceil_div(kChannels, kWarps);

@@ -88,7 +88,6 @@ Refusal Tiles::refuse(const DepthwiseParams& p, const DepthwiseGrads& g) {
 void convolve(const Call& p, const Operand& sink, Context& context) {
   if (suits_tensor_cores(p, context) && sink.dtype == p.x.dtype) {
     if (p.x.dtype == DType::kBFloat16) return launch_on_tensor_cores<BFloat16>(p, sink, context);
-    if (splits_taps(p)) return launch_on_tensor_cores<ScaledHalf>(p, sink, context);
     return launch_on_tensor_cores<Half>(p, sink, context);
   }
   if (is_long(p)) return launch_forward<float, kRegisterLong>(p, sink, context);

@@ -103,9 +103,7 @@ struct Walk {
   }
 
  private:
-  static CC_DEVICE int pieces(const Plan& plan) {
-    return std::is_same_v<E, BFloat16> ? plan.pieces : Config::kMaxPieces;
-  }
+  static CC_DEVICE int pieces(const Plan& plan) { return Config::kMaxPieces > 1 ? plan.pieces : 1; }
 
   // Where this warp's share of a tile starts.
   static CC_DEVICE int own_start() { return Config::channel_warp() * kWarpTokens; }
@@ -133,7 +131,9 @@ struct Walk {
       }
       if (is_last) break;
     }
-    if constexpr (kScales) Core::scale(z, unscale(table));
+    if constexpr (kScales) {
+      if (pieces(plan) > 1) Core::scale(z, unscale(table));
+    }
     return z;
   }
 
@@ -183,18 +183,19 @@ struct Walk {
   CC_DEVICE void load_filters(Direction direction) const {
     constexpr int kChannels = Config::kWarpChannels, kThreads = Config::kChannelThreads;
     constexpr int kBatch = sizeof(E) == 4 ? 1 : 4 / kChannels;
+    constexpr bool kScaled = kScales && sizeof(W) == 4;
     const int words = Core::table_words(plan.taps);
     const int own_index = own(lane_index() % kChannels), channel = first_channel + own_index;
     const bool biased = direction == Direction::kForward && p.bias && channel < p.dim;
     const bool like_taps = p.bias.dtype == kDTypeOf<W>;
     const auto bias = Pack<W, 1>::load_if(biased && like_taps, element<W>(p.bias, 0, channel));
-    const float scale = kScales ? find_scale(channel) : 1;
+    const float scale = kScaled ? find_scale(channel) : 1;
     float scales[kChannels];
     int filters[kChannels];
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
       filters[i] = plan.per_filter.divide(lesser(first_channel + own(i), p.dim - 1)).quotient;
-      scales[i] = kScales ? shuffle(scale, i) : 1;
+      scales[i] = kScaled ? shuffle(scale, i) : 1;
     }
 #pragma unroll 1
     for (int first = Config::channel_thread(); first < words; first += kBatch * kThreads) {
