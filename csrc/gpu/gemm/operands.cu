@@ -1,8 +1,7 @@
 // The copies that put a product's operands in order.
 //
 // Grid:    for the filters and for stacked rows, one thread for each chunk. For the im2col matrix,
-// one block for each
-//          128 pixels by 128 bytes.
+//          one block for each 128 pixels by 128 bytes.
 // Block:   gathers its part with lanes along the pixels, and writes it along the rows.
 // Why:     asynchronous copies and TMA move whole chunks. A copy gathers each element once, where a
 //          product would gather it for every tap and tile of filters.

@@ -36,7 +36,7 @@ class OutputBoxes {
       : rows_(rows) {
     constexpr int kBytes = 2, kPack = kChunkBytes / kBytes, kBoxColumns = kSwizzleBytes / kBytes;
     const int filters = p.filters(), sample_rows = rows / p.batch;
-    if (size_of(p.dtype) != kBytes || p.groups != 1 || phases.count() != 1) return;
+    if (p.groups != 1 || phases.count() != 1) return;
     // A box must not reach into the next sample's plane, nor into the next tile's columns.
     planes_ = packs_planes(p, p.y, kPack) && (p.batch == 1 || sample_rows % kBoxRows == 0);
     const bool channels_last =

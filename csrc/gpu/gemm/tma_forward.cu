@@ -1,4 +1,4 @@
-// The product of forward.cu on Hopper, where TMA finds the im2col matrix by itself:
+// The 16-bit product of forward.cu on Hopper, where TMA finds the im2col matrix by itself:
 //
 //   y[pixel, filter] = bias[filter] + sum_k im2col[pixel, k] * weight[filter, k]
 //
@@ -22,9 +22,8 @@ std::optional<FilterBoxes> transposed_filters(const GeneralParams& p, const Cont
   const Filters& w = p.weight;
   int64_t pitch = 0;
   for (int i = 0; i < kAxes; ++i) pitch = std::gcd(pitch, (p.axes[i].taps > 1) * w.strides[i]);
-  if (sizeof(T) != 2 || p.groups != 1 || w.out_stride != 1 || w.in_stride <= 0 ||
-      (pitch == 0 && p.taps() > 1) || (pitch | w.in_stride) % kChunk<T> != 0 ||
-      !is_aligned(w.data, kChunkBytes)) {
+  if (p.groups != 1 || w.out_stride != 1 || w.in_stride <= 0 || (pitch == 0 && p.taps() > 1) ||
+      (pitch | w.in_stride) % kChunk<T> != 0 || !is_aligned(w.data, kChunkBytes)) {
     return {};
   }
   FilterBoxes boxes{{}, true, 0, {}};
@@ -67,7 +66,6 @@ __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
     Ring ring(layout);
     if (!ring.consumes()) return load_tiles<T, kWidth>(ring, x, filters, tiles);
 
-    const bool by_boxes = sizeof(T) == 2 && y;
     int turn = 0;
 #pragma unroll 1
     for (int index = blockIdx.x; index < tiles.count; index += gridDim.x) {
@@ -75,26 +73,24 @@ __global__ void CC_BOUNDS(kRingThreads, ring_blocks_per_multiprocessor(kWidth))
       const Place place = tiles.locate<kWidth>(index, group);
       await_prior_kernels();
       const auto bias = output.fetch_bias(place);
-      if (!by_boxes) output.template write_tables<kWidth>(place, ring.own_memory());
+      if (!y) output.template write_tables<kWidth>(place, ring.own_memory());
 
       Tile<T, kWidth, true> tile{};
       const auto accumulate = [&](auto a, auto b) CC_INLINE_LAMBDA {
         ring.accumulate<T, a.value, b.value>(tile, tiles.runs, tiles.depth, [](const auto&) {});
       };
       constexpr std::false_type kPlain;
-      constexpr std::bool_constant<sizeof(T) == 2> kTransposed;  // floats never are
-      if (kTransposed.value && x.planes) {
+      constexpr std::true_type kTransposed;
+      if (x.planes) {
         filters.transposed ? accumulate(kTransposed, kTransposed) : accumulate(kTransposed, kPlain);
-      } else if (kTransposed.value && filters.transposed) {
-        accumulate(kPlain, kTransposed);
       } else {
-        accumulate(kPlain, kPlain);
+        filters.transposed ? accumulate(kPlain, kTransposed) : accumulate(kPlain, kPlain);
       }
       if (index + int(gridDim.x) >= tiles.count) admit_next_kernel();
       output.share_bias(bias, ring.own_memory(), [] { sync_consumers(); });
       output.add_bias(tile, ring.own_memory());
-      by_boxes ? y.store<T>(tile, place, ring.own_memory(), turn)
-               : output.store(tile, place, ring.own_memory(), [] { sync_consumers(); });
+      y ? y.store<T>(tile, place, ring.own_memory(), turn)
+        : output.store(tile, place, ring.own_memory(), [] { sync_consumers(); });
     }
     y.await();
   }
@@ -138,9 +134,8 @@ bool forward_by_tma(const GeneralParams& p, const PhaseGroup& phases, const Epil
     const bool may_be_planes = phases.count() == 1 && !epilogue;
     const std::optional<Boxed> input = box_input(Im2col<T>{q}, may_be_planes, context);
     taken = input.has_value();
-    if (taken && !forward_layer(q, *input, phases, epilogue, context)) {
-      launch_forward<T>(q, *input, phases, context);
-    }
+    if (!taken || forward_layer(q, *input, phases, epilogue, context)) return;
+    if constexpr (sizeof(T) == 2) launch_forward<T>(q, *input, phases, context);
   });
   return taken;
 }

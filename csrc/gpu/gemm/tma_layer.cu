@@ -141,7 +141,8 @@ bool launch_layer(const GeneralParams& p, const Boxed& input, const PhaseGroup& 
   Tiles tiles(q, pixels, shape, lesser(shape.height, pixels), b_rows);
   const bool is_large =
       shape.height == kTileHeight && tiles.count >= kLeastWaves * multiprocessors(context);
-  if (!epilogue && (!is_large || input.planes)) return false;
+  const bool is_optional = !epilogue && sizeof(T) == 2;
+  if (is_optional && (!is_large || input.planes)) return false;
 
   // ---- A box for each tap, or a line for each row of taps ----
   Boxed x{as_lines(q, is_matrix ? kWarpRows : p.y.channel_stride == 1 ? 1 : kChunk<T>)};
@@ -173,8 +174,8 @@ bool launch_layer(const GeneralParams& p, const Boxed& input, const PhaseGroup& 
     }
   }
   if (!walk) {
-    // The other kernel cannot store floats or phases by TMA.
-    if (!epilogue && !(is_matrix && (sizeof(T) == 4 || phases.count() > 1))) return false;
+    // The other kernel cannot store phases by TMA.
+    if (is_optional && !(is_matrix && phases.count() > 1)) return false;
     x = input;
     stepped = q;
   }

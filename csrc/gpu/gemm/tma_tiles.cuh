@@ -125,7 +125,7 @@ inline Shape choose_shape(int pixels, const GeneralParams& p, std::initializer_l
   return best;
 }
 
-// Takes the call if it has an epilogue, or if that kernel is the faster one.
+// Takes the call if it has an epilogue or floats, or if that kernel is the faster one.
 bool forward_layer(const GeneralParams& p, const Boxed& input, const PhaseGroup& phases,
                    const Epilogue& epilogue, Context& context);
 
