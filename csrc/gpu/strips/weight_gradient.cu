@@ -55,12 +55,17 @@ CC_DEVICE void add_strip(FilterSums<V>& sums, const Strip<T, V>& strip) {
   Reader<T, V, V::kColumns, V::kAhead> dy(strip.output());
   x.start();
   dy.start();
-  Values open[V::kOpen][V::kColumns]{};  // rows of dy
-  walk<V::kOpen>(strip.rows + V::kOpen - 1, [&](int step, auto turn) CC_INLINE_LAMBDA {
-    if (dy.next(turn.value, open[turn.value])) {
+  Values open[V::kOpen][V::kColumns]{};  // rows of dy, the newest first
+  // Unrolled, the open rows move down for nothing. But 7 steps of a 7 x 7 filter are too much code.
+  constexpr int kUnrolled = V::kSide < 7 ? V::kOpen : 1;
+  walk<kUnrolled>(strip.rows + V::kOpen - 1, [&](int step, auto turn) CC_INLINE_LAMBDA {
+#pragma unroll
+    for (int i = V::kOpen * V::kColumns - 1; i >= V::kColumns; --i)
+      open[i / V::kColumns][i % V::kColumns] = open[i / V::kColumns - 1][i % V::kColumns];
+    if (dy.next(turn.value, open[0])) {
       Values& bias = sums.taps[sums.kBias];
 #pragma unroll
-      for (const Values& gradient : open[turn.value]) bias = bias + gradient;
+      for (const Values& gradient : open[0]) bias = bias + gradient;
     }
 #pragma unroll
     for (int j = 0; j < V::kStride; ++j) {
@@ -75,8 +80,7 @@ CC_DEVICE void add_strip(FilterSums<V>& sums, const Strip<T, V>& strip) {
         for (int k = 0; k < V::kColumns * V::kSide; ++k) {
           const int i = k / V::kSide, kw = k % V::kSide;
           Values& sum = sums.taps[kh * V::kSide + kw];
-          const Values& gradient = open[(turn.value + V::kOpen - age) % V::kOpen][i];
-          sum = fma_if(dy.cursor.holds_column(i), gradient, window[i * V::kStride + kw], sum);
+          sum = fma_if(dy.cursor.holds_column(i), open[age][i], window[i * V::kStride + kw], sum);
         }
       }
     }
