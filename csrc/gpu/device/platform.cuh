@@ -198,15 +198,21 @@ CC_DEVICE void store_vector(void* address, Vector value) {
 #endif
 }
 
-// `base + index * stride` bytes, as one integer multiply-add. That instruction shares its pipe with
-// FMAs. So a file whose kernel is bound by FMAs defines CC_BOUND_BY_FMA and gets `mad.wide`, which
-// ptxas turns into more instructions, most of them additions on another pipe.
+// `base + index * stride` bytes. ptxas turns this into a product and two additions.
 CC_DEVICE char* offset_by(const void* base, int index, int stride) {
-#if defined(CC_CUDA) && defined(CC_BOUND_BY_FMA)
+#ifdef CC_CUDA
   char* address;
   asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(base));
   return address;
-#elif defined(CC_CUDA)
+#else
+  return const_cast<char*>(static_cast<const char*>(base)) + int64_t{index} * stride;
+#endif
+}
+
+// The same in one instruction. That shares its pipe with FMAs, so it suits only code that moves
+// data, or leaves its products to the tensor cores.
+CC_DEVICE char* fused_offset_by(const void* base, int index, int stride) {
+#ifdef CC_CUDA
   char* address;
   asm("{.reg .u32 low, high; mov.b64 {low, high}, %3;"
       "mad.lo.cc.s32 low, %1, %2, low; madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high};}"
@@ -214,7 +220,7 @@ CC_DEVICE char* offset_by(const void* base, int index, int stride) {
       : "r"(index), "r"(stride), "l"(base));
   return address;
 #else
-  return const_cast<char*>(static_cast<const char*>(base)) + int64_t{index} * stride;
+  return offset_by(base, index, stride);
 #endif
 }
 

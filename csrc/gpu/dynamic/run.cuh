@@ -101,7 +101,7 @@ struct Run {
   // The head's taps from `tap` on.
   CC_DEVICE Region filters(Role role, int tap) const {
     Region region = shared.regions[role].from(0, tap, taps_from(tap));
-    region.first = offset_by(region.first, head, plan.operands[role].head_bytes);
+    region.first = fused_offset_by(region.first, head, plan.operands[role].head_bytes);
     return region;
   }
 
@@ -189,7 +189,7 @@ CC_DEVICE void find_run(const DynamicParams& p, const Plan& plan, Shared<T>& sha
   Region region = region_of(plan.operands[role], s, origin, tokens);
   if (is_past && role == kOut) {
     const int column = origin - s.begin + p.states.initial_len;
-    region.first = offset_by(plan.operands[role].view.at(row, 0), column, region.token_bytes);
+    region.first = fused_offset_by(plan.operands[role].view.at(row, 0), column, region.token_bytes);
   }
   shared.regions[role] = region;
   if (role == 0) shared.s = s, shared.tokens = tokens, shared.origin = origin;

@@ -51,11 +51,11 @@ struct FilterWalk {
     apart = kWarp >> bits, position = -own.begin, count = greater(own.end - own.begin, 0);
     bytes = along_time ? filters.channel_bytes : filters.token_bytes;
     pitch = apart * (along_time ? 1 : BandMatrix<float>::kPitch + 1);
-    first = offset_by(filters.at(r, j), own.begin, bytes);
+    first = fused_offset_by(filters.at(r, j), own.begin, bytes);
   }
 
   CC_DEVICE bool exists() const { return static_cast<unsigned>(position) < count; }
-  CC_DEVICE char* address() const { return offset_by(first, position, bytes); }
+  CC_DEVICE char* address() const { return fused_offset_by(first, position, bytes); }
   CC_DEVICE void advance() { position += apart; }
 };
 
@@ -151,8 +151,9 @@ class GatheredTaps {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int half = i / 2, j = first_column[half] + 8 * step + i % 2;
-        values_[step][half][i % 2] = Pack<W, 1>::load_if(
-            static_cast<unsigned>(j) < count[half], offset_by(first[half], j, band.channel_bytes));
+        values_[step][half][i % 2] =
+            Pack<W, 1>::load_if(static_cast<unsigned>(j) < count[half],
+                                fused_offset_by(first[half], j, band.channel_bytes));
       }
     }
   }

@@ -38,7 +38,7 @@ struct alignas(16) Region {
   CC_DEVICE bool is_along_time() const { return 0 < token_bytes && token_bytes < channel_bytes; }
   CC_DEVICE bool holds(int r, int c) const { return rows.holds(r) & (c < channels); }
   CC_DEVICE char* at(int r, int c) const {
-    return offset_by(offset_by(first, c, channel_bytes), r, token_bytes);
+    return fused_offset_by(fused_offset_by(first, c, channel_bytes), r, token_bytes);
   }
 
   // The part whose first element is at `(r, c)`, and which has `count` channels.
@@ -131,7 +131,7 @@ class Tile {
 #pragma unroll
     for (int r = 0; r < kCount; r += 16) {
       if (!clears && !from.rows.holds(first + r)) continue;
-      copy_async(at(first, c) + offset(r), offset_by(global, r, from.token_bytes),
+      copy_async(at(first, c) + offset(r), fused_offset_by(global, r, from.token_bytes),
                  from.holds(first + r, c));
     }
   }
@@ -142,7 +142,7 @@ class Tile {
 #pragma unroll
     for (int r = 0; r < kRows; r += 16) {
       Eight::load(at(first, c) + offset(r))
-          .store_if(to.holds(first + r, c), offset_by(global, r, to.token_bytes));
+          .store_if(to.holds(first + r, c), fused_offset_by(global, r, to.token_bytes));
     }
   }
 
@@ -205,7 +205,8 @@ class Tile {
         const char* global = from.at(first + r, c);
 #pragma unroll
         for (int i = 0; i < 8; ++i)
-          values[r / 32][i] = One::load_if(i < channels, offset_by(global, i, from.channel_bytes));
+          values[r / 32][i] =
+              One::load_if(i < channels, fused_offset_by(global, i, from.channel_bytes));
       }
 #pragma unroll
       for (int r = 0; r < kCount; r += 32) {
@@ -224,7 +225,7 @@ class Tile {
         char* global = to.at(first + r, c);
 #pragma unroll
         for (int i = 0; i < 8; ++i)
-          One{{pack[i].bits}}.store_if(i < channels, offset_by(global, i, to.channel_bytes));
+          One{{pack[i].bits}}.store_if(i < channels, fused_offset_by(global, i, to.channel_bytes));
       }
     });
   }

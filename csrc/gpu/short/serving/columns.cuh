@@ -98,7 +98,7 @@ class Columns {
   }
 
   CC_DEVICE void prefetch(int column) const {
-    prefetch_if(column >= 0, offset_by(own_, column, layout_.column_bytes));
+    prefetch_if(column >= 0, fused_offset_by(own_, column, layout_.column_bytes));
   }
 
   // For a slot: hints that the `count` inputs before the sequence's first token will be read.
@@ -118,8 +118,8 @@ class Columns {
       if (kChannels == 1 || layout_.access == kPacks) {
 #pragma unroll
         for (int i = 0; i < N; ++i)
-          packs[i] =
-              packs[i].load_if(columns[i] >= 0, offset_by(own_, columns[i], layout_.column_bytes));
+          packs[i] = packs[i].load_if(columns[i] >= 0,
+                                      fused_offset_by(own_, columns[i], layout_.column_bytes));
       } else if constexpr (kChannels > 1) {
         with_elements<S>([&](auto element) CC_INLINE_LAMBDA {
 #pragma unroll
@@ -146,7 +146,8 @@ class Columns {
       if (kChannels == 1 || layout_.access == kPacks) {
 #pragma unroll
         for (int i = 0; i < N; ++i)
-          packs[i].store_if(columns[i] >= 0, offset_by(own_, columns[i], layout_.column_bytes));
+          packs[i].store_if(columns[i] >= 0,
+                            fused_offset_by(own_, columns[i], layout_.column_bytes));
       } else if constexpr (kChannels > 1) {
         with_elements<S>([&](auto element) CC_INLINE_LAMBDA {
 #pragma unroll
@@ -182,20 +183,20 @@ class Columns {
   CC_DEVICE void with_elements(F f) const {
     if (is_staged()) return f([this](int c, int column) { return staged<S>(c, column); });
     f([this](int c, int column) {
-      return reinterpret_cast<S*>(
-          offset_by(offset_by(own_, column, layout_.column_bytes), c, layout_.channel_bytes));
+      return reinterpret_cast<S*>(fused_offset_by(
+          fused_offset_by(own_, column, layout_.column_bytes), c, layout_.channel_bytes));
     });
   }
 
   template <class F>
   CC_DEVICE void for_each_unit(F copy) const {
     char* shared = shared_memory<char>() + staging_;
-    char* global = offset_by(own_, warp_.first - warp_.own(), layout_.channel_bytes);
+    char* global = fused_offset_by(own_, warp_.first - warp_.own(), layout_.channel_bytes);
     const int padding = layout_.lane_pitch() - layout_.lane_units.value() * kUnitBytes;
 #pragma unroll 1
     for (int unit = lane_index(); unit < warp_.lanes * layout_.lane_units.value(); unit += kWarp) {
       const int lane = layout_.lane_units.divide(unit).quotient;
-      copy(shared + unit * kUnitBytes + lane * padding, offset_by(global, unit, kUnitBytes));
+      copy(shared + unit * kUnitBytes + lane * padding, fused_offset_by(global, unit, kUnitBytes));
     }
   }
 

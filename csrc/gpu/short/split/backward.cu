@@ -8,7 +8,6 @@
 // Memory:  a ring of asynchronous copies, and a byte of masks for each token of the walk.
 // Why:     x and the parts' gradients are read once and dx is written once. A walk stays within
 //          one sequence, so it can start from the initial state and end in the final one.
-#define CC_BOUND_BY_FMA
 #include "gpu/short/channels/backward_walk.cuh"
 #include "gpu/short/channels/walk.cuh"
 #include "gpu/short/split/heads.cuh"

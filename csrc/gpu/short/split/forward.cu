@@ -7,7 +7,6 @@
 // Thread:  issues all its loads, computes its tokens, and adds their squares with its head's lanes.
 // Memory:  the halo that the next tile reads again comes from L2.
 // Why:     y never leaves the registers, and each part is written dense.
-#define CC_BOUND_BY_FMA
 #include "gpu/short/channels/walk.cuh"
 #include "gpu/short/split/heads.cuh"
 
