@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/allocate.h"
 #include "ops/index_checks.h"
 #include "ops/overlap.h"
 #include "ops/torch_context.h"
@@ -154,6 +155,22 @@ void CausalCall::set_final_states(const Argument& final_states) {
   params.states.final_len = final_states.size(2);
 }
 
+Tensor CausalCall::allocate_final_states(int64_t columns,
+                                         std::optional<torch::headeronly::ScalarType> dtype) {
+  using torch::stable::detail::from, torch::stable::detail::to;
+  if (columns < 0) fail("final_len must not be negative, got ", columns);
+  const int64_t dim = greater(params.dim, 1), sizes[] = {params.sequences, params.dim, columns};
+  const int64_t strides[] = {greater<int64_t>(columns, 1) * dim, 1, dim};
+  const Tensor states =
+      empty_strided(in_.x, sizes, strides, dtype ? to<int32_t>(from(*dtype)) : in_.x.torch_dtype);
+  if (columns == 0) return states;
+  const Argument final_states("final_states_out", states, Access::kWrite);
+  expect_like_states(final_states, params.history());
+  params.states.final = final_states.view(0, 1, 2);
+  params.states.final_len = final_states.size(2);
+  return states;
+}
+
 void CausalCall::read_state_pool() {
   const Argument &conv_state = in_.conv_state, &flags = in_.has_initial_state;
   DepthwiseParams& p = params;
@@ -211,6 +228,12 @@ View CausalCall::read_like_output(const Argument& tensor) {
   expect_like_output(tensor);
   note(tensor);
   return tensor.view(0, 1, 2);
+}
+
+View CausalCall::read_final_gradient(const Argument& dfinal) {
+  const View view = read_like_states(dfinal, 0);
+  params.states.final_len = dfinal ? dfinal.size(2) : 0;
+  return view;
 }
 
 View CausalCall::read_like_states(const Argument& states, int least_columns) {

@@ -42,14 +42,16 @@ class CausalCall {
   explicit CausalCall(CausalInputs&&) = delete;
 
   void set_final_states(const Argument& final_states);
+  // Channel-last ones of `columns` columns, and by default x's dtype. With 0, none are stored.
+  Tensor allocate_final_states(int64_t columns, std::optional<torch::headeronly::ScalarType> dtype);
   void set_output(const Argument& out);
 
   Sizes output_sizes() const { return {output_sizes_.data(), in_.x.sizes.size()}; }
 
   // Checks an argument that has the output's shape and dtype, and notes it as an input.
   View read_like_output(const Argument& tensor);
-  // The same for one with a state's shape and `least_columns` or more.
-  View read_like_states(const Argument& states, int least_columns);
+  // The same for the final states' gradient, which tells how long those were.
+  View read_final_gradient(const Argument& dfinal);
   // The same for an index tensor with one value a sequence.
   View per_sequence(const Argument& values);
   // Checks the device of any other input, and notes it.
@@ -67,6 +69,7 @@ class CausalCall {
   int head_width() const;
   void read_packing();
   void read_state_pool();
+  View read_like_states(const Argument& states, int least_columns);
   void expect_like_output(const Argument& tensor) const;
   void expect_like_states(const Argument& states, int least_columns) const;
 

@@ -1,7 +1,5 @@
 // The torch ops behind the causal and gated functions. Each comes as one that allocates its
 // results, and one (`_into`) that writes the caller's tensors.
-#include <torch/csrc/stable/library.h>
-
 #include "core/backends.h"
 #include "ops/allocate.h"
 #include "ops/causal_tensors.h"
@@ -28,11 +26,8 @@ std::tuple<Tensor, Tensor> forward(Tensor x, Tensor weight, OptionalTensor bias,
   const auto in = sequence_inputs(x, weight, bias, initial_states, residual, seq_idx, cu_seqlens,
                                   dilation, activation, gated);
   CausalCall call(in);
-  const Tensor final_states = empty_states(in.x, call.params, final_len, final_dtype);
+  const Tensor final_states = call.allocate_final_states(final_len, final_dtype);
   const Tensor y = empty_like(in.x, call.output_sizes());
-
-  const Argument final_argument("final_states_out", final_states, Access::kWrite);
-  if (final_len > 0) call.set_final_states(final_argument);
   call.params.y = Argument("out", y, Access::kWrite).view(0, 1, 2);
   run_forward(in.x, call);
   return {y, final_states};
@@ -67,8 +62,7 @@ std::tuple<Tensor, Tensor, Tensor> backward_into(Tensor dy, OptionalTensor dfina
   DepthwiseParams& p = call.params;
   DepthwiseGrads g;
   call.read_like_output(incoming);
-  g.dfinal = call.read_like_states(dfinal, 0);
-  p.states.final_len = dfinal ? dfinal.size(2) : 0;
+  g.dfinal = call.read_final_gradient(dfinal);
   outgoing.expect_shape(in.x.sizes, "that of the input");
   outgoing.expect_dtype_of(in.x);
   call.write(outgoing);
@@ -152,7 +146,7 @@ void expect_apart(Tensor written, std::string name, OptionalTensor other, std::s
   expect_no_overlap(destination, {other_name.c_str(), other});
 }
 
-void implement_causal(torch::stable::detail::StableLibrary& m) {
+void implement_causal(Library& m) {
   m.impl("expect_apart", TORCH_BOX(&expect_apart));
   m.impl("causal_forward", TORCH_BOX(&forward));
   m.impl("causal_forward_into", TORCH_BOX(&forward_into));
@@ -166,20 +160,18 @@ void implement_causal(torch::stable::detail::StableLibrary& m) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
-  const auto define = [&](const char* name, const std::string& arguments, const char* results) {
-    m.def((name + ("(" + arguments + ") -> ") + results).c_str());
-  };
   const std::string options =
       "Tensor? seq_idx, Tensor? cu_seqlens, int dilation, int activation, bool gated";
   const std::string inputs = "Tensor x, Tensor weight, Tensor? bias, Tensor? initial_states, ";
   const std::string forward = inputs + "Tensor? residual, " + options;
-  define("causal_forward", forward + ", int final_len, ScalarType? final_dtype",
+  define(m, "causal_forward", forward + ", int final_len, ScalarType? final_dtype",
          "(Tensor, Tensor)");
-  define("causal_forward_into", forward + ", Tensor(a!) out, Tensor(b!)? final_states_out", "()");
+  define(m, "causal_forward_into", forward + ", Tensor(a!) out, Tensor(b!)? final_states_out",
+         "()");
 
   const std::string backward = "Tensor dout, Tensor? dfinal_states, " + inputs + options;
-  define("causal_backward", backward, "(Tensor, Tensor, Tensor, Tensor)");
-  define("causal_backward_into", backward + ", Tensor(a!) dx", "(Tensor, Tensor, Tensor)");
+  define(m, "causal_backward", backward, "(Tensor, Tensor, Tensor, Tensor)");
+  define(m, "causal_backward_into", backward + ", Tensor(a!) dx", "(Tensor, Tensor, Tensor)");
 
   const std::string step =
       "Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias, int activation";
@@ -188,10 +180,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
       ", Tensor? cache_seqlens, Tensor? conv_state_indices, bool gated, "
       "Tensor? cu_seqlens, Tensor? has_initial_state, Tensor? write_indices, "
       "Tensor? rollback, int dilation, Tensor? residual";
-  define("causal_decode", step + ", bool gated", "Tensor");
-  define("causal_update", update, "Tensor");
-  define("causal_update_into", update + ", Tensor(b!) out", "()");
-  define("expect_apart", "Tensor written, str name, Tensor? other, str other_name", "()");
+  define(m, "causal_decode", step + ", bool gated", "Tensor");
+  define(m, "causal_update", update, "Tensor");
+  define(m, "causal_update_into", update + ", Tensor(b!) out", "()");
+  define(m, "expect_apart", "Tensor written, str name, Tensor? other, str other_name", "()");
 }
 
 CC_IMPLEMENT_OPS(implement_causal)

@@ -20,17 +20,6 @@ CausalInputs sequence_inputs(const Tensor& x, const Tensor& weight, const Option
           .initial_states = {"initial_states", initial_states}};
 }
 
-Tensor empty_states(const Argument& x, const DepthwiseParams& p, int64_t final_len,
-                    std::optional<torch::headeronly::ScalarType> final_dtype) {
-  if (final_len < 0) fail("final_len must not be negative, got ", final_len);
-  const int64_t dim = greater(p.dim, 1), columns = greater<int64_t>(final_len, 1);
-  const int64_t sizes[] = {p.sequences, p.dim, final_len}, channel_last[] = {columns * dim, 1, dim};
-  const int32_t dtype =
-      final_dtype ? torch::stable::detail::to<int32_t>(torch::stable::detail::from(*final_dtype))
-                  : x.torch_dtype;
-  return empty_strided(x, sizes, channel_last, dtype);
-}
-
 std::tuple<Tensor, Tensor, Tensor> empty_gradients(const CausalInputs& in, DepthwiseGrads& g) {
   const bool per_channel = in.filters == Filters::kPerChannel;
   const Tensor dweight =

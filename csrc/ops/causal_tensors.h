@@ -15,10 +15,6 @@ CausalInputs sequence_inputs(const Tensor& x, const Tensor& weight, const Option
                              const OptionalTensor& seq_idx, const OptionalTensor& cu_seqlens,
                              int64_t dilation, int64_t activation, bool gated);
 
-// Channel-last, and in x's dtype unless another is given.
-Tensor empty_states(const Argument& x, const DepthwiseParams& p, int64_t final_len,
-                    std::optional<torch::headeronly::ScalarType> final_dtype);
-
 // Allocates dweight, dbias and dinitial_states, and points `g` at them.
 std::tuple<Tensor, Tensor, Tensor> empty_gradients(const CausalInputs& in, DepthwiseGrads& g);
 

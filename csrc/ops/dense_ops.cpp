@@ -1,7 +1,5 @@
 // The torch ops behind the dense causal functions: the pass alone, and a whole layer in one call.
 // Users get their errors from causal_conv/_dense/arguments.py. The checks here guard the memory.
-#include <torch/csrc/stable/library.h>
-
 #include "ops/general_call.h"
 #include "ops/overlap.h"
 
@@ -277,7 +275,7 @@ Tensor dense_layer(Tensor x, OptionalTensor initial_states, Integers borders, in
   return y;
 }
 
-void implement_dense(torch::stable::detail::StableLibrary& m) {
+void implement_dense(Library& m) {
   m.impl("prologue", TORCH_BOX(&prologue_op));
   m.impl("dense_layer", TORCH_BOX(&dense_layer));
 }
@@ -291,13 +289,14 @@ STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
       "Tensor x, Tensor? initial_states, int[] borders, int time_border, int space_border, "
       "int norm, Tensor? scale, Tensor? shift, float eps, float gain, "
       "int activation, Tensor? alpha, Tensor? beta, bool log_scale";
-  m.def(("prologue(" + pass + ") -> Tensor").c_str());
-  m.def(("dense_layer(" + pass +
-         ", Tensor weight, Tensor? bias, Tensor? residual, int[] stride, int[] padding, "
-         "int[] dilation, int groups, bool transposed, bool allow_tf32, int next_activation, "
-         "Tensor? next_alpha, Tensor? next_beta, bool next_log_scale, Tensor(a!)? final_states, "
-         "Tensor? slots, Tensor? has_initial, Tensor(b!)? activated=None) -> Tensor")
-            .c_str());
+  define(m, "prologue", pass);
+  define(
+      m, "dense_layer",
+      pass +
+          ", Tensor weight, Tensor? bias, Tensor? residual, int[] stride, int[] padding, "
+          "int[] dilation, int groups, bool transposed, bool allow_tf32, int next_activation, "
+          "Tensor? next_alpha, Tensor? next_beta, bool next_log_scale, Tensor(a!)? final_states, "
+          "Tensor? slots, Tensor? has_initial, Tensor(b!)? activated=None");
 }
 
 #ifdef CC_HAS_GPU

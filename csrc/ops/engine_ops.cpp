@@ -1,6 +1,4 @@
 // The torch ops behind causal_conv.engines. Their arguments have the engines' names and shapes.
-#include <torch/csrc/stable/library.h>
-
 #include "core/backends.h"
 #include "ops/allocate.h"
 #include "ops/engine_call.h"
@@ -150,7 +148,7 @@ Tensor sglang_update(Tensor x, Tensor conv_state, Tensor weight, OptionalTensor 
   return y;
 }
 
-void implement_engines(torch::stable::detail::StableLibrary& m) {
+void implement_engines(Library& m) {
   m.impl("engine_prefill", TORCH_BOX(&Prefill::allocating));
   m.impl("engine_prefill_into", TORCH_BOX(&Prefill::into));
   m.impl("vllm_update", TORCH_BOX(&VllmUpdate<false>::allocating));
@@ -164,12 +162,12 @@ void implement_engines(torch::stable::detail::StableLibrary& m) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
   const auto shared = [](const std::string& pool, const std::string& slots) {
-    return "(Tensor x, Tensor(a!) " + pool +
+    return "Tensor x, Tensor(a!) " + pool +
            ", Tensor weight, Tensor? bias, int activation, Tensor? " + slots + ", int null_slot, ";
   };
   const auto define_both_forms = [&](const std::string& name, const std::string& arguments) {
-    m.def((name + arguments + ") -> Tensor").c_str());
-    m.def((name + "_into" + arguments + ", Tensor(b!) out) -> ()").c_str());
+    define(m, name, arguments);
+    define(m, name + "_into", arguments + ", Tensor(b!) out", "()");
   };
   const std::string update = shared("conv_state", "conv_state_indices");
   define_both_forms("engine_prefill", shared("conv_states", "cache_indices") +
@@ -178,11 +176,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
   const std::string packed = "Tensor? num_accepted_tokens, Tensor? query_start_loc, bool gated";
   for (const char* name : {"vllm_update", "vllm_early_update"})
     define_both_forms(name, update + packed);
-  m.def(("sglang_update" + update +
-         "Tensor? num_accept_tokens, Tensor(b!)? intermediate_conv_window, "
-         "Tensor? intermediate_state_indices, Tensor? retrieve_next_token, "
-         "Tensor? retrieve_next_sibling, Tensor(c!)? retrieve_parent_token) -> Tensor")
-            .c_str());
+  define(m, "sglang_update",
+         update +
+             "Tensor? num_accept_tokens, Tensor(b!)? intermediate_conv_window, "
+             "Tensor? intermediate_state_indices, Tensor? retrieve_next_token, "
+             "Tensor? retrieve_next_sibling, Tensor(c!)? retrieve_parent_token");
 }
 
 CC_IMPLEMENT_OPS(implement_engines)

@@ -1,7 +1,5 @@
 // The torch ops behind conv1d, conv2d and conv3d. Callers get their errors from
 // causal_conv/_general/arguments.py, once the checks here have refused an eager call.
-#include <torch/csrc/stable/library.h>
-
 #include "ops/general_call.h"
 
 namespace causal_conv::ops {
@@ -69,7 +67,7 @@ std::tuple<Tensor, Tensor, Tensor> general_backward(Tensor dy, Tensor input, Ten
   return {dx, dweight, dbias};
 }
 
-void implement_general(torch::stable::detail::StableLibrary& m) {
+void implement_general(Library& m) {
   m.impl("conv_forward_kernels", TORCH_BOX(&general_forward));
   m.impl("conv_backward_kernels", TORCH_BOX(&general_backward));
 }
@@ -79,13 +77,12 @@ void implement_general(torch::stable::detail::StableLibrary& m) {
 STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
   const std::string options =
       "int[] stride, int[] padding, int[] dilation, int groups, bool channels_last, ";
-  m.def(("conv_forward_kernels(Tensor input, Tensor weight, Tensor? bias, " + options +
-         "bool allow_tf32) -> Tensor")
-            .c_str());
-  m.def(("conv_backward_kernels(Tensor dout, Tensor input, Tensor weight, " + options +
-         "bool wants_dx, bool wants_dweight, bool wants_dbias, bool allow_tf32) -> "
-         "(Tensor, Tensor, Tensor)")
-            .c_str());
+  define(m, "conv_forward_kernels",
+         "Tensor input, Tensor weight, Tensor? bias, " + options + "bool allow_tf32");
+  define(m, "conv_backward_kernels",
+         "Tensor dout, Tensor input, Tensor weight, " + options +
+             "bool wants_dx, bool wants_dweight, bool wants_dbias, bool allow_tf32",
+         "(Tensor, Tensor, Tensor)");
 }
 
 CC_IMPLEMENT_OPS(implement_general)

@@ -1,6 +1,5 @@
 // The torch ops behind lightconv1d and dynamicconv1d. A light filter is a depthwise one that the
 // channels of a head share, and runs on those kernels.
-#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
 #include "core/backends.h"
@@ -57,9 +56,7 @@ std::tuple<Tensor, Tensor> heads_forward(Tensor x, Tensor weight, OptionalTensor
   const auto in =
       head_inputs(x, weight, bias, initial_states, seq_idx, cu_seqlens, padding_l, dynamic);
   CausalCall call(in);
-  const Tensor final_states = empty_states(in.x, call.params, final_len, final_dtype);
-  const Argument destination("final_states_out", final_states, Access::kWrite);
-  if (final_len > 0) call.set_final_states(destination);
+  const Tensor final_states = call.allocate_final_states(final_len, final_dtype);
   return {run_heads(in, call), final_states};
 }
 
@@ -87,8 +84,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> heads_backward(
   DepthwiseParams& p = call.params;
   DepthwiseGrads g;
   call.read_like_output(incoming);
-  g.dfinal = call.read_like_states(dfinal, 0);
-  p.states.final_len = dfinal ? dfinal.size(2) : 0;
+  g.dfinal = call.read_final_gradient(dfinal);
 
   const Tensor dx = empty_like(in.x);
   g.dx = Argument("dx", dx, Access::kWrite).view(0, 1, 2);
@@ -108,7 +104,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> heads_backward(
   return {dx, dweight, dbias, dinitial};
 }
 
-void implement_light(torch::stable::detail::StableLibrary& m) {
+void implement_light(Library& m) {
   m.impl("heads_forward", TORCH_BOX(&heads_forward));
   m.impl("heads_forward_into", TORCH_BOX(&heads_forward_into));
   m.impl("heads_backward", TORCH_BOX(&heads_backward));
@@ -117,15 +113,14 @@ void implement_light(torch::stable::detail::StableLibrary& m) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
-  const auto define = [&](const std::string& schema) { m.def(schema.c_str()); };
   const std::string inputs =
       "Tensor x, Tensor weight, Tensor? bias, Tensor? initial_states, Tensor? seq_idx, "
       "Tensor? cu_seqlens, int? padding_l, bool dynamic";
-  define("heads_forward(" + inputs +
-         ", int final_len, ScalarType? final_dtype) -> (Tensor, Tensor)");
-  define("heads_forward_into(" + inputs + ", Tensor(a!) final_states_out) -> Tensor");
-  define("heads_backward(Tensor dout, Tensor? dfinal_states, " + inputs +
-         ") -> (Tensor, Tensor, Tensor, Tensor)");
+  define(m, "heads_forward", inputs + ", int final_len, ScalarType? final_dtype",
+         "(Tensor, Tensor)");
+  define(m, "heads_forward_into", inputs + ", Tensor(a!) final_states_out");
+  define(m, "heads_backward", "Tensor dout, Tensor? dfinal_states, " + inputs,
+         "(Tensor, Tensor, Tensor, Tensor)");
 }
 
 CC_IMPLEMENT_OPS(implement_light)

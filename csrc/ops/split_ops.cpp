@@ -1,5 +1,4 @@
 // The torch ops behind the split functions. In `l2norm`, 0 stands for a part without a norm.
-#include <torch/csrc/stable/library.h>
 
 #include <cfloat>
 
@@ -69,9 +68,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> forward_in_parts(
   const auto in = sequence_inputs(x, weight, bias, initial_states, {}, seq_idx, cu_seqlens,
                                   dilation, activation, /*gated=*/false);
   CausalCall call(in);
-  const Tensor final_states = empty_states(in.x, call.params, final_len, final_dtype);
-  const Argument final_argument("final_states_out", final_states, Access::kWrite);
-  if (final_len > 0) call.set_final_states(final_argument);
+  const Tensor final_states = call.allocate_final_states(final_len, final_dtype);
   return std::tuple_cat(run_split(in.x, split_into_parts(call.params, sizes, l2norm, eps)),
                         std::tuple(final_states));
 }
@@ -97,11 +94,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_in_parts(
   const auto in = sequence_inputs(x, weight, bias, initial_states, {}, seq_idx, cu_seqlens,
                                   dilation, activation, /*gated=*/false);
   CausalCall call(in);
-  SplitParams p = split_into_parts(call.params, sizes, l2norm, eps);
-  SplitGrads g;
   const Argument dfinal("dfinal_states", dfinal_states);
-  g.conv.dfinal = call.read_like_states(dfinal, 0);
-  p.conv.states.final_len = dfinal ? dfinal.size(2) : 0;
+  SplitGrads g;
+  g.conv.dfinal = call.read_final_gradient(dfinal);
+  SplitParams p = split_into_parts(call.params, sizes, l2norm, eps);
 
   TorchContext context(in.x);
   const OptionalTensor* dparts[kMaxParts] = {&dpart0, &dpart1, &dpart2, &dpart3};
@@ -158,7 +154,7 @@ Parts update_in_parts(Tensor x, Tensor conv_state, Tensor weight, OptionalTensor
   return run_split(in.x, split_into_parts(CausalCall(in).params, sizes, l2norm, eps));
 }
 
-void implement_split(torch::stable::detail::StableLibrary& m) {
+void implement_split(Library& m) {
   m.impl("split_forward", TORCH_BOX(&forward_in_parts));
   m.impl("split_forward_into", TORCH_BOX(&forward_in_parts_into));
   m.impl("split_backward", TORCH_BOX(&backward_in_parts));
@@ -169,20 +165,17 @@ void implement_split(torch::stable::detail::StableLibrary& m) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
-  const auto define = [&](const char* name, const std::string& arguments, const char* results) {
-    m.def((name + ("(" + arguments + ") -> ") + results).c_str());
-  };
   const char* four = "(Tensor, Tensor, Tensor, Tensor)";
   const std::string inputs =
       "Tensor x, Tensor weight, Tensor? bias, Tensor? initial_states, Tensor? seq_idx, "
       "Tensor? cu_seqlens, int dilation, int activation, SymInt[] sizes, SymInt[] l2norm, "
       "float eps";
-  define("split_forward", inputs + ", int final_len, ScalarType? final_dtype",
+  define(m, "split_forward", inputs + ", int final_len, ScalarType? final_dtype",
          "(Tensor, Tensor, Tensor, Tensor, Tensor)");
-  define("split_forward_into", inputs + ", Tensor(a!) final_states_out", four);
+  define(m, "split_forward_into", inputs + ", Tensor(a!) final_states_out", four);
   const std::string incoming =
       "Tensor? dpart0, Tensor? dpart1, Tensor? dpart2, Tensor? dpart3, Tensor? dfinal_states, ";
-  define("split_backward", incoming + inputs, four);
+  define(m, "split_backward", incoming + inputs, four);
 
   // Lists of SymInt would add a microsecond to each call, so the compiler specialises on these.
   const std::string step =
@@ -191,8 +184,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(causal_conv, m) {
   const std::string slots =
       ", Tensor? cache_seqlens, Tensor? conv_state_indices, Tensor? cu_seqlens, "
       "Tensor? has_initial_state, Tensor? write_indices, Tensor? rollback, int dilation";
-  define("split_decode", step, four);
-  define("split_update", step + slots, four);
+  define(m, "split_decode", step, four);
+  define(m, "split_update", step + slots, four);
 }
 
 CC_IMPLEMENT_OPS(implement_split)

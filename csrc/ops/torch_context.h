@@ -2,6 +2,7 @@
 #pragma once
 
 #include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
 
 #include <vector>
 
@@ -10,12 +11,12 @@
 
 // The dispatch keys that this build serves. ROCm's tensors use CUDA's.
 #if defined(CC_HAS_GPU) && !defined(CC_EMULATOR)
-#define CC_IMPLEMENT_OPS(define)                                \
-  STABLE_TORCH_LIBRARY_IMPL(causal_conv, CPU, m) { define(m); } \
-  STABLE_TORCH_LIBRARY_IMPL(causal_conv, CUDA, m) { define(m); }
+#define CC_IMPLEMENT_OPS(implement)                                \
+  STABLE_TORCH_LIBRARY_IMPL(causal_conv, CPU, m) { implement(m); } \
+  STABLE_TORCH_LIBRARY_IMPL(causal_conv, CUDA, m) { implement(m); }
 #else
-#define CC_IMPLEMENT_OPS(define) \
-  STABLE_TORCH_LIBRARY_IMPL(causal_conv, CPU, m) { define(m); }
+#define CC_IMPLEMENT_OPS(implement) \
+  STABLE_TORCH_LIBRARY_IMPL(causal_conv, CPU, m) { implement(m); }
 #endif
 
 // Calls the back end's `function` that serves `on`, with `context` as its last argument.
@@ -27,6 +28,13 @@
 #endif
 
 namespace causal_conv::ops {
+
+using Library = torch::stable::detail::StableLibrary;
+
+inline void define(Library& library, const std::string& name, const std::string& arguments,
+                   const char* results = "Tensor") {
+  library.def((name + "(" + arguments + ") -> " + results).c_str());
+}
 
 inline bool runs_gpu_kernels([[maybe_unused]] const Argument& on) {
 #ifdef CC_EMULATOR

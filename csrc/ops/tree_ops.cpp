@@ -1,6 +1,4 @@
 // The torch op behind `tree_conv1d`.
-#include <torch/csrc/stable/library.h>
-
 #include "ops/allocate.h"
 #include "ops/torch_context.h"
 #include "ops/tree_call.h"
@@ -29,9 +27,7 @@ Tensor tree_forward(Tensor x, Tensor conv_state, Tensor weight, OptionalTensor b
   return y;
 }
 
-void implement_tree(torch::stable::detail::StableLibrary& m) {
-  m.impl("tree_forward", TORCH_BOX(&tree_forward));
-}
+void implement_tree(Library& m) { m.impl("tree_forward", TORCH_BOX(&tree_forward)); }
 
 }  // namespace
 
