@@ -131,6 +131,11 @@ inline Features features_of(const GeneralParams& p) {
   return when(dtype == DType::kDouble, kFp64);
 }
 
+template <class Family>
+bool is_switched_off(const Context& context) {
+  return context.switched_off && std::strcmp(context.switched_off, Family::kName) == 0;
+}
+
 // Why `Family` does not take the call, if it does not. Forward, `g` is empty. A family is a struct:
 //
 //   kName       what `explain` and the benchmarks call it
@@ -145,8 +150,7 @@ Refusal refusal_of(const Params& p, const Grads& g, const Context& context) {
   if constexpr (requires { Family::would_lose; }) {
     if (Family::would_lose(p, g)) return "a call that another family runs faster";
   }
-  const bool is_off = context.switched_off && std::strcmp(context.switched_off, Family::kName) == 0;
-  return is_off ? "calls while it is switched off" : nullptr;
+  return is_switched_off<Family>(context) ? "calls while it is switched off" : nullptr;
 }
 
 // Whether `Family` takes the call. If not, `explain` learns why.

@@ -107,15 +107,20 @@ def prefill(call: Prefill, direction: str) -> Workload:
         )
 
     tokens = call.batch * call.seqlen
-    columns = call.initial_states * call.sequences * call.history
-    forth = (4 if call.gated else 2) + columns / tokens
-    back = (7 if call.gated else 3) + 2 * columns / tokens
-    passes = {"forward": forth, "backward": back, "training": forth + back}[direction]
+    # Fewer tokens than the dilation read only some of a state, though all of it gets a gradient.
+    states = call.initial_states * call.sequences
+    read = states * (call.width - 1) * min(call.dilation, call.seqlen)
+    forth, back = (4, 7) if call.gated else (2, 3)
+    passes, columns = {
+        "forward": (forth, read),
+        "backward": (back, read + states * call.history),
+        "training": (forth + back, 2 * read + states * call.history),
+    }[direction]
     return Workload(
         make_inputs,
         {OURS: timed(call.ours()), TORCH: timed(call.by_torch(call.dtype))},
         timed(call.by_torch(torch.float32)),
-        Floor(tokens * call.dim, call.dtype, passes),
+        Floor((tokens + columns // passes) * call.dim, call.dtype, passes),
         bound=wide.ROUNDED_GRADIENT
         if is_backward and (call.width > 8 or call.gated)
         else ROUNDED_ONCE,

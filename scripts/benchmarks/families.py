@@ -63,6 +63,12 @@ FAMILIES = [
         "tree", "short/serving/tree.cu", "SGLang's drafts", _rows(serving.SUITE, "tree 128 x 8")
     ),
     Family(
+        "usual",
+        "short/serving/plans.cuh",
+        "the same engines, at their usual width and dtype",
+        _rows(serving.SUITE, "drafts 8 x 4", "drafts 128 x 2", "prefill 64 x 16", "tree 128 x 8"),
+    ),
+    Family(
         "channel_last",
         "short/channels/*",
         "Mamba-2, delta nets, LFM2",

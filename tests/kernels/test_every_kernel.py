@@ -58,7 +58,10 @@ def calls_in(layout):
     yield SplitUpdate(**heads)
     yield Split(**heads, width=5)
     yield Tree(layout=layout, pool_layout=layout, order=(0, 1, 2, 3))
+    yield Tree(layout=layout, seqlen=8)
     yield Tree(layout=layout, seqlen=65)
+    yield Update(layout=layout, state_layout=CF, dilation=20, seqlen=5)
+    yield Prefill(layout=layout, dilation=9, seqlen=5, **STATES)
     yield Update(layout=layout, dilation=9, seqlen=5)
     yield HeadCall(layout=layout, seqlen=24, filter_order="fairseq")
     yield HeadCall(layout=layout, dim=6, filter_order="contiguous", **STATES)
@@ -88,11 +91,12 @@ def convs_in(layout):
 KERNELS = {
     "device": "reduce_partial_sums transpose",
     "short": """
-        tap_masks decode update update[edges] tree channel_last_forward channel_last_backward
+        tap_masks decode update update[usual] update[edges] tree tree[usual]
+        channel_last_forward channel_last_backward
         channel_first_forward channel_first_forward[masked]
         channel_first_backward channel_first_backward[masked]
         channel_first_flat channel_first_any_forward channel_first_any_backward
-        channel_first_phases_backward edges_backward
+        channel_first_phases_backward edges_backward unread_columns
         split_decode split_update split_forward split_backward""",
     "wide": """
         wide_timeline wide_cuts wide_documents wide_states wide_step

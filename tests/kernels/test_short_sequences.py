@@ -54,6 +54,16 @@ def test_rows_with_states(device, layout, width, dtype, states):
         check(Prefill(**options, **sizes), device, "update", "edges_backward")
 
 
+@pytest.mark.parametrize("state_layout", ["channel_first", "channel_last"])
+@pytest.mark.parametrize("final", [{}, {"final_spare": 0}, {"final_spare": 9}], ids=str)
+@pytest.mark.parametrize(("seqlen", "dilation", "spare"), [(1, 40, 0), (9, 11, 0), (9, 2, 11)])
+@pytest.mark.parametrize("layout", ["channel_first", "channel_last"])
+def test_columns_that_no_tap_reads(device, layout, seqlen, dilation, spare, final, state_layout):
+    sizes = {"batch": 3, "dim": 12, "seqlen": seqlen, "width": 3, "dilation": dilation}
+    call = Prefill(**sizes, layout=layout, initial_spare=spare, state_layout=state_layout, **final)
+    check(call, device, "unread_columns", "edges_backward")
+
+
 def packed_step(x, weight, states, dy, boundaries):
     """y, dx and the initial states' gradient."""
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support import kernels_run, runs_gpu_kernels
+from support import any_variant, kernels_run, runs_gpu_kernels
 from support.engine_calls import DIM, Tensors, assert_follows_the_rules
 from support.engine_rules import links_from_parents
 from support.tree_calls import Tree
@@ -12,7 +12,7 @@ from support.tree_calls import Tree
 
 @pytest.mark.parametrize("seqlen", [1, 8, 33, 64, 65, 300])
 def test_sizes(gpu_kernels, seqlen):
-    assert Tree(seqlen=seqlen).check(gpu_kernels) == ["tree"]
+    assert Tree(seqlen=seqlen).check(gpu_kernels) == ["tree" if seqlen > 64 else "tree[usual]"]
 
 
 @pytest.mark.parametrize("windows", ["channel_last", "channel_first", "sliding"])
@@ -33,7 +33,7 @@ def test_sglangs_large_trees(device, seqlen, width, windows):
     with kernels_run() as kernels:
         assert_follows_the_rules("sglang_trees", call)
     if runs_gpu_kernels(device):
-        assert kernels == ["tree"] if width <= 8 else kernels[-1] == "generic_tree"
+        assert any_variant(kernels) == ["tree"] if width <= 8 else kernels[-1] == "generic_tree"
 
 
 @pytest.mark.parametrize("width", [1, 2, 4, 5, 8])
@@ -49,4 +49,4 @@ def test_sglangs_large_trees(device, seqlen, width, windows):
 )
 def test_several_blocks(gpu_kernels, layouts, state_dtype, width):
     call = Tree(dim=268, seqlen=11, width=width, state_dtype=state_dtype, **layouts)
-    assert call.check(gpu_kernels) == ["tree"]
+    assert any_variant(call.check(gpu_kernels)) == ["tree"]

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import pytest
 import torch
-from support import TUNED_DTYPES, runs_gpu_kernels
+from support import TUNED_DTYPES, any_variant, runs_gpu_kernels
 from support.calls import Prefill, Update
 
 FP32 = torch.float32
@@ -26,6 +26,7 @@ def check(call, device, *expected):
     kernels = call.check(device)
     assert kernels
     if runs_gpu_kernels(device):
+        kernels = any_variant(kernels)
         assert kernels[: len(expected) if isinstance(call, Prefill) else None] == list(expected)
 
 
@@ -132,10 +133,11 @@ def test_options(device, tokens, options, state_layout):
     [
         (24, "channel_last", {"batch": 8, "seqlen": 1}),
         (150, "channel_first", {"batch": 8, "seqlen": 3}),
+        (16, "channel_first", {"batch": 8, "seqlen": 140}),
         (5, "odd_pitch", {"batch": 8, "seqlen": 70}),
         (9, "channel_last", packed([161, 1, 30, 0, 9, 1, 2, 76], before=11, after=19)),
     ],
-    ids=["one_token", "shift", "chunks", "mixed"],
+    ids=["one_token", "shift", "along_time", "chunks", "mixed"],
 )
 def test_teams_share_a_large_dilation(device, dilation, state_layout, tokens, name):
     shape = {"dim": 12, "dilation": dilation, "state_spare": 2, "state_layout": state_layout}

@@ -54,7 +54,7 @@ def test_both_are_right_with_the_same_bits(gpu_kernels, make, pool_layout):
             call["weight"] = call["weight"].T.contiguous().T
         with kernels_run() as kernels:
             results.append(assert_follows_the_rules(name, call | {"activation": "silu"}))
-        assert kernels == ["update" if "vllm" in name else "tree"]
+        assert kernels == [("update" if "vllm" in name else "tree") + "[usual]" * is_usual]
     assert_same_bits(*results)
 
 
@@ -64,4 +64,4 @@ def test_the_gated_call_of_lfm(gpu_kernels, spare):
     pool = {"state_layout": "channel_last", "state_spare": spare, "slots": 5}
     steps = {"batch": 1, "seqlen": 29, "cu_seqlens": [0, 4, 5, 7, 28], "rollback": [spare, 0, 0, 0]}
     call = Update(layout="channel_last", conv_state_indices=[3, -1, 1, 0], **layer, **pool, **steps)
-    assert call.check(gpu_kernels) == ["update"]
+    assert call.check(gpu_kernels) == ["update[usual]"]

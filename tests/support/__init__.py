@@ -114,6 +114,11 @@ def with_gradients(function, tensors, dy=None, **keywords):
     return y, *torch.autograd.grad(y, given, torch.ones_like(y) if dy is None else dy)
 
 
+def any_variant(kernels):
+    """For tests that sweep options, of which a few happen to be the engines' usual ones."""
+    return [name.removesuffix("[usual]") for name in kernels]
+
+
 def both_ways(family):
     name, bracket, variant = family.partition("[")
     return tuple(f"{name}_{way}{bracket}{variant}" for way in ("forward", "backward"))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import both_ways, runs_gpu_kernels
+from support import any_variant, both_ways, runs_gpu_kernels
 
 FUSIONS = {
     "plain": {},
@@ -20,4 +20,4 @@ def check(call, device, *expected):
     kernels = call.check(device)
     assert kernels
     if runs_gpu_kernels(device):
-        assert set(expected) <= set(kernels)
+        assert set(expected) <= set(any_variant(kernels))

@@ -36,6 +36,12 @@ struct Tree {
   static void forward(const TreeParams& p, Context& context);
 };
 
+// The two above, built again for the calls that engines usually make: see serving/plans.cuh. Their
+// launchers choose these kernels.
+struct UsualCalls {
+  static constexpr const char* kName = "usual";
+};
+
 // The kernels below compute every token but each sequence's prefix (see `prefix_length`), and never
 // touch a state. Backward leaves the last `spare_parts` parts of its sums for the prefixes' share.
 

@@ -2,7 +2,7 @@
 // the initial state, of the prefix, and of the tokens that the final state keeps.
 //
 // Grid:    a thread for each pack of channels and part of the sums. It takes every `parts`-th
-//          phase of a sequence, and lanes lie along the channels.
+//          phase of a sequence. Lanes lie along the channels, or along adjacent phases.
 // Thread:  finishes a *run* of `kTaps - 1` tokens of a phase at a time. It loads the run with a
 //          halo on both sides, all at once, and walks over every output that reads it.
 // Why:     packed chunks may be so short that most of their tokens lie next to a state.
@@ -19,6 +19,10 @@ namespace {
 // follow each other, so a second wave, however small, would double the time.
 constexpr int64_t kSumsWanted = 3 << 16;
 
+// Along time, this many phases fill enough of a sector for lanes to lie along them.
+constexpr int kLeastAdjacentPhases = 8;
+constexpr int kThreadColumns = 16;  // that share the search for their sequence
+
 // As many blocks as fit a multiprocessor before registers spill.
 template <int kTaps, int kChannels>
 constexpr int kResidentBlocks = kTaps > 4       ? 2
@@ -26,6 +30,9 @@ constexpr int kResidentBlocks = kTaps > 4       ? 2
                                                 : 4;
 
 // ---- The kernel ----
+
+// A phase without tokens has no gradient that the taps could add to.
+CC_INLINE int count_phases(const DepthwiseParams& p) { return lesser(p.dilation, p.seqlen); }
 
 CC_RARE float load_foreign(const View& state, int slot, int channel, int column) {
   return load_any<Math, float>(state, slot, channel, column);
@@ -188,35 +195,21 @@ class Run {
   Values past_[kLength]{}, dfinal_[2 * kLength]{};
 };
 
-// Columns of the initial state that no tap reads have a gradient only if the final state keeps
-// them.
-template <class T, int kChannels>
-CC_DEVICE void finish_spare_columns(const DepthwiseParams& p, const DepthwiseGrads& g,
-                                    const Sequence& s, int channel, int phase) {
-#pragma unroll 1
-  for (int column = phase; column < p.states.initial_len - p.history(); column += p.dilation) {
-    const int kept = g.dfinal ? kept_column(p, s, s.begin - p.states.initial_len + column) : -1;
-    Floats<kChannels> gradient[1];
-    StateColumns<T, kChannels>{g.dfinal, s.index, channel}.load(gradient, kept, 0, kept >= 0);
-    StateColumns<T, kChannels>{g.dinitial, s.index, channel}.store(column, gradient[0]);
-  }
-}
-
 template <class T, int kTaps, int kChannels>
 __global__ void CC_BOUNDS(kItemThreads, (kResidentBlocks<kTaps, kChannels>))
     edges_backward_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g, CC_PARAM Box box,
                           CC_PARAM PartialSums<float> sums) {
   admit_next_kernel();
-  box.for_each([&](int part, int pack, int64_t) CC_INLINE_LAMBDA {
+  box.for_each([&](int, int pack, int64_t part) CC_INLINE_LAMBDA {
     const int channel = pack * kChannels;
     const Filter<kTaps, kChannels> filter(p, channel);
     BackwardWalk<kTaps, kChannels> walk;
+    const int phases = count_phases(p);
 #pragma unroll 1
-    for (int64_t item = part; item < int64_t{p.sequences} * p.dilation; item += box.rows) {
-      const int index = static_cast<int>(p.dilation == 1 ? item : item / p.dilation);
-      const int phase = static_cast<int>(item - int64_t{index} * p.dilation);
+    for (int64_t item = part; item < int64_t{p.sequences} * phases; item += box.positions) {
+      const int index = static_cast<int>(phases == 1 ? item : item / phases);
+      const int phase = static_cast<int>(item - int64_t{index} * phases);
       const Sequence s = sequence_at(p, index);
-      finish_spare_columns<T, kChannels>(p, g, s, channel, phase);
 
       // The prefix comes first, and then the tokens that the final state keeps.
       const int suffix =
@@ -232,13 +225,39 @@ __global__ void CC_BOUNDS(kItemThreads, (kResidentBlocks<kTaps, kChannels>))
         if (!is_prefix) next += run.kLength * p.dilation;
       }
     }
+    if (kChannels == 1 && !box.channels_adjacent) {  // A warp has one channel, and leaves one part.
+      Floats<kTaps + 1> shares;
+#pragma unroll
+      for (int lag = 0; lag <= kTaps; ++lag) shares[lag] = walk.dfilter[lag][0];
+      return sums.store_warp_sums(sums.parts - box.positions / kWarp + part / kWarp, channel,
+                                  shares);
+    }
 #pragma unroll
     for (int i = 0; i < (kTaps + 1) * kChannels; ++i) {
       const int lag = i / kChannels, c = i % kChannels;
-      sums.store_by_lag(sums.parts - box.rows + part, lag, kTaps, channel + c,
+      sums.store_by_lag(sums.parts - box.positions + part, lag, kTaps, channel + c,
                         walk.dfilter[lag][c]);
     }
   });
+}
+
+// A column that no tap reads has a gradient only if the final state keeps it. A thread gives that
+// to every `positions`-th column of a channel, and the kernel above overwrites those that are read.
+__global__ void unread_columns_kernel(CC_PARAM DepthwiseParams p, CC_PARAM DepthwiseGrads g,
+                                      CC_PARAM Box box) {
+  box.for_each([&](int index, int channel, int64_t first) {
+    const Sequence s = sequence_at(p, index);
+    const int columns = p.states.initial_len, step = static_cast<int>(box.positions);
+    for (int column = static_cast<int>(first); column < columns; column += step) {
+      const int kept = g.dfinal ? kept_column(p, s, s.begin - columns + column) : -1;
+      const float gradient = kept < 0 ? 0 : load_any<Math, float>(g.dfinal, index, channel, kept);
+      store_any<Math>(g.dinitial, index, channel, column, gradient);
+    }
+  });
+}
+
+bool lies_along_phases(const DepthwiseParams& p) {
+  return p.x.time_stride == 1 && count_phases(p) >= kLeastAdjacentPhases;
 }
 
 bool packs_everything(const DepthwiseParams& p, const DepthwiseGrads& g, int count) {
@@ -254,18 +273,27 @@ bool packs_everything(const DepthwiseParams& p, const DepthwiseGrads& g, int cou
 int edge_parts(const DepthwiseParams& p, const DepthwiseGrads& g) {
   if (!p.states.initial && !g.dfinal) return 0;
   const int64_t wanted = greater<int64_t>(kSumsWanted / p.dim, 1);
-  return static_cast<int>(lesser(int64_t{p.sequences} * p.dilation, wanted));
+  const int threads = static_cast<int>(lesser(int64_t{p.sequences} * count_phases(p), wanted));
+  return lies_along_phases(p) ? ceil_div(threads, kWarp) : threads;
 }
 
 void edges_backward(const DepthwiseParams& p, const DepthwiseGrads& g,
                     const PartialSums<float>& sums, Context& context) {
+  if (p.states.initial_len > p.history() || p.seqlen < p.dilation) {
+    const Box box{p.sequences, p.dim, ceil_div(p.states.initial_len, kThreadColumns),
+                  g.dinitial.time_stride != 1};
+    launch(context, "unread_columns", unread_columns_kernel, grid_for_items(box.count()), p, g,
+           box);
+  }
+  const bool along_phases = lies_along_phases(p);
+  const int threads = edge_parts(p, g) * (along_phases ? kWarp : 1);  // of each channel
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
       // Registers have room for packs of 8 bytes only in the simplest case.
       constexpr int kMost = taps.value == 4 ? 8 / sizeof(T) : 1;
-      const bool packs = !p.gated() && packs_everything(p, g, kMost);
+      const bool packs = !along_phases && !p.gated() && packs_everything(p, g, kMost);
       dispatch_value<kMost, 1>(packs ? kMost : 1, [&](auto channels) {
-        const Box box{edge_parts(p, g), p.dim / channels.value, 1};
+        const Box box{1, p.dim / channels.value, threads, !along_phases};
         launch(context, "edges_backward", edges_backward_kernel<T, taps.value, channels.value>,
                grid_for_items(box.count()), p, g, box, sums);
       });

@@ -286,14 +286,15 @@ void Tree::forward(const TreeParams& tree, Context& context) {
   const Grid grid{int64_t{tree.chain.batch} * plan.groups.value(), plan.warps * kWarp,
                   static_cast<int>(plan.shared_bytes)};
   const ColumnAccess states = plan.pool.access == kPacks ? kPacks : kStaged;
-  const bool usual = Usual<TreePlan>(tree.chain, plan, states).held;
+  const bool usual = !plan.is_long && !is_switched_off<UsualCalls>(context) &&
+                     Usual<TreePlan>(tree.chain, plan, states).held;
   dispatch_taps(tree.chain.width, [&](auto taps) {
     dispatch_value<false, true>(!plan.links.data, [&](auto chain) {
       const auto kernel = plan.is_long       ? tree_kernel<taps.value, false, true>
                           : !usual           ? tree_kernel<taps.value, chain.value, false>
                           : states == kPacks ? tree_kernel<4, chain.value, false, kPacks>
                                              : tree_kernel<4, chain.value, false, kStaged>;
-      launch(context, "tree", kernel, grid, tree, plan);
+      launch(context, usual ? "tree[usual]" : "tree", kernel, grid, tree, plan);
     });
   });
 }

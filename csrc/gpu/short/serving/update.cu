@@ -20,7 +20,7 @@ constexpr int kPackChannels = 4;
 template <class T, int kTaps, int kChannels, bool kFused>
 constexpr int resident_blocks() {
   if (kChannels == 1) return kTaps == 4 ? 8 : 6;
-  if (kTaps == 8) return sizeof(T) == 4 && kFused ? 2 : 3;
+  if (kTaps == 8) return sizeof(T) == 4 ? 2 : 3;
   return sizeof(T) == 2 ? (kFused ? 4 : 6) : (kFused ? 3 : 4);
 }
 
@@ -66,18 +66,31 @@ class FusedOutput {
   Channels sides_[kUpdateSteps]{};
 };
 
-// The first `blocks` blocks have the first `jobs` jobs, with `lanes` teams side by side in each.
+// The first `blocks` blocks have the first `jobs` jobs, with `lanes` teams in each.
 struct Teams {
-  int size = 1, jobs, blocks;
-  Divisor lanes, groups;
+  int size = 1, lanes, jobs, blocks;
+  bool along_time;  // whether a team's threads are neighbours, as the columns of its state are
+  Divisor inner, groups;
 
-  // Teams grow by powers of two, up to the dilation, until the GPU has enough threads.
-  Teams(const DepthwiseParams& p, int channels) {
-    const int64_t threads = p.seqlen > kUpdateSteps ? 1 << 17 : 1 << 16;
-    const int64_t most = lesser<int64_t>(threads * channels / p.dim / p.sequences, p.dilation);
+  // Teams grow by powers of two, up to the dilation, until the GPU has enough threads. A state
+  // along time is better staged, unless the GPU would be nearly idle. If it is too long for that,
+  // its accesses need a team in order to coalesce.
+  Teams(const DepthwiseParams& p, int channels)
+      : along_time(p.states.final.time_stride == 1 && p.states.final.channel_stride > 1) {
+    const int columns = p.states.final_len;
+    int64_t most = (p.seqlen > kUpdateSteps ? 1 << 17 : 1 << 16) * channels / p.dim / p.sequences;
+    if (ColumnLayout(p.states.final, channels, columns).access == kStaged) {
+      if (most < 4 * kWarps) most = 1;
+    } else if (along_time) {
+      most = greater<int64_t>(most, lesser(columns / 4, kWarp));
+    }
+    most = lesser<int64_t>(most, p.dilation);
     while (most >= kWarps && 2 * size <= lesser<int64_t>(most, kThreads)) size *= 2;
-    lanes = Divisor(kThreads / size), groups = Divisor(ceil_div(p.dim, lanes.value() * channels));
-    jobs = size > 1 ? p.sequences : 0, blocks = jobs * groups.value();
+    lanes = kThreads / size;
+    inner = Divisor(along_time ? size : lanes);
+    groups = Divisor(ceil_div(p.dim, lanes * channels));
+    jobs = size > 1 ? p.sequences : 0;
+    blocks = jobs * groups.value();
   }
 };
 
@@ -95,8 +108,9 @@ __global__ void CC_BOUNDS(kThreads, (resident_blocks<T, kTaps, kChannels, kFused
   const Divisor& places = in_team ? teams.groups : groups;
   const auto [job, group] = places.divide(prefetch_parameters(place, call, given));
   if (job >= plan.jobs) return;
-  const auto [rank, lane] = teams.lanes.divide(threadIdx.x);
-  const int first = group * (in_team ? teams.lanes.value() : kWarp) * kChannels;
+  const auto [outer, inner] = teams.inner.divide(threadIdx.x);
+  const int rank = teams.along_time ? inner : outer, lane = teams.along_time ? outer : inner;
+  const int first = group * (in_team ? teams.lanes : kWarp) * kChannels;
   const WarpChannels<kChannels> warp(first, p.dim - first, in_team ? lane : lane_index());
   const Fusion fusion = !kFused ? Fusion::kNone : kHasTeams ? views.fusion : Fusion::kGate;
   const auto make_output = [&](int row, int token) CC_INLINE_LAMBDA {
@@ -114,6 +128,12 @@ bool packs_tokens(const DepthwiseParams& p) {
          });
 }
 
+auto usual_kernel(bool gated, ColumnAccess states) {
+  if (gated) return update_kernel<BFloat16, 4, kPackChannels, true, kPacks>;
+  if (states == kPacks) return update_kernel<BFloat16, 4, kPackChannels, false, kPacks>;
+  return update_kernel<BFloat16, 4, kPackChannels, false, kStaged>;
+}
+
 void launch_update(const DepthwiseParams& p, bool edges_only, Context& context) {
   const int channels = packs_tokens(p) ? kPackChannels : 1;
   const Teams teams(p, channels);
@@ -125,18 +145,17 @@ void launch_update(const DepthwiseParams& p, bool edges_only, Context& context) 
   const bool fused = views.fusion != Fusion::kNone || teams.jobs > 0;
   const ColumnAccess states = plan.staging_bytes == 0 ? kPacks : kStaged;
   const bool usual =
-      p.x.dtype == DType::kBFloat16 && Usual<UpdatePlan>(p, plan, states, p.gated()).held;
-  const bool is_lfm = usual && p.gated() && states == kPacks;
+      p.x.dtype == DType::kBFloat16 && channels > 1 && (p.gated() ? states == kPacks : !fused) &&
+      !is_switched_off<UsualCalls>(context) && Usual<UpdatePlan>(p, plan, states, p.gated()).held;
+  const char* name = edges_only ? "update[edges]" : usual ? "update[usual]" : "update";
   dispatch_element(p.x.dtype, [&]<class T>(Tag<T>) {
     dispatch_taps(p.width, [&](auto taps) {
-      const auto kernel = channels == 1      ? update_kernel<T, taps.value, 1, true>
-                          : is_lfm           ? update_kernel<BFloat16, 4, 4, true, kPacks>
-                          : fused            ? update_kernel<T, taps.value, kPackChannels, true>
-                          : !usual           ? update_kernel<T, taps.value, kPackChannels, false>
-                          : states == kPacks ? update_kernel<BFloat16, 4, 4, false, kPacks>
-                                             : update_kernel<BFloat16, 4, 4, false, kStaged>;
-      launch(context, edges_only ? "update[edges]" : "update", kernel, grid, p, plan, views, groups,
-             teams);
+      // No model has over 4 taps here, so those calls share the kernel that takes everything.
+      const auto kernel = usual           ? usual_kernel(fused, states)
+                          : channels == 1 ? update_kernel<T, taps.value, 1, true>
+                          : fused ? update_kernel<T, taps.value, kPackChannels, true>
+                                  : update_kernel<T, taps.value, kPackChannels, (taps.value > 4)>;
+      launch(context, name, kernel, grid, p, plan, views, groups, teams);
     });
   });
 }
