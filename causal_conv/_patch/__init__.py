@@ -72,7 +72,8 @@ def patch(
                 raise RuntimeError(f"causal_conv: patch cannot fuse {name!r} ({kind}): {reason}")
         children = fused.uncalled if fused else uncalled_children(module)
         uncalled.update(modules_under(module, children))
-        if fused is None and is_included and (reason or children):
+        is_unknown = children and not language.unknown.runs_on_the_drop_in(module)
+        if fused is None and is_included and (reason or is_unknown):
             left.setdefault(f"({kind}): {reason or _UNKNOWN}", []).append(name)
         if fused is None and conv.is_on_torch(module):
             reason = conv.obstacle(module, dense, pointwise) if is_included else "include is false"

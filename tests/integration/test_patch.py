@@ -1,6 +1,7 @@
 """What `patch` takes, lists and leaves alone in transformers' models, and `unpatch`."""
 
 import functools
+import importlib
 import logging
 from types import MethodType
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from support import stand_in
 from support.models import OpsRun, assert_agree, build, first_mixer, pair, reloaded, train
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
@@ -80,7 +82,13 @@ def test_another_activation_is_left_alone():
 
 @pytest.mark.parametrize("family", ["mamba", "mamba2"])
 def test_a_filter_that_its_parent_never_calls_is_not_listed(family, log):
-    assert causal_conv.patch(build(family, "cpu")) == []
+    model = build(family, "cpu")
+    with stand_in.importable(with_compat=True):
+        importlib.import_module("causal_conv1d")
+        assert causal_conv.patch(model) == []
+    assert not log()  # The drop-in package serves such a layer.
+    with stand_in.importable(with_compat=False):
+        assert causal_conv.patch(model) == []
     (line,) = log()
     assert "left 2 layer(s), first 'backbone.layers.0.mixer'" in line
     assert "drop-in package" in line
