@@ -1,4 +1,4 @@
-"""Causal convolutions for PyTorch, at the memory's limit."""
+"""Fast causal convolution for PyTorch."""
 
 from . import _flops, _stored, engines, reference  # noqa: F401
 from . import distributed as distributed

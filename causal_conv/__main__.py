@@ -37,7 +37,7 @@ def make_calls(
     x, dy, weight, bias, state = (tensor.clone() for tensor in tensors)
     token = x[..., 0].contiguous()
     calls: dict[str, Call] = {}
-    for layout, given in (("channel-last", x), ("channel-first", x.contiguous())):
+    for layout, given in (("channels-last", x), ("channels-first", x.contiguous())):
         leaves = [tensor.detach().requires_grad_() for tensor in (given, weight, bias)]
         incoming = torch.empty_like(given).copy_(dy)
 
@@ -107,13 +107,13 @@ def main(arguments: list[str] | None = None) -> int:
     tensors = [torch.randn(shape, device=device, dtype=torch.bfloat16) for shape in shapes]
     tensors[:2] = tensors[0].mT, tensors[1].mT
     ours = make_calls(causal_conv.causal_conv1d_fn, causal_conv.causal_conv1d_update, tensors)
-    twins = make_calls(reference.causal_conv1d_fn, reference.causal_conv1d_update, tensors)
+    references = make_calls(reference.causal_conv1d_fn, reference.causal_conv1d_update, tensors)
     pytorch = make_calls(torch_prefill, torch_decode, tensors)
 
     print(f"{'eager call':<30}{'check':>9}{'ours, us':>11}{'PyTorch, us':>13}")
     all_right = True
     for name, call in ours.items():
-        right = all(agree(*pair) for pair in zip(call(), twins[name](), strict=True))
+        right = all(agree(*pair) for pair in zip(call(), references[name](), strict=True))
         all_right &= right
         times = microseconds(call, device), microseconds(pytorch[name], device)
         print(f"{name:<30}{'ok' if right else 'MISMATCH':>9}{times[0]:>11.1f}{times[1]:>13.1f}")

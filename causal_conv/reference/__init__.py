@@ -1,4 +1,4 @@
-"""Plain-PyTorch twins of the causal and light functions. They run on any device, and are slow.
+"""The causal and light functions in plain PyTorch. They run on any device, and are slow.
 
 They also stand for our ops in TorchScript and ONNX graphs. Torch's older ONNX exporter lacks `mT`,
 and mistranslates `movedim` and `unflatten`.

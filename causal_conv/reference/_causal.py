@@ -44,7 +44,7 @@ def causal_conv1d_fn(
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Any:
-    """The twin of `causal_conv.causal_conv1d_fn`."""
+    """`causal_conv.causal_conv1d_fn` in plain PyTorch."""
     seq_idx, initial_states, activation = split_legacy_activation(
         seq_idx, initial_states, activation
     )
@@ -68,7 +68,7 @@ def gated_conv1d_fn(
     dilation: int = 1,
     out: Tensor | None = None,
 ) -> Any:
-    """The twin of `causal_conv.gated_conv1d_fn`."""
+    """`causal_conv.gated_conv1d_fn` in plain PyTorch."""
     a = ForwardArguments(
         bcx, weight, bias, initial_states, None, seq_idx, cu_seqlens, dilation, 0, True
     )
@@ -92,7 +92,7 @@ def causal_conv1d_update(
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The twin of `causal_conv.causal_conv1d_update`."""
+    """`causal_conv.causal_conv1d_update` in plain PyTorch."""
     code = activation_code(activation)
     a = UpdateArguments(
         x, conv_state, weight, bias, code, cache_seqlens, conv_state_indices, False,
@@ -116,7 +116,7 @@ def gated_conv1d_update(
     dilation: int = 1,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The twin of `causal_conv.gated_conv1d_update`."""
+    """`causal_conv.gated_conv1d_update` in plain PyTorch."""
     a = UpdateArguments(
         bcx, conv_state, weight, bias, 0, cache_seqlens, conv_state_indices, True,
         cu_seqlens, has_initial_state, write_indices, rollback, dilation, None,
@@ -236,7 +236,7 @@ def copy_results(
     final_states_out: Tensor | None,
     out: Tensor | None,
 ) -> Any:
-    """Runs a forward op or its twin, and copies its results to their destinations."""
+    """Runs a forward op or its reference, and copies its results to their destinations."""
     expect_flags(return_final_states=wants_states)
     if final_states_out is None:
         y, states = forward(a, sizes[2] if wants_states else 0, None)

@@ -24,7 +24,7 @@ def lightconv1d(
     return_final_states: bool = False,
     final_states_out: Tensor | None = None,
 ) -> Any:
-    """The twin of `causal_conv.lightconv1d`."""
+    """`causal_conv.lightconv1d` in plain PyTorch."""
     a = HeadArguments(x, weight, bias, padding_l, False, initial_states, seq_idx, cu_seqlens)
     return convolve(a, return_final_states, final_states_out)
 
@@ -41,7 +41,7 @@ def dynamicconv1d(
     return_final_states: bool = False,
     final_states_out: Tensor | None = None,
 ) -> Any:
-    """The twin of `causal_conv.dynamicconv1d`."""
+    """`causal_conv.dynamicconv1d` in plain PyTorch."""
     a = HeadArguments(x, weight, bias, padding_l, True, initial_states, seq_idx, cu_seqlens)
     return convolve(a, return_final_states, final_states_out)
 

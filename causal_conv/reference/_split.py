@@ -34,7 +34,7 @@ def split_conv1d_fn(
     final_states_out: Tensor | None = None,
     dilation: int = 1,
 ) -> Any:
-    """The twin of `causal_conv.split_conv1d_fn`."""
+    """`causal_conv.split_conv1d_fn` in plain PyTorch."""
     a = SplitArguments(
         x, weight, bias, initial_states, seq_idx, cu_seqlens, dilation,
         activation_code(activation), *read_parts(sizes, l2norm, eps),
@@ -60,7 +60,7 @@ def split_conv1d_update(
     rollback: Tensor | None = None,
     dilation: int = 1,
 ) -> tuple[Tensor, ...]:
-    """The twin of `causal_conv.split_conv1d_update`."""
+    """`causal_conv.split_conv1d_update` in plain PyTorch."""
     a = SplitUpdateArguments(
         x, conv_state, weight, bias, activation_code(activation), *read_parts(sizes, l2norm, eps),
         cache_seqlens, conv_state_indices, cu_seqlens, has_initial_state, write_indices, rollback,
@@ -108,7 +108,7 @@ def copy_states(
     wants_states: bool,
     final_states_out: Tensor | None,
 ) -> Any:
-    """Runs the op `split_forward` or its twin, and copies the final states to their destination."""
+    """Runs `split_forward` or its reference, and copies the final states to their destination."""
 
     def run(a: SplitArguments, columns: int, dtype: torch.dtype | None) -> tuple[Any, Tensor]:
         results = forward(a, columns, dtype)

@@ -24,7 +24,7 @@ def tree_conv1d(
     conv_state_indices: Tensor | None = None,
     states_out: Tensor | None = None,
 ) -> Tensor:
-    """The twin of `causal_conv.tree_conv1d`."""
+    """`causal_conv.tree_conv1d` in plain PyTorch."""
     expect_destination("states_out", states_out)
     code = activation_code(activation)
     return tree_forward(

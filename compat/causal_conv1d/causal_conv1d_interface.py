@@ -1,4 +1,4 @@
-"""The differentiable functions, and their plain-PyTorch twins."""
+"""The differentiable functions, and their references in plain PyTorch."""
 
 import causal_conv1d_cuda
 
