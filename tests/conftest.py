@@ -1,4 +1,6 @@
+import gc
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -36,8 +38,14 @@ def pytest_configure(config):
         spec = importlib.util.spec_from_file_location("causal_conv._C", path)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
-    if hasattr(config, "workerinput"):  # xdist's workers would fight over the cores
+    # xdist's workers would fight over the cores. Threads that spin nearly double the suite's time.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if hasattr(config, "workerinput"):
         torch.set_num_threads(2)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would search all the libraries that the tests import
 
 
 def pytest_collection_modifyitems(config, items):
