@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from . import models
+from .harness import traced
 
 TOKENS = (2, 4096)
 _STEPS = 8
 _HEAD_START = 60_000_000  # cycles of the GPU, in which the host queues all the steps
-_RECURRENCES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
 # These give the decay and beta. They get no tokens, so that nothing runs on their results.
 _SCALAR_GATES = ("in_proj_a", "in_proj_b", "in_proj_ba", "a_proj", "b_proj", "forget_gate")
 
@@ -34,11 +34,14 @@ def time_fronts(model: models.Model, device: str, small: bool, rounds: int) -> d
             layer = getattr(file, f"{model.prefix}{model.delta_net}")(model.config(small), 0)
         if name == models.PATCH:
             models.patch(layer, 1)
+            layer.is_intact = lambda: True  # or the stand-ins would send it back to its own code
         ends: list[Tensor] = []
-        recurrence = next(name for name in _RECURRENCES if hasattr(file, name))
+        recurrence = next(name for name in models.RECURRENCES if hasattr(file, name))
         with mock.patch.object(file, recurrence, _as_fla(file, ends)):
             step = _without_surroundings(layer.bfloat16(), (1, 64) if small else TOKENS, ends)
-            step()
+            kernels = traced(step)[1]
+            if name == models.PATCH and not any("split" in kernel for kernel in kernels):
+                sys.exit(f"The patched layer is not fused: it ran {list(kernels)}.")
             first_keys.append(ends[1][:, :, 0].detach().float())
             if not (first_keys[-1] - first_keys[0]).abs().max() <= 0.03:
                 sys.exit(f"The keys with {name} are wrong.")

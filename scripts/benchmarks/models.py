@@ -15,7 +15,7 @@ from . import peers
 
 PATCH = "patch"
 _DELTA_NET = {"layer_types": ["linear_attention"] * 3 + ["full_attention"], "vocab_size": 32768}
-_RECURRENCES = {"torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"}
+RECURRENCES = {"torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"}
 _TOY = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 256}
 _TOY_HEADS = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 
@@ -107,6 +107,6 @@ def _bound_to(folder: str, package: Any) -> Any:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.modules.update({"causal_conv1d": package, "fla": None})  # type: ignore[dict-item]
     spec.loader.exec_module(module)
-    for name in _RECURRENCES & vars(module).keys():
+    for name in RECURRENCES & vars(module).keys():
         setattr(module, name, torch.compiler.disable(getattr(module, name)))
     return module
