@@ -1,6 +1,7 @@
 """A few small calls that reach every GPU kernel: what scripts/sanitize.sh runs by default."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ STATES = {"initial_spare": 0, "final_spare": 0}
 DOCUMENTS = {"batch": 1, "seqlen": 129, "seq_idx": [t // 50 - (t == 7) for t in range(129)]}
 POOL = {"batch": 1, "seqlen": 90, "cu_seqlens": [0, 1, 1, 70, 88], "slots": 5}
 SLOTS = {"conv_state_indices": [4, 0, 2, -1]}
+IN_TF32 = Conv((1, 8, 3, 4, 5), 16, (2, 2, 3), dtype=FP32, tf32=True, layout="contiguous")
 
 
 def calls_in(layout):
@@ -82,8 +84,7 @@ def convs_in(layout):
     yield Conv((2, 3, 9, 13), 136, (4, 4), 4, 1, layout=layout)
     yield Conv((2, 16, 6, 7), 20, (3, 3), 2, 1, layout=layout)
     yield Conv((2, 32, 4, 5), 48, (1, 2), 3, groups=8, layout=layout)
-    for tf32 in (False, True):
-        yield Conv((1, 8, 3, 4, 5), 16, (2, 2, 3), dtype=FP32, tf32=tf32, layout=layout)
+    yield replace(IN_TF32, tf32=False, layout=layout)
     yield Conv((2, 4, 5, 6), 6, (2, 3), groups=2, dtype=FP64, layout=layout)
 
 
@@ -148,7 +149,7 @@ def test_every_kernel(gpu_kernels):
         dynamic = {"layout": layout, "width": width, "filter_order": "contiguous", **STATES}
         calls.append(HeadCall(**dynamic, **DOCUMENTS))
         calls.append(HeadCall(**dynamic, batch=1, seqlen=136, cu_seqlens=[0, 5, 80, 130]))
-    calls.append(Update(layout=CF, seqlen=1 << 15))
+    calls += [Update(layout=CF, seqlen=1 << 15), IN_TF32]
     calls += [Dense((2, 32, 70), 3, (3,), prologue="elu", layout=x) for x in IMAGE_LAYOUTS]
     kernels = [kernel for call in calls for kernel in call.check(gpu_kernels)]
     kernels += dense_update_with_padding(gpu_kernels)
@@ -173,6 +174,7 @@ def test_stores_by_tma(gpu_kernels, layout):
 
 
 BY_TMA = {
+    "[boxes]": replace(IN_TF32, layout="channels_last"),
     "[epilogue]": Dense((2, 32, 70), 64, (1,), prologue="elu", residual=True),
     "tma_lines": Conv((1 if EMULATED else 99, 16, 1010), 16, (5,), layout="channels_last"),
     "stack_rows": Conv((2, 3, 3, 2, 9), 32, (3, 3, 3), (2, 1, 1), (1, 2, 1), (1, 2, 1)),
