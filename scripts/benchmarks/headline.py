@@ -19,7 +19,7 @@ STACKS = {
     "qwen": "Qwen3-Omni, convolutional decoder",
     "dac": "DAC, decoder",
 }
-LANGUAGE_MODELS, LANGUAGE_GPU = ("LFM2", "Qwen3.5"), "H100"
+LANGUAGE_MODELS = ("LFM2", "Qwen3.5")
 
 
 class Bar(NamedTuple):
@@ -37,9 +37,9 @@ def bars(docs: Path) -> list[Bar]:
     lines = (docs / "benchmarks" / "models.md").read_text().splitlines()
     for model in LANGUAGE_MODELS:
         line = next(line for line in lines if line.startswith(f"| {model} |"))
-        eager, original, _, patched = (cell.strip() for cell in line.split("|")[2:6])
-        peers = {"eager": float(eager)} | ({"causal-conv1d": float(original)} if original else {})
-        found.append(Bar(f"{model}, training step ({LANGUAGE_GPU})", float(patched), peers))
+        eager, _, _, _, _, compiled, both = line.split("|")[2:9]
+        peers = {"eager": float(eager), "torch.compile": float(compiled)}
+        found.append(Bar(f"{model}, compiled training step", float(both), peers))
     return found
 
 
@@ -64,6 +64,6 @@ def write_chart(docs: Path) -> None:
     title = "Speed-up from causal_conv.patch, over the fastest alternative that was timed"
     figure.suptitle(title, fontweight="bold")
     results = stack_figures.read(docs / "figures" / "stacks.json")
-    note = f"bf16, on one {results['gpu']} unless marked. * Only eager PyTorch was timed."
-    figure.supxlabel(f"{note}\n{results.get('note', '')}", fontsize=8, color="#555555")
+    note = f"bf16, on one {results['gpu']}. * Only eager PyTorch was timed."
+    figure.supxlabel(note, fontsize=8, color="#555555")
     figure.savefig(docs / "charts" / "models.png", dpi=charts.DPI)

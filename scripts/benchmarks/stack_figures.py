@@ -13,8 +13,7 @@ from typing import Any
 from . import charts
 from .stacks import COMPILED, EAGER, PATCHED, PATCHED_COMPILED, TORCH_PRODUCT, Case, Measurement
 
-# {"machine": in words, "gpu": its name, "cases": {case: {variant: measurement}}}, and perhaps a
-# "note": a sentence on how these were measured, which is shown with every table and chart.
+# {"machine": in words, "gpu": its name, "cases": {case: {variant: measurement}}}
 Results = dict[str, Any]
 
 _HEADINGS = {
@@ -79,7 +78,7 @@ def table(results: Results, cases: Sequence[Case]) -> str:
     if any(m["peak_bytes"] for row in rows.values() for m in row.values()):
         units += " In brackets is the peak memory in GB, beyond weights and inputs."
     body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    caption = f"{units} An empty cell was not measured. {results.get('note', '')}".rstrip()
+    caption = f"{units} An empty cell was not measured."
     return f"{body}\n\n{caption} {results['machine']}."
 
 
@@ -104,7 +103,6 @@ def write_chart(results: Results, cases: Sequence[Case], title: str, path: Path)
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"{title} on one {results['gpu']}", fontweight="bold")
     axes.legend(legend.values(), legend, loc="lower center", **_ABOVE)
-    figure.supxlabel(results.get("note", ""), fontsize=8, color="#555555")
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=charts.DPI)
 

@@ -45,7 +45,7 @@ def test_a_layers_workload_has_its_options(monkeypatch, has_bias):
 
 def test_the_published_seed_still_draws_its_calls():
     run = Run.read(Path(__file__).parents[2] / "docs" / "figures" / "random.json")
-    names = [row.name for row in find_cliffs.random_rows(20270102, 200)]
+    names = [row.name for row in find_cliffs.random_rows(20270103, 200)]
     published = sorted(result.name for result in run.suites["random"])
     assert published == sorted(names)
     assert len({name.partition(":")[0] for name in names[200:]}) == len(find_cliffs.RARE_KINDS)
