@@ -61,4 +61,4 @@ def test_the_page_agrees_with_the_published_figures(name):
 def test_the_readmes_chart_finds_the_peers_of_each_model():
     peers = {bar.title.partition(",")[0]: bar.peers for bar in headline.bars(benchmark_stacks.DOCS)}
     assert peers["LTX VAE"].keys() == {"eager", "torch.compile"}
-    assert peers["LFM2"].keys() == {"eager", "causal-conv1d"}
+    assert peers["LFM2"].keys() == {"eager", "torch.compile"}

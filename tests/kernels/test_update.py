@@ -9,15 +9,9 @@ import pytest
 import torch
 from support import TUNED_DTYPES, any_variant, runs_gpu_kernels
 from support.calls import Prefill, Update
+from support.short_calls import each_fusion
 
 FP32 = torch.float32
-FUSIONS = {
-    "silu": {},
-    "linear": {"activation": None, "bias": False},
-    "residual": {"residual": True},
-    "gated": {"gated": True},
-}
-each_fusion = pytest.mark.parametrize("fusion", FUSIONS.values(), ids=FUSIONS)
 # The kernel moves these as packs, through shared memory, and element by element.
 each_pool = pytest.mark.parametrize("state_layout", ["channel_last", "channel_first", "odd_pitch"])
 
