@@ -85,7 +85,7 @@ def _prove(adapter: Any, theirs: Any, ours: Any, dense: bool) -> Any:
         for name in kinds
         if not any(f"{called}.".startswith(f"{name}.") for called in our_calls)
     )
-    fused.is_intact = watch(adapter, layer, absorbed)
+    fused.is_intact = watch(adapter, theirs, absorbed)
     return fused
 
 

@@ -4,6 +4,7 @@ import functools
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from torch.nn import ModuleList, Sequential
 from torch.nn.utils.weight_norm import WeightNorm
 
 from .bytecode import is_from, methods_used, names_used
@@ -30,13 +31,13 @@ def own_code(kind: type, entry: str, library: str) -> Code | None:
     return Code(methods, variables) if all(is_from(f, library) for f in helpers) else None
 
 
-def watch(adapter: Any, layer: Any, absorbed: dict[str, Any]) -> Any:
-    """Makes the method `is_intact` for a layer's class. It runs at every call of the layer.
+def watch(adapter: Any, proved: Any, absorbed: dict[str, Any]) -> Any:
+    """Makes the method `is_intact` for the class of a `proved` layer. It runs at every call.
 
     `absorbed` has the class of each descendant whose work `fused` does itself, by its dotted path.
     """
     methods, variables, modules = dict[Any, Any](), dict[Any, Any](), []
-    for path, kind in {"": layer, **absorbed}.items():
+    for path, kind in {"": type(proved), **absorbed}.items():
         code = own_code(kind, "forward" if path else adapter.replaces, adapter.library)
         if code is None:
             raise TypeError(f"the code of {path!r} is not {adapter.library}' own")
@@ -47,6 +48,13 @@ def watch(adapter: Any, layer: Any, absorbed: dict[str, Any]) -> Any:
         modules.append((tuple(path.split(".")) if path else (), kind, names))
     attributes, helpers = tuple(methods.values()), tuple(variables.values())
     applied = (WeightNorm,) if adapter.applies_weight_norm else ()
+    # A module that is added to one of these lists would be absorbed too, with nobody watching it.
+    lengths = tuple(
+        (tuple(path.split(".")), len(module))
+        for path, module in proved.named_modules()
+        if isinstance(module, (ModuleList, Sequential))
+        and any(name.startswith(f"{path}.") for name in absorbed)
+    )
 
     def is_intact(self: Any) -> bool:
         for kind, name, method in attributes:
@@ -56,17 +64,21 @@ def watch(adapter: Any, layer: Any, absorbed: dict[str, Any]) -> Any:
             if namespace[name] is not value:
                 return False
         for path, kind, names in modules:
-            module = self
-            for step in path:
-                module = None if module is None else module._modules.get(step)
+            module = _descendant(self, path)
             if path and not _is_bare(module, kind, applied):
                 return False
             for name in names:
                 if name in module.__dict__ and not runs_own_methods(module, (name,)):
                     return False
-        return True
+        return all(len(_descendant(self, path)._modules) == length for path, length in lengths)
 
     return is_intact
+
+
+def _descendant(module: Any, path: tuple[str, ...]) -> Any:
+    for step in path:
+        module = None if module is None else module._modules.get(step)
+    return module
 
 
 def _is_bare(child: Any, kind: type, applied: tuple[type, ...]) -> bool:

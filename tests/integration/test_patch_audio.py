@@ -201,6 +201,21 @@ def test_changes_after_patch_take_effect():
 
 
 @not_emulated
+@pytest.mark.parametrize(
+    ("build", "path"),
+    [(codecs.mimi, "layers"), (codecs.mimi, "layers.3.block"), (codecs.dac, "block")],
+)
+@torch.no_grad()
+def test_a_hook_runs_on_a_layer_that_was_added_after_patch(build, path):
+    stack, original = with_original(decoder_of(build()))
+    for each in (stack, original):
+        each.get_submodule(path).append(nn.ELU())
+        each.get_submodule(path)[-1].register_forward_hook(lambda _, __, y: -y)
+    x = input_for(stack, 1, 4)
+    assert_near(stack(x), original(x.double()))
+
+
+@not_emulated
 @torch.no_grad()
 def test_pickle_compile_and_autocast(device):
     stack = decoder_of(codecs.mimi()).to(device)
