@@ -59,14 +59,15 @@ run_pass = register(
 
 
 def _empty_layer_result(*values: Any) -> Tensor:
-    u = empty_result(PassArguments._make(values[: len(PassArguments._fields)]))
-    weight, _, _, *options, transposed = values[len(PassArguments._fields) :][:8]
-    stride, padding, dilation, groups = options
+    """The op's schema has the arguments of the pass, and then those of the convolution."""
+    count = len(PassArguments._fields)
+    u = empty_result(PassArguments._make(values[:count]))
+    weight, _bias, _residual, stride, padding, dilation, groups, transposed, *_ = values[count:]
     g = Geometry(stride, dilation, padding, groups, transposed=transposed)
     return _empty_channels_last(u, output_shape(DenseArguments(u, weight, None, g)))
 
 
-# No call that needs a gradient comes to this op, so no exported program holds it.
+# This op has no gradient. `routes` keeps it from calls that need one, and from exported programs.
 library.impl("dense_layer", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake("causal_conv::dense_layer", _empty_layer_result)
 _traced_layer, _layer = torch.ops.causal_conv.dense_layer.default, without_wrapper("dense_layer")

@@ -121,14 +121,14 @@ def _is_tracked(tensors: Sequence[Tensor | None]) -> bool:
 
 @constant_when_compiled
 def _is_exporting() -> bool:
-    """Traced by torch 2.11, this function would say yes to the compiler too."""
+    """Run for real, since in torch 2.11 a traced `is_exporting` is true under `compile` too."""
     return torch.compiler.is_exporting()
 
 
 def _caller_takes_the_op(x: Tensor, tensors: Sequence[Tensor | None]) -> bool:
     if is_compiling():
-        # An exported program may be differentiated later. In fp32 a graph would hold on to the
-        # TF32 switch as it is now.
+        # An exported program may be differentiated later, and the op has no gradient. fp32 stays
+        # composed too, since a graph would keep the TF32 setting that it was compiled with.
         is_inference = not (_is_tracked(tensors) or _is_exporting() or is_transformed())
         return is_inference and x.dtype.itemsize == 2 and not needs_torch_function(*tensors)
     return (

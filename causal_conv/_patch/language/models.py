@@ -28,7 +28,7 @@ def is_model(module: Module) -> bool:
 
 def mixers_of(module: Module) -> list[Any]:
     """The layers that hold a depthwise filter, but for those of inner models such as encoders."""
-    children = [c for c in module.children() if not hasattr(type(c), "base_model_prefix")]
+    children = [child for child in module.children() if not is_model(child)]
     filters = [c for c in map(unwrapped, children) if isinstance(c, Conv1d) and c.groups > 1]
     if isinstance(module, Mixer) or filters:
         return [module]
